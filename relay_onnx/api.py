@@ -1,0 +1,56 @@
+"""from_onnx, build and compile."""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from relay_onnx.importer import ModelSource, import_model
+from relay_onnx.runtime import Model
+
+
+def _dialect() -> ModuleType:
+    """relay_onnx.relay where the installed TVM has Relay, otherwise relay_onnx.relax."""
+    return importlib.import_module("relay_onnx.relay" if importlib.util.find_spec("tvm.relay") else "relay_onnx.relax")
+
+
+def from_onnx(
+    model: ModelSource,
+    shape: Mapping[str, Any] | None = None,
+    dtype: str | Mapping[str, str] | None = "float32",
+    opset: int | None = None,
+    freeze_params: bool = True,
+    convert_config: Mapping[str, Any] | None = None,
+    export_node_renamed_model_path: str | os.PathLike[str] | None = None,
+    *,
+    constants: Mapping[str, Any] | None = None,
+) -> tuple[Any, dict[str, Any]]:
+    """Import a model as a `tvm.IRModule`, and give the weights that were not frozen into it.
+
+    `shape` maps an input's name to its shape, or an open dim's name to a size. A string `dtype` fills in missing
+    input types, and a dict changes what the caller feeds. `constants` freezes inputs to the given arrays.
+    """
+    imported = import_model(model, shape, dtype, opset, freeze_params, constants)
+    module, params = _dialect().emit(imported.graph, imported.signature, imported.params, dict(convert_config or {}))
+    return module, params
+
+
+def build(mod: Any, target: Any = "llvm", params: Mapping[str, Any] | None = None) -> Model:
+    """Compile a module from `from_onnx`, with the params that came with it."""
+    model: Model = _dialect().build(mod, target, dict(params or {}))
+    return model
+
+
+def compile(
+    model: ModelSource,
+    target: Any = "llvm",
+    *,
+    shape: Mapping[str, Any] | None = None,
+    dtype: str | Mapping[str, str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+) -> Model:
+    """`from_onnx`, then `build`."""
+    mod, params = from_onnx(model, shape, dtype, constants=constants)
+    return build(mod, target, params)

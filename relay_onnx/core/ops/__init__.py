@@ -1,0 +1,12 @@
+"""Everything that can be done to a Value. Capitals are bare primitives; the functions check their operands."""
+
+# ruff: noqa: F403
+from relay_onnx.core.ops.checks import *
+from relay_onnx.core.ops.control import *
+from relay_onnx.core.ops.elementwise import *
+from relay_onnx.core.ops.indexing import *
+from relay_onnx.core.ops.linalg import *
+from relay_onnx.core.ops.nn import *
+from relay_onnx.core.ops.reductions import *
+from relay_onnx.core.ops.shape import *
+from relay_onnx.core.ops.windows import *

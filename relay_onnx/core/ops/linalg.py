@@ -1,0 +1,35 @@
+"""Matrix products."""
+
+import numpy as np
+
+from relay_onnx.core import dtypes
+from relay_onnx.core.graph import TensorType, Value
+from relay_onnx.core.ops.shape import broadcast_shapes, common_dim, conform, full, squeeze, with_dim
+from relay_onnx.core.primitive import Primitive
+from relay_onnx.errors import ModelError
+
+
+def _product_type(a: Value, b: Value) -> TensorType:
+    return TensorType((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+
+
+MATMUL = Primitive("matmul", _product_type, np.matmul)
+"""Operands have rank 2 or more, and leading dims that broadcast as elementwise operands do."""
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """As NumPy's."""
+    if a.dtype != b.dtype or a.rank == 0 or b.rank == 0:
+        raise ModelError(f"cannot multiply the matrices {a.type} and {b.type}")
+    if dtypes.is_half(a.dtype):
+        return matmul(a.astype(dtypes.FLOAT32), b.astype(dtypes.FLOAT32)).astype(a.dtype)
+    if b.rank == 1:
+        return squeeze(matmul(a, b[:, None]), -1)
+    if a.rank == 1:
+        return squeeze(matmul(a[None], b), -2)
+    depth = common_dim([a.shape[-1], b.shape[-2]])
+    what = "the inner dims of a matrix product"
+    a, b = with_dim(a, -1, depth, what), with_dim(b, -2, depth, what)
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = conform(a, batch + a.shape[-2:]), conform(b, batch + b.shape[-2:])
+    return full(_product_type(a, b).shape, 0, a.dtype) if depth == 0 else MATMUL(a, b)

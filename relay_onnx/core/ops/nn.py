@@ -1,0 +1,62 @@
+"""Activations and normalisations that stay whole, because kernels and vendors' partitioners match them."""
+
+import math
+
+from relay_onnx.core.graph import Value
+from relay_onnx.core.ops.elementwise import erf, exp, log, maximum, minimum, sqrt, tanh
+from relay_onnx.core.ops.reductions import mean, reduce
+from relay_onnx.core.primitive import composite, same_type
+
+
+@composite(same_type)
+def relu(x: Value) -> Value:
+    return maximum(x, 0)
+
+
+@composite(same_type)
+def clip(x: Value, *, low: float, high: float) -> Value:
+    """For floats."""
+    return minimum(maximum(x, low), high)
+
+
+@composite(same_type)
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+@composite(same_type)
+def gelu(x: Value) -> Value:
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+@composite(same_type)
+def gelu_tanh(x: Value) -> Value:
+    return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+
+
+@composite(same_type)
+def softmax(x: Value, *, axis: int) -> Value:
+    """The axis is not negative, here and below."""
+    weights = exp(x - reduce("max", x, axis, keepdims=True))
+    return weights / reduce("sum", weights, axis, keepdims=True)
+
+
+@composite(same_type)
+def log_softmax(x: Value, *, axis: int) -> Value:
+    shifted = x - reduce("max", x, axis, keepdims=True)
+    return shifted - log(reduce("sum", exp(shifted), axis, keepdims=True))
+
+
+@composite(same_type)
+def layer_norm(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
+    """Over the last axis. The scale and the bias are vectors as long as it."""
+    centred = x - mean(x, -1, keepdims=True)
+    return centred / sqrt(mean(centred * centred, -1, keepdims=True) + epsilon) * scale + bias
+
+
+@composite(same_type)
+def batch_norm(x: Value, scale: Value, bias: Value, centre: Value, variance: Value, *, epsilon: float) -> Value:
+    """Inference over axis 1. The other operands are vectors as long as it."""
+    gain = scale / sqrt(variance + epsilon)
+    per_channel = (x.shape[1], *[1] * (x.rank - 2))
+    return x * gain.reshape(*per_channel) + (bias - centre * gain).reshape(*per_channel)

@@ -1,0 +1,213 @@
+"""Primitives, and the tracing that records them in a graph or folds them on the spot."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from relay_onnx.core import dims, dtypes
+from relay_onnx.core.dtypes import Array, DType
+from relay_onnx.core.graph import Graph, Node, TensorType, Value
+from relay_onnx.errors import UnsupportedError
+
+FOLD_ELEMENTS = 4096
+"""Folding may grow its operands to this many elements. A larger result, such as a broadcast, stays a node."""
+
+SYMBOLIC_ELEMENTS = 64
+"""The most elements that a tensor of symbolic dims may have."""
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Scope:
+    graph: Graph
+    outer: _Scope | None
+    built: dict[Hashable, Any] = field(default_factory=dict)
+
+
+_scope: ContextVar[_Scope] = ContextVar("scope")
+_origin: ContextVar[str] = ContextVar("origin", default="")
+_eager: ContextVar[bool] = ContextVar("eager", default=False)
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def tracing(inputs: Sequence[Value] = (), *, nested: bool = False) -> Iterator[Graph]:
+    """Collect the nodes built within into a new graph. A nested graph may capture values of the current one."""
+    graph = Graph(list(inputs))
+    with _setting(_scope, _Scope(graph, _scope.get(None) if nested else None)):
+        yield graph
+
+
+def originating(name: str) -> contextlib.AbstractContextManager[None]:
+    """Attribute the nodes built within to the named ONNX node."""
+    return _setting(_origin, name)
+
+
+def folding_everything() -> contextlib.AbstractContextManager[None]:
+    """Within this, operations on constants give constants however large."""
+    return _setting(_eager, True)
+
+
+def once(key: Hashable, build: Callable[[], T]) -> T:
+    """Build something unless this graph, or one around it, already has."""
+    current = _scope.get()
+    scope: _Scope | None = current
+    while scope and key not in scope.built:
+        scope = scope.outer
+    if scope is None:
+        scope = current
+        scope.built[key] = build()
+    result: T = scope.built[key]
+    return result
+
+
+def known(elements: Any, dtype: DType) -> Value:
+    """A value from numbers, or from dims of which some may be symbolic."""
+    array = np.asarray(elements)
+    tensor_type = TensorType(array.shape, dtype)
+    if array.dtype == object and any(isinstance(item, dims.Expr) for item in array.flat):
+        return Value(tensor_type, dims=array)
+    with np.errstate(all="ignore"):
+        return Value(tensor_type, const=array.astype(dtype, copy=False))
+
+
+def as_dims(value: Value) -> Array | None:
+    """The elements of a small, known, integer or boolean value as an object array of dims."""
+    if value.const is None:
+        return value.dims
+    if value.dtype.kind not in "iub" or value.const.size > SYMBOLIC_ELEMENTS:
+        return None
+    return (value.const.astype(np.int64) if value.dtype == dtypes.BOOL else value.const).astype(object)
+
+
+def identity_of(value: Value) -> Hashable:
+    """Equal for values that are certainly the same."""
+    if value.dims is not None:
+        return value.type, tuple(value.dims.flat)
+    if value.const is not None and value.const.size <= SYMBOLIC_ELEMENTS and value.dtype != dtypes.STRING:
+        return value.type, value.const.tobytes()
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """One kind of node. Operands are positional; parameters are keywords, and hashable."""
+
+    name: str
+    infer: Callable[..., TensorType | Sequence[TensorType]]
+    """The result types, from the operand Values. It trusts that symbolic dims fit: callers add the checks."""
+    evaluate: Callable[..., Any] | None = None
+    """The result, from NumPy operands."""
+    evaluate_dims: Callable[..., Any] | None = None
+    """The same from object arrays of dims, or None where the result is no dim."""
+    decompose: Callable[..., Value] | None = None
+    """For a composite: the same result from simpler primitives."""
+    folds: bool = True
+    """False keeps the node even on constants, because a backend wants to see it."""
+    has_effect: bool = False
+    """It runs even if nothing uses its results."""
+    is_repeatable: bool = True
+    """Two equal nodes give the same result, so one will do."""
+
+    def __call__(self, *inputs: Value, **params: Any) -> Value:
+        (output,) = self.apply(inputs, params)
+        return output
+
+    def apply(self, inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Value, ...]:
+        inferred = self.infer(*inputs, **params)
+        if isinstance(inferred, TensorType) and (folded := self._fold(inputs, params, inferred)) is not None:
+            return (folded,)
+        if any(value.dtype == dtypes.STRING for value in inputs):
+            raise UnsupportedError("strings are supported only as constants, not at run time")
+
+        def record() -> tuple[Value, ...]:
+            node = Node(self, tuple(inputs), params, _origin.get())
+            node.outputs = tuple(Value(t, node) for t in ([inferred] if isinstance(inferred, TensorType) else inferred))
+            _scope.get().graph.nodes.append(node)
+            return node.outputs
+
+        if not self.is_repeatable:
+            return record()
+        return once((self, *map(identity_of, inputs), *sorted(params.items())), record)
+
+    def _fold(self, inputs: Sequence[Value], params: dict[str, Any], result: TensorType) -> Value | None:
+        size = dims.product(result.shape)
+        if not self.is_repeatable or not isinstance(size, int) or not dims.is_static(result.shape):
+            return None
+        if size == 0:
+            return known(np.empty(result.shape, result.dtype), result.dtype)  # type: ignore[type-var]
+        if not all(value.is_known for value in inputs) or _mentions_symbol(tuple(params.values())):
+            return None
+        arrays = [value.const for value in inputs if value.const is not None]
+        if len(arrays) < len(inputs):
+            return self._fold_dims(inputs, params, result) if size <= SYMBOLIC_ELEMENTS else None
+        limit = math.inf if _eager.get() else max(FOLD_ELEMENTS, sum(array.size for array in arrays))
+        if size > limit or not (self.folds or _eager.get()):
+            return None
+        if self.decompose:
+            with tracing(), folding_everything():
+                value = self.decompose(*inputs, **params)
+            return value if value.is_known else None
+        if self.evaluate is None:
+            return None
+        with np.errstate(all="ignore"):
+            return known(self.evaluate(*arrays, **params), result.dtype)
+
+    def _fold_dims(self, inputs: Sequence[Value], params: dict[str, Any], result: TensorType) -> Value | None:
+        operands = [as_dims(value) for value in inputs]
+        if not self.evaluate_dims or result.dtype.kind not in "iub" or any(operand is None for operand in operands):
+            return None
+        elements = self.evaluate_dims(*operands, **params)
+        if elements is None:
+            return None
+        elements = np.asarray(elements, object)
+        low, high = dtypes.extremes(result.dtype)
+        for item in elements.flat:
+            # Dims never wrap around. Products of sizes are taken to fit int64, as any real tensor's size does.
+            may_wrap = isinstance(item, int) or result.dtype != dtypes.INT64
+            if item is None or (may_wrap and not (dims.le(int(low), item) and dims.le(item, int(high)))):
+                return None
+        return known(elements, result.dtype)
+
+
+def _mentions_symbol(param: object) -> bool:
+    return isinstance(param, dims.Expr) or (isinstance(param, tuple) and any(map(_mentions_symbol, param)))
+
+
+def composite(
+    infer: Callable[..., TensorType] | None = None, *, folds: bool = True
+) -> Callable[[Callable[..., Value]], Primitive]:
+    """Make a primitive that stays whole for backends that know it, and is the decorated function for the others.
+
+    Without `infer`, the type is that of the decomposition. Run-time checks and new symbols belong in the caller,
+    since a backend that keeps the node whole never sees the decomposition.
+    """
+
+    def define(decompose: Callable[..., Value]) -> Primitive:
+        def trace(*inputs: Value, **params: Any) -> TensorType:
+            with tracing():
+                return decompose(*(Value(value.type) for value in inputs), **params).type
+
+        return Primitive(decompose.__name__.lstrip("_"), infer or trace, decompose=decompose, folds=folds)
+
+    return define
+
+
+def same_type(x: Value, *_operands: Value, **_params: Any) -> TensorType:
+    return x.type

@@ -1,0 +1,108 @@
+"""Importing a whole model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from relay_onnx.core import Graph, Value, dtypes
+from relay_onnx.core.dtypes import Array
+from relay_onnx.core.patterns import simplify
+from relay_onnx.core.primitive import SYMBOLIC_ELEMENTS, tracing
+from relay_onnx.core.signature import Port, Signature
+from relay_onnx.errors import InputError, ModelError, UnsupportedError
+from relay_onnx.importer.loading import ModelSource, load_model
+from relay_onnx.importer.operands import ConstantRequired
+from relay_onnx.importer.ports import Inputs, declare_output
+from relay_onnx.importer.registry import canonical_domain
+from relay_onnx.importer.walk import Scope, opsets_of
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    """Its inputs are the signature's inputs, then its params."""
+    signature: Signature
+    params: dict[str, Array]
+
+
+def import_model(
+    source: ModelSource,
+    shape: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    opset: int | None = None,
+    freeze_params: bool = True,
+    constants: Mapping[str, Any] | None = None,
+) -> Imported:
+    model, folder = load_model(source)
+    if not model.graph.output:
+        raise ModelError("the graph has no outputs")
+    _refuse_unsupported(top_scope(model, folder, opset), model.graph)
+    frozen: set[str] = set()
+    while True:
+        scope = top_scope(model, folder, opset)
+        weights = scope.initializers(model.graph)
+        free = (
+            []
+            if freeze_params
+            else [name for name, value in weights.items() if _is_weight(value) and name not in frozen]
+        )
+        try:
+            return _convert(model.graph, scope, weights, free, Inputs(model.graph.input, shape, dtype, constants))
+        except ConstantRequired as error:
+            if not set(error.inputs) & set(free):
+                raise
+            frozen.update(error.inputs)
+
+
+def top_scope(model: onnx.ModelProto, folder: Path | None, opset: int | None = None) -> Scope:
+    opsets = {"": 1} | opsets_of(model.opset_import)
+    if opset is not None:
+        if not isinstance(opset, int) or opset < 1:
+            raise InputError(f"`opset` must be a positive integer, not {opset!r}")
+        opsets[""] = opset
+    if opsets[""] > (newest := onnx.defs.onnx_opset_version()):
+        raise UnsupportedError(f"the model uses opset {opsets['']}, and the installed onnx knows those up to {newest}")
+    functions = {(canonical_domain(f.domain), f.name, f.overload): f for f in model.functions}
+    return Scope(opsets, functions, folder)
+
+
+def _refuse_unsupported(scope: Scope, graph: onnx.GraphProto) -> None:
+    missing = scope.unsupported(graph.node, [info.name for info in graph.output])
+    if missing:
+        lines = [
+            f"\n  {operator}: node {nodes[0]!r}" + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
+            for operator, nodes in sorted(missing.items())
+        ]
+        raise UnsupportedError(f"these operators are not supported (register_op can add them):{''.join(lines)}")
+
+
+def _is_weight(value: Value) -> bool:
+    """Scalars and small integer tensors are part of the graph's structure, so they are always frozen."""
+    assert value.const is not None
+    return value.dtype != dtypes.STRING and value.const.size > (
+        1 if dtypes.is_float(value.dtype) else SYMBOLIC_ELEMENTS
+    )
+
+
+def _convert(
+    proto: onnx.GraphProto, scope: Scope, weights: dict[str, Any], free: list[str], inputs: Inputs
+) -> Imported:
+    params = {name: Value(weights[name].type, name=name) for name in free if name not in inputs.constants}
+    scope.values.update(weights | params)
+    with tracing() as graph:
+        for info in proto.input:
+            if info.name not in weights or info.name in inputs.constants:
+                scope.values[info.name] = inputs.declare(info)
+        results = scope.convert(proto.node, [info.name for info in proto.output])
+        outputs = [declare_output(info, result) for info, result in zip(proto.output, results, strict=True)]
+    graph.inputs = [*inputs.values, *params.values()]
+    graph.outputs = [value for _, values in outputs for value in values]
+    signature = Signature(
+        tuple(inputs.ports),
+        tuple(port for port, _ in outputs),
+        tuple(Port.of(name, value.type) for name, value in params.items()),
+    )
+    return Imported(simplify(graph), signature, {name: weights[name].const for name in params})

@@ -1,0 +1,58 @@
+"""Operands that a converter needs to know when compiling."""
+
+from typing import Any
+
+from relay_onnx.core import Dim, Value, ops
+from relay_onnx.core.dtypes import Array
+from relay_onnx.core.rewrite import ancestry, force
+from relay_onnx.errors import ModelError, UnsupportedError
+
+
+class ConstantRequired(UnsupportedError):
+    """An operand must be constant and is not. Freezing the graph inputs named in `inputs` would make it so."""
+
+    inputs: tuple[str, ...] = ()
+
+
+def static(value: Value, what: str) -> Array:
+    """The elements of an operand that must be constant. `what` names the operand in the error."""
+    array = force(value)
+    if array is not None:
+        return array
+    names = tuple(source.name for source in ancestry(value)[1] if source.name)
+    if names:
+        freeze = ", ".join(f"{name!r}: array" for name in names)
+        cause = f"the graph input {' and '.join(map(repr, names))}; freeze it with constants={{{freeze}}}"
+    else:
+        cause = "an open dim or a loop's state; fix open dims with `shape`"
+    error = ConstantRequired(f"{what} must be known when compiling, but depends on {cause}")
+    error.inputs = names
+    raise error
+
+
+def static_ints(value: Value, what: str) -> list[int]:
+    return [] if value.size == 0 else [int(item) for item in static(value, what).flat]
+
+
+def static_scalar(value: Value, what: str) -> Any:
+    array = static(value, what)
+    if array.size != 1:
+        raise ModelError(f"{what} must have one element, but has {array.size}")
+    return array.item()
+
+
+def static_dim(dim: Dim, what: str) -> int:
+    if not isinstance(dim, int):
+        raise UnsupportedError(f"{what} must be known when compiling, but is {dim}; fix open dims with `shape`")
+    return dim
+
+
+def entries(value: Value, what: str) -> list[Dim | Value]:
+    """A shape-like operand, entry by entry: a dim where it is known, otherwise an int64 scalar."""
+    static_dim(value.size, f"the length of {what}")
+    return ops.entries(value)
+
+
+def sizes(value: Value, what: str) -> list[Dim]:
+    """A shape given by a tensor. Entries known only at run time become new symbols."""
+    return [ops.as_size(entry, f"each of {what}") for entry in entries(value, what)]

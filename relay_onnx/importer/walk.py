@@ -1,0 +1,219 @@
+"""The walk over a graph's nodes, into its subgraphs and into functions."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto
+
+from relay_onnx.core import Value, ops
+from relay_onnx.core.primitive import originating
+from relay_onnx.errors import Error, ModelError, UnsupportedError
+from relay_onnx.importer import calling, ordering
+from relay_onnx.importer.registry import canonical_domain, find_converter, find_schema, qualified
+from relay_onnx.importer.tensors import code_of, read_sparse, read_tensor
+
+MAX_NESTING = 48
+"""How deep subgraphs and function calls may nest."""
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {canonical_domain(entry.domain): entry.version for entry in imports}
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Calling it converts its nodes in the current core graph, and gives its outputs."""
+
+    proto: onnx.GraphProto
+    scope: Scope
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        if len(inputs) != len(self.proto.input):
+            raise ModelError(
+                f"the subgraph {self.proto.name!r} takes {len(self.proto.input)} inputs, not {len(inputs)}"
+            )
+        values = self.scope.initializers(self.proto)
+        values.update(zip((info.name for info in self.proto.input), inputs, strict=True))
+        inner = self.scope.nested(values=self.scope.values.new_child(values))
+        return inner.convert(self.proto.node, [info.name for info in self.proto.output])
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where nodes are converted: the values in sight by their ONNX names, and what operator names mean."""
+
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    folder: Path | None
+    values: ChainMap[str, Any] = field(default_factory=ChainMap)
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """The attributes that the function being expanded was called with."""
+    caller: str = ""
+    depth: int = 0
+
+    def nested(self, **changes: Any) -> Scope:
+        if self.depth >= MAX_NESTING:
+            raise ModelError(f"subgraphs and functions nest more than {MAX_NESTING} deep; is a function recursive?")
+        return replace(self, depth=self.depth + 1, **changes)
+
+    def initializers(self, graph: onnx.GraphProto) -> dict[str, Any]:
+        dense = {tensor.name: read_tensor(tensor, self.folder) for tensor in graph.initializer}
+        sparse = {tensor.values.name: read_sparse(tensor, self.folder) for tensor in graph.sparse_initializer}
+        return {name: ops.constant(array) for name, array in (dense | sparse).items()}
+
+    def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
+        for node in ordering.needed_in_order(nodes, outputs):
+            name = ordering.label(node)
+            try:
+                with originating(self.caller or name):
+                    results = self._convert_node(node)
+                for position, output in enumerate(node.output):
+                    if output and (position >= len(results) or results[position] is None):
+                        raise ModelError(f"it names an output at position {position}, which it does not produce")
+            except Error as error:
+                raise self._located(error, node) from error.__cause__
+            except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
+                cause = ModelError(f"its inputs or attributes are malformed ({type(error).__name__}: {error})")
+                raise self._located(cause, node) from error
+            self.values.update((output, result) for output, result in zip(node.output, results, strict=False) if output)
+        return [self._lookup(name) for name in outputs]
+
+    def _located(self, error: Error, node: onnx.NodeProto) -> Error:
+        """Name the innermost node that the model itself holds, once."""
+        if not hasattr(error, "node") and not self.caller:
+            domain = canonical_domain(node.domain)
+            operator = f"{qualified(domain, node.op_type)}, opset {self.opsets.get(domain, 1)}"
+            error.args = (f"node {ordering.label(node)!r} ({operator}): {error}",)
+            error.node = ordering.label(node)  # type: ignore[attr-defined]
+        return error
+
+    def _lookup(self, name: str) -> Any:
+        if name not in self.values:
+            raise ModelError(f"the value {name!r} is used but never defined")
+        return self.values[name]
+
+    def _convert_node(self, node: onnx.NodeProto) -> list[Any]:
+        domain = canonical_domain(node.domain)
+        opset = self.opsets.get(domain, 1)
+        inputs = [self._lookup(name) if name else None for name in node.input]
+        attributes = self._attributes(node.attribute)
+        converter = find_converter(domain, node.op_type, opset)
+        function = self.functions.get((domain, node.op_type, node.overload))
+        if function is not None:
+            return self._expand(function, inputs, attributes, self.caller)
+
+        schema = find_schema(domain, node.op_type, opset)
+        specs = schema.attributes.values() if schema else ()
+        defaults = self._attributes(spec.default_value for spec in specs if spec.default_value.name)
+        if converter:
+            info = calling.NodeInfo(node.op_type, opset, tuple(map(bool, node.output)))
+            return calling.call(converter, schema, info, inputs, attributes, defaults)
+        if not schema or not _has_body(schema):
+            raise UnsupportedError(f"{qualified(domain, node.op_type)} is not supported")
+        if unknown := set(attributes) - set(schema.attributes):
+            raise ModelError(f"unknown attribute {min(unknown)!r}")
+        body = _body(schema, opset, self._resolved(node), inputs)
+        return self._expand(body, inputs, defaults | attributes, self.caller or ordering.label(node))
+
+    def _expand(self, function: onnx.FunctionProto, inputs: list[Any], given: dict[str, Any], caller: str) -> list[Any]:
+        if len(inputs) > len(function.input):
+            raise ModelError(f"it has {len(inputs)} inputs, but takes at most {len(function.input)}")
+        inner = self.nested(
+            opsets={**self.opsets, **opsets_of(function.opset_import)},
+            values=ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))),
+            arguments=self._attributes(function.attribute_proto) | given,
+            caller=caller,
+        )
+        return inner.convert(function.node, function.output)
+
+    def _resolved(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """The node with references to a function's attributes replaced by what they refer to."""
+        resolved = onnx.NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name:
+                resolved.attribute.append(attribute)
+            elif attribute.ref_attr_name in self.arguments:
+                resolved.attribute.append(
+                    onnx.helper.make_attribute(attribute.name, self.arguments[attribute.ref_attr_name])
+                )
+        return resolved
+
+    def _attributes(self, attributes: Iterable[AttributeProto]) -> dict[str, Any]:
+        found = {}
+        for attribute in attributes:
+            if not attribute.ref_attr_name:
+                found[attribute.name] = self._decoded(onnx.helper.get_attribute_value(attribute))
+            elif attribute.ref_attr_name in self.arguments:
+                found[attribute.name] = self.arguments[attribute.ref_attr_name]
+        return found
+
+    def _decoded(self, value: Any) -> Any:
+        match value:
+            case bytes():
+                return value.decode(errors="replace")
+            case list():
+                return [self._decoded(item) for item in value]
+            case onnx.TensorProto():
+                return read_tensor(value, self.folder)
+            case onnx.SparseTensorProto():
+                return read_sparse(value, self.folder)
+            case onnx.GraphProto():
+                return Subgraph(value, self)
+        return value
+
+    def unsupported(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> dict[str, list[str]]:
+        """Each operator that cannot be converted, with the nodes that use it."""
+        missing: dict[str, list[str]] = {}
+        for operator, node in self._unsupported(nodes, outputs, set()):
+            missing.setdefault(operator, []).append(node)
+        return missing
+
+    def _unsupported(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], visited: set[tuple[str, str, str]]
+    ) -> Iterator[tuple[str, str]]:
+        for node in ordering.needed_in_order(nodes, outputs):
+            domain = canonical_domain(node.domain)
+            opset = self.opsets.get(domain, 1)
+            key = (domain, node.op_type, node.overload)
+            if (function := self.functions.get(key)) is not None:
+                if key not in visited:
+                    visited.add(key)
+                    inner = self.nested(opsets={**self.opsets, **opsets_of(function.opset_import)})
+                    yield from inner._unsupported(function.node, function.output, visited)
+            elif not find_converter(domain, node.op_type, opset) and not _has_body(
+                find_schema(domain, node.op_type, opset)
+            ):
+                yield f"{qualified(domain, node.op_type)} (opset {opset})", ordering.label(node)
+            for graph in ordering.subgraphs(node):
+                yield from self.nested()._unsupported(graph.node, [info.name for info in graph.output], visited)
+
+
+def _has_body(schema: Any) -> bool:
+    return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def _body(schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[Any]) -> onnx.FunctionProto:
+    """The function that the schema defines the operator by."""
+    versions = schema.all_function_opset_versions
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if version in schema.function_opset_versions:
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    types = [_type_proto(value).SerializeToString() for value in inputs]
+    body = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    function = onnx.FunctionProto.FromString(body)
+    if not function.output:
+        raise UnsupportedError("its definition in onnx does not cover these inputs and attributes")
+    return function
+
+
+def _type_proto(value: Any) -> onnx.TypeProto:
+    if not isinstance(value, Value):
+        return onnx.TypeProto()
+    shape = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
+    return onnx.helper.make_tensor_type_proto(code_of(value.dtype), shape)

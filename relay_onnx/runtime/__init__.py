@@ -1,0 +1,6 @@
+"""Running, exporting and loading compiled models. Needs neither onnx nor TVM's compiler."""
+
+from relay_onnx.runtime.artifact import Artifact
+from relay_onnx.runtime.model import Model
+
+__all__ = ["Artifact", "Model"]

@@ -1,0 +1,20 @@
+"""What a dialect's build hands to the runtime."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from relay_onnx.core.dtypes import Array
+from relay_onnx.core.signature import Signature
+
+
+@dataclass(frozen=True)
+class Artifact:
+    dialect: Literal["relax", "relay"]
+    module: Any
+    """The TVM runtime module, fresh from the compiler or loaded from a library."""
+    signature: Signature
+    target: dict[str, Any]
+    weights: list[Array] = field(default_factory=list)
+    """Constants kept outside the module, so that a library can map them. Each is aligned to 64 bytes."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Whatever else the dialect's engine needs. It is stored as JSON."""
