@@ -56,3 +56,10 @@ def entries(value: Value, what: str) -> list[Dim | Value]:
 def sizes(value: Value, what: str) -> list[Dim]:
     """A shape given by a tensor. Entries known only at run time become new symbols."""
     return [ops.as_size(entry, f"each of {what}") for entry in entries(value, what)]
+
+
+def one_of(choice: str, attribute: str, *choices: str) -> str:
+    """An attribute that names one of a few modes."""
+    if choice not in choices:
+        raise ModelError(f"{attribute} must be one of {', '.join(choices)}, but is {choice!r}")
+    return choice
