@@ -1,15 +1,20 @@
 """What a dialect's build hands to the runtime."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.signature import Signature
 
+Dialect: TypeAlias = Literal["relax", "relay"]
+
+ALIGNMENT = 64
+"""Kernels assume that every tensor starts at a multiple of this many bytes."""
+
 
 @dataclass(frozen=True)
 class Artifact:
-    dialect: Literal["relax", "relay"]
+    dialect: Dialect
     module: Any
     """The TVM runtime module, fresh from the compiler or loaded from a library."""
     signature: Signature

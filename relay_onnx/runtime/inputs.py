@@ -1,0 +1,127 @@
+"""Checking what a caller feeds. Kernels trust their arguments, so nothing wrong may get past here."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from relay_onnx.core import dims, dtypes
+from relay_onnx.core.dtypes import Array, DType
+from relay_onnx.core.signature import Port
+from relay_onnx.errors import InputError
+from relay_onnx.runtime import containers
+
+_DLPACK_CPU = 1
+
+
+class InputChecker:
+    """Turns a dict of inputs into the flat arrays that an engine takes."""
+
+    def __init__(self, ports: Sequence[Port]) -> None:
+        self._ports = ports
+        self._tensors = [tensor for port in ports for tensor in port.tensors]
+        self._all_plain = all(port.kind == "tensor" and not dtypes.is_emulated(np.dtype(port.dtype)) for port in ports)
+        self._accepted: list[tuple[str, DType, tuple[int, ...]]] | None = None
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Array]:
+        """Arrays like those of the last call, which is the usual case, need no second look."""
+        accepted = self._accepted
+        if accepted is None or type(inputs) is not dict or len(inputs) != len(accepted):
+            return self._check(inputs)
+        arrays = []
+        for name, dtype, shape in accepted:
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
+                return self._check(inputs)
+            arrays.append(array)
+        return arrays
+
+    def _check(self, inputs: Mapping[str, Any]) -> list[Array]:
+        _check_names(inputs, self._ports)
+        values = [value for port in self._ports for value in containers.pack(port, inputs.get(port.name))]
+        arrays = [_as_array(value, port) for value, port in zip(values, self._tensors, strict=True)]
+        _check_shapes(arrays, self._tensors)
+        if self._all_plain:
+            self._accepted = [(port.name, x.dtype, x.shape) for port, x in zip(self._ports, arrays, strict=True)]
+            return arrays
+        return [array.view(dtypes.storage(array.dtype)) for array in arrays]
+
+
+def _check_names(inputs: Any, ports: Sequence[Port]) -> None:
+    names = [port.name for port in ports]
+    known = f"the model's inputs are {', '.join(map(repr, names))}" if names else "the model has no inputs"
+    if not isinstance(inputs, Mapping):
+        raise InputError(f"pass the inputs as a dict keyed by name, not as {type(inputs).__name__}; {known}")
+    for name in inputs:
+        if name not in names:
+            close = difflib.get_close_matches(str(name), [other for other in names if other not in inputs], 1)
+            hint = f" (did you mean {close[0]!r}?)" if close else ""
+            raise InputError(f"there is no input named {name!r}{hint}; {known}")
+    for port in ports:
+        if port.name not in inputs and not port.kind.startswith("optional"):
+            raise InputError(f"the input {port.name!r} is missing; {known}")
+
+
+def _as_array(value: Any, port: Port) -> Array:
+    """Arrays must have the right dtype. Python's numbers have none of their own, so they take the port's."""
+    dtype = np.dtype(port.dtype)
+    if isinstance(value, list | tuple | range | int | float):
+        return _from_numbers(value, dtype, port.name)
+    array = _foreign(value, port.name)
+    if array.dtype.name != dtype.name:
+        raise InputError(
+            f"the input {port.name!r} must be {dtype.name}, but is {array.dtype.name}; "
+            f"convert it with .astype({dtype.name!r})"
+        )
+    return array if array.dtype is dtype else array.astype(dtype, copy=False)
+
+
+def _foreign(value: Any, name: str) -> Array:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    try:
+        if hasattr(value, "__dlpack__"):
+            if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _DLPACK_CPU:
+                raise InputError(f"the input {name!r} is not in the CPU's memory; copy it there first")
+            return np.from_dlpack(value)
+        array = np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"the input {name!r} cannot be read as an array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise InputError(f"the input {name!r} must be an array, a list or a number, not {type(value).__name__}")
+    return array
+
+
+def _from_numbers(value: Any, dtype: DType, name: str) -> Array:
+    try:
+        given = np.array(value)
+    except ValueError:
+        raise InputError(f"the rows of the input {name!r} differ in length") from None
+    if given.dtype.kind in "OSUcMm":
+        raise InputError(f"the input {name!r} holds something that is not a real number of at most 64 bits")
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+    if not dtypes.is_float(dtype) and not np.array_equal(array, given):
+        raise InputError(f"the input {name!r} has values that {dtype.name} cannot hold")
+    return array
+
+
+def _check_shapes(arrays: Sequence[Array], ports: Sequence[Port]) -> None:
+    bound: dict[str, tuple[int, str]] = {}
+    for array, port in zip(arrays, ports, strict=True):
+        if array.ndim != len(port.shape) or any(
+            isinstance(dim, int) and dim != size for dim, size in zip(port.shape, array.shape, strict=True)
+        ):
+            wanted = ", ".join(map(str, port.shape))
+            raise InputError(f"the input {port.name!r} must have the shape [{wanted}], but has {list(array.shape)}")
+        for dim, size in zip(port.shape, array.shape, strict=True):
+            if isinstance(dim, int):
+                continue
+            if size > dims.MAX_SIZE:
+                raise InputError(f"the dim {dim!r} of the input {port.name!r} is {size}; the limit is {dims.MAX_SIZE}")
+            first, source = bound.setdefault(dim, (size, port.name))
+            if size != first:
+                raise InputError(
+                    f"the dim {dim!r} is {first} in the input {source!r}, but {size} in the input {port.name!r}"
+                )
