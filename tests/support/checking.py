@@ -1,14 +1,21 @@
 """How operator tests are written: a graph in ONNX's text syntax, run on every target beside an oracle."""
 
+import functools
 import os
 
-import numpy as np
 import onnx
-import onnxruntime
+import pytest
 
 import relay_onnx
 from relay_onnx.importer import import_model
+from relay_onnx.testing.comparison import assert_same
+from relay_onnx.testing.contexts import TARGETS, target_names
+from relay_onnx.testing.inputs import random_array
+from relay_onnx.testing.oracle import Answer, by_name, consult
+from tests.matrix.plugin import note, noting_errors
 from tests.support.interpreter import interpret
+
+__all__ = ["assert_same", "cross_check", "interpreter", "oracle", "parse", "random", "runner"]
 
 
 def parse(text, opset=21, **domains):
@@ -16,6 +23,11 @@ def parse(text, opset=21, **domains):
     imports = {"": opset} | {domain.replace("_", "."): version for domain, version in domains.items()}
     header = ", ".join(f'"{domain}": {version}' for domain, version in imports.items())
     return onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{header}]> {text}")
+
+
+def random(*shape, dtype="float32", seed=0):
+    """Seeded normal floats, small integers or booleans."""
+    return random_array(shape, dtype, seed)
 
 
 def runner(model, target="llvm", **options):
@@ -32,49 +44,48 @@ def interpreter(model, **options):
     return lambda inputs: interpret(imported.graph, inputs)
 
 
-def cross_check(model, *datasets, expected=None, rtol=1e-5, atol=1e-6, **options):
-    """Compile once for each target, and compare on each dataset, which is a list of inputs in graph order.
-
-    The oracle is onnxruntime, or onnx.reference where onnxruntime cannot run the model. Where the specification
-    disagrees with both, `expected` gives a list of outputs for each dataset.
-    """
-    run = runner(model, **options)
-    for position, inputs in enumerate(datasets or [[]]):
-        assert_same(run(inputs), expected[position] if expected else oracle(model, inputs), rtol, atol)
-
-
 def oracle(model, inputs):
-    weights = {tensor.name for tensor in model.graph.initializer}
-    feeds = dict(zip([info.name for info in model.graph.input if info.name not in weights], inputs, strict=True))
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    """The outputs of onnxruntime or, where that lacks the operator, the opset or the dtype, of onnx.reference."""
+    return _answer(model, inputs).outputs
+
+
+def cross_check(model, *datasets, expected=None, rtol=1e-5, atol=1e-6, **options):
+    """Compile once for each target, compare with the `oracle` on each dataset, and tell the matrix.
+
+    A dataset is a list of inputs in graph order. Where the oracle has no answer, or the specification disagrees
+    with it, `expected` gives a list of outputs for each dataset.
+    """
+    datasets = datasets or [[]]
+
+    @functools.cache
+    def answer(position):
+        if expected is not None:
+            return Answer(expected[position], "specification")
+        return _answer(model, datasets[position], options.get("constants"))
+
+    def check(run):
+        for position, inputs in enumerate(datasets):
+            assert_same(run(inputs), answer(position).outputs, rtol, atol)
+
+    if os.environ.get("RELAY_TEST_INTERPRET"):
+        check(interpreter(model, **options))
+        return
+    refusals = {}
+    for name in target_names():
+        try:
+            with noting_errors(model, name):
+                check(runner(model, TARGETS[name], **options))
+            note(model, name, "pass", answer(0).oracle)
+        except relay_onnx.UnsupportedError as error:
+            refusals[name] = error
+    for name, error in refusals.items():
+        if name != "cuda":
+            raise error
+        pytest.skip(f"refused on CUDA: {error}")
+
+
+def _answer(model, inputs, constants=None):
     try:
-        return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
-    except Exception:
-        from onnx.reference import ReferenceEvaluator
-
-        return ReferenceEvaluator(model).run(None, feeds)
-
-
-def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
-    for got, want in zip(actual, expected, strict=True):
-        if isinstance(want, list):
-            assert_same(got, want, rtol, atol)
-        elif want is None:
-            assert got is None
-        else:
-            want = np.asarray(want)
-            assert (got.shape, got.dtype) == (want.shape, want.dtype)
-            if "float" in want.dtype.name:
-                np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, atol)
-            else:
-                np.testing.assert_array_equal(got, want)
-
-
-def random(*shape, dtype="float32", seed=0):
-    """Seeded normal floats, small integers or booleans."""
-    rng = np.random.default_rng([seed, *shape])
-    if "float" in np.dtype(dtype).name:
-        return np.asarray(rng.standard_normal(shape)).astype(dtype)
-    low, high = (0, 2) if dtype == "bool" else (0 if "uint" in np.dtype(dtype).name else -7, 8)
-    return np.asarray(rng.integers(low, high, shape)).astype(dtype)
+        return consult(model, by_name(model, inputs, constants))
+    except relay_onnx.Error as error:  # it must not be taken for an error of the compiler's
+        raise AssertionError(f"the oracle has no answer, so give `expected`: {error}") from None

@@ -1,0 +1,46 @@
+"""Comparing outputs with an oracle's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relay_onnx.core import dtypes
+from relay_onnx.core.dtypes import Array
+
+
+def assert_same(actual: Sequence[Any], expected: Sequence[Any], rtol: float = 1e-5, atol: float = 1e-6) -> None:
+    """Shapes, dtypes, integers, NaNs and infinities must be equal, and other floats close."""
+    _compare(list(actual), list(expected), rtol, atol, "outputs")
+
+
+def _compare(got: Any, want: Any, rtol: float, atol: float, where: str) -> None:
+    if not isinstance(want, list | None):
+        want = np.asarray(want)
+    if _describe(got) != _describe(want):
+        raise AssertionError(f"{where} is {_describe(got)}, but should be {_describe(want)}")
+    if isinstance(want, list):
+        for position, pair in enumerate(zip(got, want, strict=True)):
+            _compare(*pair, rtol, atol, f"{where}[{position}]")
+    elif want is not None and dtypes.is_float(want.dtype):
+        np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, atol, err_msg=where)
+    elif want is not None:
+        np.testing.assert_array_equal(got, want, err_msg=where)
+
+
+def _describe(value: Any) -> str:
+    if value is None:
+        return "absent"
+    return f"a list of {len(value)}" if isinstance(value, list) else f"{value.dtype.name}{list(value.shape)}"
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """The L2 norm of the difference over that of `expected`. Infinite where shapes, NaNs or infinities differ."""
+    got, want = np.asarray(actual).astype(np.float64), np.asarray(expected).astype(np.float64)
+    finite = np.isfinite(want)
+    if not np.array_equal(np.isfinite(got), finite) or not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return float("inf")
+    scale = max(np.abs(got[finite]).max(initial=0), np.abs(want[finite]).max(initial=0)) or 1  # or squares overflow
+    got, want = got[finite] / scale, want[finite] / scale
+    difference, norm = float(np.linalg.norm(got - want)), float(np.linalg.norm(want))
+    return difference / norm if norm else float("inf") if difference else 0.0
