@@ -9,5 +9,6 @@ from relay_onnx.core.ops.linalg import *
 from relay_onnx.core.ops.nn import *
 from relay_onnx.core.ops.quantized import *
 from relay_onnx.core.ops.reductions import *
+from relay_onnx.core.ops.resize import *
 from relay_onnx.core.ops.shape import *
 from relay_onnx.core.ops.windows import *

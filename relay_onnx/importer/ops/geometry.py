@@ -1,4 +1,4 @@
-"""The attributes that place a sliding window, shared by convolutions and pools. Converters take them as `**placement`."""
+"""The attributes that place a sliding window. Convolutions and pools take them as `**placement`."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
