@@ -7,30 +7,35 @@ import numpy as np
 
 from relay_onnx.core import Value, dtypes, ops
 from relay_onnx.core.dtypes import DType
+from relay_onnx.core.ops import emulated
 from relay_onnx.core.rewrite import force
 from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.importer.calling import NodeInfo
 from relay_onnx.importer.registry import converter
 from relay_onnx.importer.tensors import dtype_of
 
 
 @converter("Cast", widen=False)
-def cast(x: Value, *, to: int | str, saturate: int = 1, round_mode: str = "up") -> Value:
-    return _convert(x, dtype_of(to), saturate, round_mode)
+def cast(x: Value, *, to: int | str, node: NodeInfo, saturate: int = 1, round_mode: str = "up") -> Value:
+    return _convert(x, dtype_of(to), saturate, round_mode, node.opset)
 
 
 @converter("CastLike", widen=False)
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return _convert(x, like.dtype, saturate, round_mode)
+def cast_like(x: Value, like: Value, *, node: NodeInfo, saturate: int = 1, round_mode: str = "up") -> Value:
+    return _convert(x, like.dtype, saturate, round_mode, node.opset)
 
 
-def _convert(x: Value, dtype: DType, saturate: int, round_mode: str) -> Value:
+def _convert(x: Value, dtype: DType, saturate: int, round_mode: str, opset: int) -> Value:
     if x.dtype == dtype:
         return x
     if dtype == dtypes.STRING:
         return _printed(x)
     if x.dtype == dtypes.STRING:
         x = _parsed(x, dtype)
-    return x.astype(dtype)
+    if opset < 24 and dtype.name.endswith("fnuz") and dtypes.is_float(x.dtype):
+        wide = x if x.dtype == dtypes.FLOAT64 else x.astype(dtypes.FLOAT32)
+        x = ops.where(abs(wide) < math.inf, wide, math.nan)  # infinity saturates in these types only from opset 24
+    return emulated.convert(x, dtype, saturate=bool(saturate), round_mode=round_mode)
 
 
 def _parsed(strings: Value, dtype: DType) -> Value:
