@@ -1,0 +1,109 @@
+"""The PyTorch operators that its exporter leaves as ATen nodes. Arguments are in the order of PyTorch's schemas."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from relay_onnx.core import Value, dtypes, ops
+from relay_onnx.core.dtypes import FLOAT64, INT64
+from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.importer.calling import NodeInfo, call
+from relay_onnx.importer.operands import static_scalar
+from relay_onnx.importer.ops.generators import arange
+from relay_onnx.importer.ops.shapes import reshape
+from relay_onnx.importer.registry import Converter, converter
+
+_SCALAR_TYPES = ("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+
+
+def _size(x: Value, dim: Value | None = None) -> Value:
+    return ops.shape_of(x) if dim is None else ops.gather(ops.shape_of(x), dim.reshape())
+
+
+def _arange(*arguments: Value) -> Value:
+    """One to three bounds, which may be followed by the dtype, the layout, the device and whether to pin memory."""
+    bounds, options = (arguments, ()) if len(arguments) <= 3 else (arguments[:-4], arguments[-4:])
+    if not 1 <= len(bounds) <= 3:
+        raise ModelError(f"arange cannot take {len(arguments)} arguments")
+    is_float = any(dtypes.is_float(bound.dtype) for bound in bounds)
+    dtype = dtypes.FLOAT32 if is_float else INT64
+    if options and options[0] is not None:
+        dtype = np.dtype(_SCALAR_TYPES[static_scalar(options[0], "the dtype")])
+    zero, one = ops.constant(0), ops.constant(1)
+    given = (zero, *bounds, one) if len(bounds) == 1 else (*bounds, one)[:3]
+    return arange(*(bound.reshape().astype(FLOAT64 if is_float else INT64) for bound in given)).astype(dtype)
+
+
+def _reshape(x: Value, shape: Value) -> Value:
+    return reshape(x, shape, allowzero=1)
+
+
+def _index_put(x: Value, *arguments: Value, accumulate: int | None = None) -> Value:
+    *indices, values = arguments if accumulate is not None else arguments[:-1]
+    if accumulate is None:
+        accumulate = static_scalar(arguments[-1], "accumulate")
+    if not all(isinstance(index, Value) and dtypes.is_integer(index.dtype) for index in indices):
+        raise UnsupportedError("index_put supports only integer indices, for the leading axes")
+    if len(indices) > x.rank:
+        raise ModelError(f"{len(indices)} indices are too many for {x.type}")
+    positions = [ops.position(index, size) for index, size in zip(indices, x.shape, strict=False)]
+    return ops.index_update(x, positions, values, "add" if accumulate else "set")
+
+
+def _embedding_bag(
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    scale_grad_by_freq: Value | None = None,
+    mode: Value | None = None,
+    sparse: Value | None = None,
+    per_sample_weights: Value | None = None,
+    include_last_offset: Value | None = None,
+    padding_idx: Value | None = None,
+) -> tuple[Value, ...]:
+    """The bags, and for the backward pass: the bag of each index, the size of each bag, and the rows that won."""
+    reduction = ("sum", "mean", "max")[0 if mode is None else static_scalar(mode, "the mode")]
+    indices, offsets = indices.reshape(indices.size).astype(INT64), offsets.astype(INT64)
+    length, (height, width) = indices.size, table.shape
+    ops.check((offsets >= 0) & (offsets <= length), "an offset is beyond the indices")
+    has_last = include_last_offset is not None and static_scalar(include_last_offset, "include_last_offset")
+    count = ops.as_size(offsets.size - int(has_last), "the number of bags")
+
+    starts = ops.index_update(ops.full([length + 1], 0, INT64), [offsets], ops.constant(1), "add")
+    bags = ops.cumulative("sum", starts, 0)[:length] - 1
+    slots = bags if padding_idx is None else ops.where(ops.equal(indices, padding_idx.reshape()), count, bags)
+
+    def per_bag(op: str, values: Value, initial: Any) -> Value:
+        """Padding, and what follows the last offset, lands in a spare bag."""
+        totals = ops.full([count + 1, *values.shape[1:]], initial, values.dtype)
+        return ops.index_update(totals, [slots], values, op)[:count]
+
+    rows = ops.gather(table, indices)
+    if per_sample_weights is not None:
+        rows *= per_sample_weights.reshape(length, 1)
+    sizes = per_bag("add", ops.full([length], 1, INT64), 0)
+    if reduction != "max":
+        divisor = ops.maximum(sizes, 1)[:, None].astype(rows.dtype) if reduction == "mean" else 1
+        return per_bag("add", rows, 0) / divisor, bags, sizes, ops.full([count], 0, INT64)
+    peaks, is_filled = per_bag("max", rows, dtypes.extremes(rows.dtype)[0]), sizes[:, None] > 0
+    winners = per_bag("min", ops.where(ops.equal(rows, ops.take(peaks, slots)), indices[:, None], height), height)
+    return ops.where(is_filled, peaks, 0), bags, sizes, ops.where(is_filled, winners, 0)
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "arange": _arange,
+    "embedding_bag": _embedding_bag,
+    "index_put": _index_put,
+    "reshape": _reshape,
+    "size": _size,
+}
+
+
+@converter("ATen")
+@converter("ATen", domain="org.pytorch.aten")
+def aten(*inputs: Value | None, operator: str, node: NodeInfo, overload_name: str = "", **attributes: Any) -> list[Any]:
+    function = _OPERATORS.get(operator.removeprefix("aten::"))
+    if function is None:
+        raise UnsupportedError(f"the ATen operator {operator!r} is not supported; these are: {', '.join(_OPERATORS)}")
+    return call(Converter(function, since=1, until=None, widen=False), None, node, inputs, attributes, {})

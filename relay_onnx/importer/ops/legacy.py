@@ -1,0 +1,77 @@
+"""Operators of Caffe2 and of ONNX's first releases that never became standard, and ai.onnx.ml's LinearRegressor."""
+
+from typing import Any
+
+from relay_onnx.core import Value, dims, ops
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64
+from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.importer.calling import NodeInfo
+from relay_onnx.importer.operands import one_of
+from relay_onnx.importer.ops.activations import softplus
+from relay_onnx.importer.ops.normalization import batch_normalization
+from relay_onnx.importer.registry import converter
+
+
+@converter("Affine")
+def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return alpha * x + beta
+
+
+@converter("Scale")
+def scale(x: Value, *, scale: float = 1.0) -> Value:
+    return scale * x
+
+
+@converter("ScaledTanh")
+def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return alpha * ops.tanh(beta * x)
+
+
+@converter("ParametricSoftplus")
+def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return alpha * softplus(beta * x)
+
+
+@converter("FC")
+def fully_connected(x: Value, w: Value, b: Value | None = None, *, axis: int = 1, axis_w: int = 1) -> Value:
+    """The axes from `axis` on are the features, and those of the weights from `axis_w` on."""
+    rows = x.reshape(*x.shape[:axis], dims.product(x.shape[axis:]))
+    y = rows @ w.reshape(dims.product(w.shape[:axis_w]), dims.product(w.shape[axis_w:])).T
+    return y if b is None else y + ops.conform(b, y.shape)
+
+
+@converter("SpatialBN")
+def spatial_batch_norm(
+    *operands: Value,
+    node: NodeInfo,
+    epsilon: float = 1e-5,
+    is_test: int = 0,
+    momentum: float = 0.9,
+    order: str = "NCHW",
+    spatial: int = 1,
+) -> list[Value]:
+    axis = 1 if one_of(order, "order", "NCHW", "NHWC") == "NCHW" else -1
+    x, *statistics = operands
+    options: dict[str, Any] = {"epsilon": epsilon, "is_test": is_test, "momentum": momentum, "spatial": spatial}
+    y, *rest = batch_normalization(ops.moveaxis(x, axis, 1), *statistics, node=node, **options)
+    return [ops.moveaxis(y, 1, axis), *rest]
+
+
+@converter("LinearRegressor", domain="ai.onnx.ml")
+def linear_regressor(
+    x: Value, *, coefficients: list[float], targets: int, post_transform: str, intercepts: list[float] | None = None
+) -> Value:
+    if x.rank not in (1, 2):
+        raise ModelError(f"the input must be one sample or a matrix of samples, but is {x.type}")
+    samples = (x if x.rank == 2 else x[None]).astype(FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
+    y = (samples @ ops.constant(coefficients, samples.dtype).reshape(targets, -1).T).astype(FLOAT32)
+    if intercepts:
+        y += ops.constant(intercepts, FLOAT32).reshape(targets)
+    match post_transform:
+        case "NONE":
+            return y
+        case "LOGISTIC":
+            return ops.sigmoid(y)
+        case "SOFTMAX":
+            return ops.softmax(y, axis=1)
+    raise UnsupportedError(f"the post_transform {post_transform!r} is not supported")
