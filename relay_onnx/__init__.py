@@ -7,6 +7,7 @@ from relay_onnx.errors import Error, InputError, LibraryError, ModelError, Toolc
 
 if TYPE_CHECKING:
     from relay_onnx.api import build, compile, from_onnx
+    from relay_onnx.importer.custom import register_op
     from relay_onnx.runtime import Model, load
 
 __all__ = [
@@ -21,10 +22,18 @@ __all__ = [
     "compile",
     "from_onnx",
     "load",
+    "register_op",
 ]
 
 # Loaded on first use, so that running a library imports neither onnx nor TVM's compiler.
-_HOMES = {"build": "api", "compile": "api", "from_onnx": "api", "Model": "runtime", "load": "runtime"}
+_HOMES = {
+    "build": "api",
+    "compile": "api",
+    "from_onnx": "api",
+    "Model": "runtime",
+    "load": "runtime",
+    "register_op": "importer.custom",
+}
 
 
 def __getattr__(name: str) -> Any:

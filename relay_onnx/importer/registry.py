@@ -1,11 +1,13 @@
 """Which function converts which operator at which opset."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ import onnx.defs
 F = TypeVar("F", bound=Callable[..., Any])
 
 _converters: defaultdict[tuple[str, str], list["Converter"]] = defaultdict(list)
+_hidden: ContextVar[tuple[Callable[..., Any], ...]] = ContextVar("hidden", default=())
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,22 @@ def load_builtins() -> None:
         importlib.import_module(module.name)
 
 
+@contextlib.contextmanager
+def hiding(function: Callable[..., Any]) -> Iterator[None]:
+    """Within this, look-ups pass over the given converter."""
+    token = _hidden.set((*_hidden.get(), function))
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
+
+
 def find_converter(domain: str, name: str, opset: int) -> Converter | None:
     """The most recently registered converter that covers the opset."""
     load_builtins()
     for candidate in _converters.get((domain, name), ()):
-        if candidate.since <= opset and (candidate.until is None or opset < candidate.until):
+        covers = candidate.since <= opset and (candidate.until is None or opset < candidate.until)
+        if covers and candidate.function not in _hidden.get():
             return candidate
     return None
 
