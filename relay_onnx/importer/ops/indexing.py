@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from relay_onnx.core import Value, dims, dtypes, ops
 from relay_onnx.errors import ModelError
-from relay_onnx.importer.operands import static_dim
 from relay_onnx.importer.ops.arithmetic import mod
 from relay_onnx.importer.ops.shapes import with_shape
 from relay_onnx.importer.registry import converter
@@ -29,12 +28,16 @@ def _element_positions(x: Value, indices: Value, axis: int) -> list[Value]:
     return ops.positions_along(ops.position(indices, x.shape[axis]), axis)
 
 
-def _tuple_positions(x: Value, indices: Value, batch_dims: int = 0) -> list[Value]:
-    """Positions along the leading axes of x, from the batch and the tuples in the last axis of the indices."""
+def _tuple_positions(x: Value, indices: Value, batch_dims: int, presumed_length: int) -> list[Value]:
+    """Positions along the leading axes of x, from the batch and the tuples in the last axis of the indices.
+
+    The tuples' length decides a rank. If it is an open dim, it is presumed, and checked at run time.
+    """
     if not 0 <= batch_dims < indices.rank:
         raise ModelError(f"the indices {indices.type} need an axis of tuples after {batch_dims} batch dims")
-    length = static_dim(indices.shape[-1], "the last dim of the indices")
-    if batch_dims + length > x.rank:
+    length = indices.shape[-1] if isinstance(indices.shape[-1], int) else presumed_length
+    indices = ops.with_dim(indices, -1, length, "the indices' last dim, unless `shape` fixes it, and the axes to index")
+    if not 0 <= length <= x.rank - batch_dims:
         raise ModelError(f"{batch_dims} batch dims and tuples of {length} are too many indices for {x.type}")
     for axis in range(batch_dims):
         indices = ops.with_dim(indices, axis, x.shape[axis], "the batch dims of the indices and the data")
@@ -51,7 +54,7 @@ def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if indices.shape[-1:] == (0,):
         raise ModelError("the tuples of indices must not be empty")
-    return ops.index(x, _tuple_positions(x, indices, batch_dims))
+    return ops.index(x, _tuple_positions(x, indices, batch_dims, presumed_length=x.rank - batch_dims))
 
 
 @converter("Scatter", "ScatterElements", widen=False)
@@ -62,7 +65,7 @@ def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int, red
 
 @converter("ScatterND", widen=False)
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    positions = _tuple_positions(x, indices)
+    positions = _tuple_positions(x, indices, 0, presumed_length=x.rank + indices.rank - 1 - updates.rank)
     updates = with_shape(updates, indices.shape[:-1] + x.shape[len(positions) :], "the indexed slices and the updates")
     if not positions:  # an empty tuple addresses the whole tensor
         return _scatter(x[None], [ops.full(indices.shape[:-1], 0, dtypes.INT64)], updates, reduction)[0]
