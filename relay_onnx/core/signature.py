@@ -57,6 +57,8 @@ class Signature:
     outputs: tuple[Port, ...]
     params: tuple[Port, ...] = ()
     """The weights that were left unfrozen. They follow the inputs among the main function's parameters."""
+    source_sha256: str = ""
+    """The hash of the ONNX model that was imported."""
 
     @property
     def input_tensors(self) -> tuple[Port, ...]:
@@ -75,8 +77,9 @@ class Signature:
     def from_json(text: str) -> Signature:
         groups = json.loads(text)
         return Signature(
+            source_sha256=groups.pop("source_sha256", ""),
             **{
                 group: tuple(Port(**port | {"shape": tuple(port["shape"])}) for port in groups[group])
                 for group in groups
-            }
+            },
         )

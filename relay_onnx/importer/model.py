@@ -97,7 +97,7 @@ def _convert(
             if info.name not in weights or info.name in inputs.constants:
                 scope.values[info.name] = inputs.declare(info)
         results = scope.convert(proto.node, [info.name for info in proto.output])
-        outputs = [declare_output(info, result) for info, result in zip(proto.output, results, strict=True)]
+        outputs = [declare_output(info, result, inputs) for info, result in zip(proto.output, results, strict=True)]
     graph.inputs = [*inputs.values, *params.values()]
     graph.outputs = [value for _, values in outputs for value in values]
     signature = Signature(

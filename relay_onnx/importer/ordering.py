@@ -20,11 +20,12 @@ def label(node: onnx.NodeProto) -> str:
     return str(node.name or next(filter(None, node.output), node.op_type))
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
+def reads(node: onnx.NodeProto) -> set[str]:
+    """The names of a node's inputs, and of what its subgraphs capture."""
     names = set(node.input)
     for graph in subgraphs(node):
         own = {item.name for item in (*graph.input, *graph.initializer)} | {o for n in graph.node for o in n.output}
-        names |= {output.name for output in graph.output}.union(*map(_reads, graph.node)) - own
+        names |= {output.name for output in graph.output}.union(*map(reads, graph.node)) - own
     return names - {""}
 
 
@@ -42,7 +43,7 @@ def needed_in_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> 
     while pending:
         position = pending.pop()
         if position not in waiting_for:
-            waiting_for[position] = {producers[name] for name in _reads(nodes[position]) if name in producers}
+            waiting_for[position] = {producers[name] for name in reads(nodes[position]) if name in producers}
             for producer in waiting_for[position]:
                 users.setdefault(producer, []).append(position)
                 pending.append(producer)

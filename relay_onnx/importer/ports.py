@@ -3,6 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ import onnx
 
 from relay_onnx.core import Dim, Shape, TensorType, Value, dims, dtypes, ops
 from relay_onnx.core.dtypes import DType
-from relay_onnx.core.signature import Port
-from relay_onnx.errors import InputError, ModelError, UnsupportedError
+from relay_onnx.core.signature import ANY_RANK, Kind, Port
+from relay_onnx.errors import InputError, UnsupportedError
+from relay_onnx.importer.containers import Item, Layout, Maybe, declared_type, unwrapped
+from relay_onnx.importer.sequences import Listed, Packed
 from relay_onnx.importer.tensors import dtype_of
 
 
@@ -55,7 +58,8 @@ class Inputs:
         self.ports: list[Port] = []
 
         names = [info.name for info in declared]
-        dim_names = dict.fromkeys(dim.dim_param for info in declared for dim in info.type.tensor_type.shape.dim)
+        tensors = [declared_type(info.type, f"the input {info.name!r}")[1] for info in declared]
+        dim_names = dict.fromkeys(dim.dim_param for tensor in tensors for dim in tensor.shape.dim)
         for argument, given in (("shape", self.shapes), ("dtype", self.dtypes), ("constants", self.constants)):
             for name in set(given) - set(names):
                 raise InputError(
@@ -71,33 +75,59 @@ class Inputs:
                 raise InputError(f"the size of the dim {name!r} must be a non-negative integer, not {size!r}")
             self.named_dims[name] = int(size)
 
-    def declare(self, info: onnx.ValueInfoProto) -> Any:
-        """The value that the graph computes with."""
-        name, tensor = info.name, info.type.tensor_type
-        if info.type.WhichOneof("value") not in ("tensor_type", None):
-            raise UnsupportedError(f"the input {name!r} is a {info.type.WhichOneof('value')}, which is not supported")
+    def declare(self, info: onnx.ValueInfoProto) -> Item:
+        """What the graph computes with."""
+        name = info.name
+        kind, tensor = declared_type(info.type, f"the input {name!r}")
         declared = dtype_of(tensor.elem_type) if tensor.elem_type else None
         if name in self.constants:
-            return self._frozen(name, tensor, declared)
+            return self._frozen(name, kind, tensor, declared)
         fed = _parse_dtype(self.dtypes[name], repr(name)) if name in self.dtypes else declared or self.default_dtype
         if fed == dtypes.STRING:
             raise UnsupportedError(f"the input {name!r} holds strings, which are not supported at run time")
+        if kind != "tensor":
+            return self._container(Port(name, fed.name, ANY_RANK, kind), tensor, declared or fed)
         value = Value(TensorType(self._shape(name, tensor), fed), name=name)
         self.values.append(value)
         self.ports.append(Port.of(name, value.type))
         return value.astype(declared or fed)
 
-    def _frozen(self, name: str, tensor: onnx.TypeProto.Tensor, declared: DType | None) -> Value:
-        try:
-            array = np.array(self.constants[name])
-            converted = array.astype(declared or array.dtype)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"the constant for {name!r} is not an array of {declared}: {error}") from None
-        if converted.dtype.kind in "iub" and not np.array_equal(converted, array):
-            raise InputError(f"the constant for {name!r} has values that {converted.dtype.name} cannot hold")
-        if not _fits(array.shape, tensor):
-            raise InputError(f"the constant for {name!r} has the shape {list(array.shape)}, not {_declared(tensor)}")
-        return ops.constant(converted)
+    def describe(self, size: Dim | None, name: str, axis: int) -> int | str:
+        """An output's dim in terms of the inputs' dims or, if they do not decide it, under a name of its own."""
+        if isinstance(size, int):
+            return size
+        is_derived = size is not None and all(symbol.dim in self.named_dims.values() for symbol in dims.symbols(size))
+        return str(size) if is_derived else f"{name}[{axis}]"
+
+    def _container(self, port: Port, tensor: onnx.TypeProto.Tensor, dtype: DType) -> Item:
+        """An open dim of the elements may differ from one element to the next, so it is tied to no other."""
+        element = None
+        if tensor.HasField("shape") or port.name in self.shapes:
+            shape = self._shape(port.name, tensor)
+            element = tuple(size if isinstance(size, int) else None for size in shape)
+            port = replace(port, shape=Port.of(port.name, TensorType(shape, dtype)).shape)
+        self.ports.append(port)
+        for part in port.tensors:
+            shape = tuple(size if isinstance(size, int) else dims.Symbol(size).dim for size in part.shape)
+            self.values.append(Value(TensorType(shape, np.dtype(part.dtype)), name=part.name))
+        *flag, data, table = self.values[-len(port.tensors) :]
+        content = Packed(data.astype(dtype), table, element)
+        return Maybe(flag[0], content, port.kind == "optional_sequence") if flag else content
+
+    def _frozen(self, name: str, kind: Kind, tensor: onnx.TypeProto.Tensor, dtype: DType | None) -> Item:
+        given = self.constants[name]
+        is_optional, is_sequence = kind.startswith("optional"), kind.endswith("sequence")
+        item: Item
+        if is_optional and given is None:
+            return Maybe.nothing(dtype or self.default_dtype, is_sequence)
+        if not is_sequence:
+            item = _constant(name, given, tensor, dtype)
+        elif isinstance(given, list | tuple):
+            dtype = dtype or self.default_dtype
+            item = Listed(tuple(_constant(name, element, tensor, dtype) for element in given), dtype)
+        else:
+            raise InputError(f"the constant for the sequence {name!r} must be a list, not {type(given).__name__}")
+        return Maybe.of(item) if is_optional else item
 
     def _shape(self, name: str, tensor: onnx.TypeProto.Tensor) -> Shape:
         if name not in self.shapes:
@@ -125,6 +155,20 @@ class Inputs:
         return self.named_dims.setdefault(size, dims.Symbol(size).dim)
 
 
+def _constant(name: str, given: Any, tensor: onnx.TypeProto.Tensor, dtype: DType | None) -> Value:
+    try:
+        array = np.array(given)
+        with np.errstate(invalid="ignore"):
+            converted = array.astype(dtype or array.dtype)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"the constant for {name!r} is not an array of {dtype}: {error}") from None
+    if given is None or (converted.dtype.kind in "iub" and not np.array_equal(converted, array)):
+        raise InputError(f"the constant for {name!r} has values that {converted.dtype.name} cannot hold")
+    if not _fits(array.shape, tensor):
+        raise InputError(f"the constant for {name!r} has the shape {list(array.shape)}, not {_declared(tensor)}")
+    return ops.constant(converted)
+
+
 def _declared(tensor: onnx.TypeProto.Tensor) -> list[int | str]:
     is_fixed = [dim.HasField("dim_value") and dim.dim_value >= 0 for dim in tensor.shape.dim]
     return [
@@ -132,7 +176,7 @@ def _declared(tensor: onnx.TypeProto.Tensor) -> list[int | str]:
     ]
 
 
-def _fits(shape: Sequence[Dim], tensor: onnx.TypeProto.Tensor) -> bool:
+def _fits(shape: Sequence[Dim | str], tensor: onnx.TypeProto.Tensor) -> bool:
     declared = _declared(tensor)
     return not tensor.HasField("shape") or (
         len(shape) == len(declared)
@@ -140,15 +184,26 @@ def _fits(shape: Sequence[Dim], tensor: onnx.TypeProto.Tensor) -> bool:
     )
 
 
-def declare_output(info: onnx.ValueInfoProto, value: Any) -> tuple[Port, list[Value]]:
+def declare_output(info: onnx.ValueInfoProto, item: Item, inputs: Inputs) -> tuple[Port, list[Value]]:
     """The port of an output, and the tensors that carry it. The computed type overrules the declared one."""
-    if not isinstance(value, Value):
-        raise ModelError(f"the output {info.name!r} is not a tensor")
-    if value.dtype == dtypes.STRING:
-        raise UnsupportedError(f"the output {info.name!r} holds strings, which are not supported at run time")
-    tensor = info.type.tensor_type
-    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else value.dtype
-    if dtype != value.dtype or not _fits(value.shape, tensor):
-        declared = f"{dtype.name}{_declared(tensor)}"
-        warnings.warn(f"the output {info.name!r} is declared as {declared}, but is {value.type}", stacklevel=2)
-    return Port.of(info.name, value.type), [value]
+    name = info.name
+    kind, tensor = declared_type(info.type, f"the output {name!r}")
+    if info.type.WhichOneof("value"):
+        item = Maybe.of(item) if kind.startswith("optional") else unwrapped(item)
+    layout = Layout.of(item)
+    if layout.dtype == dtypes.STRING:
+        raise UnsupportedError(f"the output {name!r} holds strings, which are not supported at run time")
+    sizes = item.shape if isinstance(item, Value) else layout.element
+    shape = ANY_RANK if sizes is None else tuple(inputs.describe(size, name, axis) for axis, size in enumerate(sizes))
+    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else layout.dtype
+    is_other_kind = bool(info.type.WhichOneof("value")) and kind != layout.kind
+    if is_other_kind or dtype != layout.dtype or not (sizes is None or _fits(shape, tensor)):
+        declared, computed = _spelled(kind, dtype, _declared(tensor)), _spelled(layout.kind, layout.dtype, shape)
+        warnings.warn(f"the output {name!r} is declared as {declared}, but is {computed}", stacklevel=2)
+    tensors = [item] if isinstance(item, Value) else replace(layout, ranks=None).flatten(item)
+    return Port(name, layout.dtype.name, shape, layout.kind), tensors
+
+
+def _spelled(kind: Kind, dtype: DType, shape: Sequence[int | str]) -> str:
+    tensor = f"{dtype.name}[{', '.join(map(str, shape))}]"
+    return tensor if kind == "tensor" else f"{kind.replace('_', ' ')} of {tensor}"

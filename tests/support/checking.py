@@ -8,6 +8,7 @@ import pytest
 
 import relay_onnx
 from relay_onnx.importer import import_model
+from relay_onnx.runtime.containers import pack, unpack
 from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import TARGETS, target_names
 from relay_onnx.testing.inputs import random_array
@@ -41,7 +42,13 @@ def runner(model, target="llvm", **options):
 def interpreter(model, **options):
     """Like `runner`, with the core graph's NumPy evaluation: quick, and blind to emitters and kernels."""
     imported = import_model(model, **options)
-    return lambda inputs: interpret(imported.graph, inputs)
+    signature = imported.signature
+
+    def run(inputs):
+        tensors = [x for port, value in zip(signature.inputs, inputs, strict=True) for x in pack(port, value)]
+        return unpack(signature.outputs, interpret(imported.graph, tensors))
+
+    return run
 
 
 def oracle(model, inputs):

@@ -6,6 +6,7 @@ from relay_onnx.core.ops.control import *
 from relay_onnx.core.ops.elementwise import *
 from relay_onnx.core.ops.indexing import *
 from relay_onnx.core.ops.linalg import *
+from relay_onnx.core.ops.loops import *
 from relay_onnx.core.ops.nn import *
 from relay_onnx.core.ops.quantized import *
 from relay_onnx.core.ops.reductions import *

@@ -7,7 +7,7 @@ from relay_onnx.core.dims import Dim, Symbol
 from relay_onnx.core.dtypes import BOOL, UINT64, DType
 from relay_onnx.core.graph import Graph, TensorType, Value
 from relay_onnx.core.ops.checks import check
-from relay_onnx.core.ops.shape import as_value, full, replaced
+from relay_onnx.core.ops.shape import as_value, full
 from relay_onnx.core.primitive import Primitive, same_type, tracing
 from relay_onnx.errors import ModelError, UnsupportedError
 
@@ -39,7 +39,7 @@ def write_row(buffer: Value, position: Value, row: Value) -> Value:
     return buffer if buffer.size == 0 else WRITE_ROW(buffer, position, row)
 
 
-def _as_condition(value: Value) -> Value:
+def as_condition(value: Value) -> Value:
     if value.dtype != BOOL:
         raise ModelError(f"a condition must be bool, not {value.dtype.name}")
     return value.reshape()
@@ -55,7 +55,7 @@ def _joined(a: TensorType, b: TensorType, what: str, is_outside: Callable[[Dim],
     return TensorType(tuple(m if m == n and is_outside(m) else Symbol("size").dim for m, n in pairs), a.dtype)
 
 
-def _existing_so_far() -> Callable[[Dim], bool]:
+def existing_so_far() -> Callable[[Dim], bool]:
     """A test for dims whose symbols were all made before now."""
     now = Symbol("now").serial
     return lambda dim: all(symbol.serial < now for symbol in dims.symbols(dim))
@@ -84,10 +84,10 @@ def _failing_like(other: Graph, error: ModelError, is_taken: Value, is_outside: 
 
 def cond(condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
     """A constant condition builds only the branch that it takes."""
-    condition = _as_condition(condition)
+    condition = as_condition(condition)
     if condition.const is not None:
         return list(then() if condition.const else otherwise())
-    is_outside = _existing_so_far()
+    is_outside = existing_so_far()
     first, second = _trace_branch(then), _trace_branch(otherwise)
     if isinstance(first, ModelError):
         if isinstance(second, ModelError):
@@ -102,31 +102,43 @@ def cond(condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
     return list(COND.apply([condition], {"then": first, "otherwise": second, "types": types}))
 
 
-def while_loop(
-    condition: Value | bool, state: Sequence[Value], step: Callable[..., tuple[Value, Sequence[Value]]]
-) -> list[Value]:
-    """While the condition holds, `condition, state = step(*state)`. Dims of the state may change; ranks may not.
+Step = Callable[..., tuple[Value, Sequence[Value]]]
 
-    `step` is traced again each time that another dim turns out to vary.
+
+def while_loop(condition: Value | bool, state: Sequence[Value], step: Step) -> list[Value]:
+    """While the condition holds, `condition, state = step(*state)`. Dims of the state may change; ranks may not."""
+    return repeat(trace_body(state, step), condition, state)
+
+
+def trace_body(state: Sequence[Value], step: Step) -> Graph:
+    """A loop's body, traced again each time that another dim turns out to vary.
+
+    Results past the length of the state are left among the graph's outputs, for the caller to take away.
     """
-    state = [_as_condition(as_value(condition, BOOL)), *state]
-    types = [value.type for value in state]
-    varying: set[tuple[int, int]] = set()
+    types = [TensorType((), BOOL), *(value.type for value in state)]
     while True:
-        with tracing([Value(t) for t in _with_new_symbols(types, varying)], nested=True) as body:
+        with tracing([Value(t) for t in types], nested=True) as body:
             proceed, results = step(*body.inputs[1:])
-            body.outputs = [_as_condition(proceed), *results]
-        changed = set()
-        for slot, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True)):
-            joined = _joined(before.type, after.type, "a loop's state before and after a step", lambda _: True)
-            changed |= {(slot, axis) for axis, size in enumerate(joined.shape) if size != before.shape[axis]}
-        if changed <= varying:
-            return list(WHILE.apply(state, {"body": body, "types": _with_new_symbols(types, varying)})[1:])
-        varying |= changed
+            body.outputs = [as_condition(proceed), *results]
+        widened = [
+            _widened(start.type, before, after.type)
+            for start, before, after in zip(state, types[1:], results[: len(state)], strict=True)
+        ]
+        if widened == types[1:]:
+            return body
+        types[1:] = widened
 
 
-def _with_new_symbols(types: Sequence[TensorType], places: set[tuple[int, int]]) -> tuple[TensorType, ...]:
-    result = list(types)
-    for slot, axis in sorted(places):
-        result[slot] = TensorType(replaced(result[slot].shape, axis, Symbol("size").dim), result[slot].dtype)
-    return tuple(result)
+def _widened(start: TensorType, before: TensorType, after: TensorType) -> TensorType:
+    """`before`, with a symbol for each dim that is still as it started and that the step changes."""
+    joined = _joined(before, after, "a loop's state before and after a step", lambda _: True)
+    columns = zip(start.shape, before.shape, joined.shape, strict=True)
+    return TensorType(tuple(new if old == first else old for first, old, new in columns), start.dtype)
+
+
+def repeat(body: Graph, condition: Value | bool, state: Sequence[Value]) -> list[Value]:
+    """The final state of a loop over a body from `trace_body`."""
+    state = [as_condition(as_value(condition, BOOL)), *state]
+    pairs = zip(state, body.inputs, strict=True)
+    types = tuple(_joined(start.type, inner.type, "a loop's state", lambda _: True) for start, inner in pairs)
+    return list(WHILE.apply(state, {"body": body, "types": types})[1:])

@@ -1,0 +1,129 @@
+"""The core's `cond` and `loop`, for sequences and optionals as well as tensors.
+
+Each is traced with the narrowest layouts that fit what has been seen so far, and again if they prove too narrow.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeVar
+
+from relay_onnx.core import Value, ops
+from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.importer.containers import Item, Layout, unwrapped
+from relay_onnx.importer.operands import static
+from relay_onnx.importer.sequences import Listed, Packed, extended
+
+T = TypeVar("T")
+Branch = Callable[[], Sequence[Item]]
+Step = Callable[..., tuple[Value | bool, Sequence[Item], Sequence[Value]]]
+
+
+class _Retrace(Exception):
+    """What was assumed while tracing has been revised."""
+
+
+class _TypesDiffer(Exception):
+    """Items that should have one type do not. As a ModelError, it would pass for the fault of one branch."""
+
+
+class _RanksDiffer(Exception):
+    """Tensors that should have one rank do not."""
+
+
+def _flattened(layouts: Iterable[Layout], items: Iterable[Item]) -> list[Value]:
+    return [tensor for layout, item in zip(layouts, items, strict=True) for tensor in layout.flatten(item)]
+
+
+def _unflattened(layouts: Iterable[Layout], tensors: Iterable[Value]) -> list[Item]:
+    remaining = iter(tensors)
+    return [layout.unflatten(remaining) for layout in layouts]
+
+
+def _widen(layouts: list[Layout], others: Sequence[Layout], what: str) -> None:
+    """Make the layouts fit the others too. If that changes them, what was traced with them is void."""
+    joined = []
+    for a, b in zip(layouts, others, strict=True):
+        if a.is_sequence != b.is_sequence or (a.dtype != b.dtype and () not in (a.ranks, b.ranks)):
+            raise _TypesDiffer(f"{what} must have one type, but have {a} and {b}")
+        if a.kind == b.kind == "tensor" and a.ranks and b.ranks and a.ranks != b.ranks:
+            raise _RanksDiffer(f"{what} have the ranks {a.ranks[0]} and {b.ranks[0]}")
+        joined.append(a.joined(b))
+    if joined != layouts:
+        layouts[:] = joined
+        raise _Retrace
+
+
+def cond(condition: Value, then: Branch, otherwise: Branch) -> list[Item]:
+    if (condition := ops.as_condition(condition)).const is not None:
+        return list(then() if condition.const else otherwise())
+    is_outside = ops.existing_so_far()
+    layouts: list[Layout] = []
+
+    def flat(branch: Branch) -> list[Value]:
+        items = branch()
+        found = [Layout.of(item, is_outside) for item in items]
+        layouts[:] = layouts or found
+        _widen(layouts, found, "the results of the branches")
+        return _flattened(layouts, items)
+
+    while True:
+        try:
+            tensors = ops.cond(condition, lambda: flat(then), lambda: flat(otherwise))
+            return _unflattened(layouts, tensors)
+        except _Retrace:
+            continue
+        except _TypesDiffer as error:
+            raise ModelError(str(error)) from None
+        except _RanksDiffer as error:
+            return list(then() if static(condition, f"{error}, so the condition") else otherwise())
+
+
+def loop(
+    count: Value | None, state: Sequence[Item], step: Step, condition: Value | bool = True, lists: Collection[int] = ()
+) -> tuple[list[Item], list[Value]]:
+    """`ops.loop`. `lists` are places in the state of sequences that a step appends one tensor to, and never reads.
+
+    Those are stacked like scan outputs where their shapes allow it, which saves copying them in every iteration.
+    """
+    is_outside = ops.existing_so_far()
+    initial = {slot: item for slot in sorted(lists) if isinstance(item := state[slot], Listed | Packed)}
+    layouts = [Layout.of(item) for item in state]
+    returned: list[Layout] = []
+
+    def carried(items: Sequence[T]) -> list[T]:
+        return [item for slot, item in enumerate(items) if slot not in initial]
+
+    def flat_step(index: Value, *tensors: Value) -> tuple[Value | bool, list[Value], list[Value]]:
+        items = _unflattened(carried(layouts), tensors)
+        for slot in initial:
+            items.insert(slot, Listed((), initial[slot].dtype))
+        proceed, results, rows = step(index, *items)
+        appended = {slot: _only_element(results[slot]) for slot in initial}
+        for slot, tensor in appended.items():
+            if not all(map(is_outside, tensor.shape)):
+                del initial[slot]
+                raise _Retrace
+        returned[:] = [layouts[s] if s in initial else Layout.of(item, is_outside) for s, item in enumerate(results)]
+        _widen(layouts, returned, "a loop's state before and after a step")
+        return proceed, _flattened(carried(layouts), carried(results)), [*appended.values(), *rows]
+
+    while True:
+        try:
+            tensors, stacks = ops.loop(count, _flattened(carried(layouts), carried(state)), flat_step, condition)
+            break
+        except _Retrace:
+            continue
+        except _TypesDiffer as error:
+            raise ModelError(str(error)) from None
+        except _RanksDiffer as error:
+            raise UnsupportedError(f"{error}, and ranks must be known when compiling") from None
+    items = _unflattened(carried(layouts), tensors)
+    for slot, stack in zip(initial, stacks, strict=False):
+        items.insert(slot, extended(initial[slot], Packed.unstacked(stack)))
+    final = [item if layout.is_optional else unwrapped(item) for item, layout in zip(items, returned, strict=True)]
+    return final, stacks[len(initial) :]
+
+
+def _only_element(sequence: Item) -> Value:
+    assert isinstance(sequence, Listed)
+    (tensor,) = sequence.items
+    return tensor

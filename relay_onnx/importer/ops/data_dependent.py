@@ -1,0 +1,123 @@
+"""Operators whose data decides the shape of their result."""
+
+import numpy as np
+
+from relay_onnx.core import Value, dims, dtypes, ops
+from relay_onnx.core.dtypes import BOOL, INT64
+from relay_onnx.errors import ModelError
+from relay_onnx.importer.registry import converter
+
+
+@converter("NonZero")
+def nonzero(x: Value) -> Value:
+    filled = x.made_by("broadcast")  # older exporters spell a range as the NonZero of a tensor of ones
+    is_dense = filled is not None and filled.inputs[0].const is not None and filled.inputs[0].const.all()
+    flat = ops.iota(x.size) if is_dense else ops.true_positions(x.astype(BOOL))
+    if x.rank <= 1:
+        return ops.broadcast_to(flat, (x.rank, flat.size))
+    sizes = [dims.maximum(size, 1) for size in x.shape]
+    strides = [dims.product(sizes[axis + 1 :]) for axis in range(x.rank)]
+    return ops.rem(flat / ops.constant(strides)[:, None], ops.constant(sizes)[:, None])
+
+
+@converter("Compress", widen=False)
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    if condition.rank != 1:
+        raise ModelError(f"the condition must be a vector, but is {condition.type}")
+    if axis is None:
+        x, axis = x.reshape(x.size), 0
+    length = x.shape[ops.axis_of(axis, x.rank)]
+    return ops.take(x, ops.true_positions(condition.astype(BOOL)[:length]), axis)
+
+
+@converter("Unique", widen=False)
+def unique(x: Value, *, axis: int | None = None, sorted: int) -> tuple[Value, Value, Value, Value]:
+    if axis is None:
+        x, axis = x.reshape(x.size), 0
+    count, *others = ops.moveaxis(x, axis, 0).shape
+    rows = ops.moveaxis(x, axis, 0).reshape(count, dims.product(others))
+    order = _lexicographic_order(rows)
+    current, previous = ops.take(rows, order), ops.take(rows, ops.take(order, ops.iota(count) - 1))
+    same = ops.equal(current, previous)
+    if dtypes.is_float(x.dtype):
+        same |= ops.isnan(current) & ops.isnan(previous)
+    opens_run = ~ops.reduce("min", same, 1) | ops.equal(ops.iota(count), 0)
+    starts = ops.true_positions(opens_run)
+    first = ops.take(order, starts)
+    counts = ops.concat([starts, ops.constant([count])])[1:] - starts
+    inverse = ops.index_update(order, [order], ops.cumulative("sum", opens_run.astype(INT64), 0) - 1)
+    if not sorted:
+        arrival = ops.argsort(first)
+        first, counts = ops.take(first, arrival), ops.take(counts, arrival)
+        inverse = ops.take(ops.index_update(arrival, [arrival], ops.iota(arrival.size)), inverse)
+    return ops.take(x, first, axis), first, inverse, counts
+
+
+def _lexicographic_order(rows: Value) -> Value:
+    """A stable sort by each column in turn, the last one first."""
+    count, width = rows.shape
+    if width == 1:
+        return ops.argsort(rows.reshape(count))
+
+    def by_column(step: Value, order: Value) -> tuple[list[Value], list[Value]]:
+        return [ops.take(order, ops.argsort(ops.index(rows, [order, width - 1 - step])))], []
+
+    return ops.scan([ops.iota(count)], width, by_column)[0][0]
+
+
+@converter("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    limit: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    center_point_box: int,
+) -> Value:
+    if boxes.rank != 3 or scores.rank != 3:
+        raise ModelError(f"boxes and scores must have rank 3, but are {boxes.type} and {scores.type}")
+    batch, classes, count = scores.shape
+    for axis, size in enumerate((batch, count, 4)):
+        boxes = ops.with_dim(boxes, axis, size, "the dims of the boxes and [batch, boxes, 4] of the scores")
+    if limit is None or scores.size == 0:
+        return ops.constant(np.empty((0, 3), INT64))
+    threshold = ops.constant(0, boxes.dtype) if iou_threshold is None else iou_threshold.reshape()
+    ops.check((threshold >= 0) & (threshold <= 1), "iou_threshold must be between 0 and 1")
+
+    flat = scores.reshape(scores.size)
+    places = ops.iota(flat.size) if score_threshold is None else ops.true_positions(flat > score_threshold.reshape())
+    places = ops.take(places, ops.argsort(-ops.take(flat, places)))
+    classes, count = dims.maximum(classes, 1), dims.maximum(count, 1)
+    groups, box = places / count, ops.rem(places, count)
+    corners = ops.index(_corners(boxes, bool(center_point_box)), [groups / classes, box])
+    kept = ops.true_positions(_survivors(corners, groups, batch * classes, limit, threshold))
+    kept = ops.take(kept, ops.argsort(ops.take(groups, kept)))
+    return ops.take(ops.stack([groups / classes, ops.rem(groups, classes), box], 1), kept)
+
+
+def _corners(boxes: Value, is_centred: bool) -> Value:
+    """Each box as its two lower bounds, then its two upper bounds."""
+    a, b = boxes[..., :2], boxes[..., 2:]
+    return ops.concat([a - b / 2, a + b / 2] if is_centred else [ops.minimum(a, b), ops.maximum(a, b)], -1)
+
+
+def _survivors(corners: Value, groups: Value, group_count: dims.Dim, limit: Value, threshold: Value) -> Value:
+    """Which boxes, given best first, are selected. Each round selects the best that remains in every group."""
+    count = groups.size
+    ranks = ops.iota(count)
+    area = (corners[:, 2] - corners[:, 0]) * (corners[:, 3] - corners[:, 1])
+
+    def select(_round: Value, remains: Value, selected: Value) -> tuple[Value, list[Value], list[Value]]:
+        best = ops.index_update(
+            ops.full([group_count], count, INT64), [groups], ops.where(remains, ranks, count), "min"
+        )
+        leader = ops.take(best, groups)
+        other = ops.take(corners, leader)
+        sides = ops.maximum(ops.minimum(corners[:, 2:], other[:, 2:]) - ops.maximum(corners[:, :2], other[:, :2]), 0)
+        overlap = sides[:, 0] * sides[:, 1]
+        is_leader = ops.equal(leader, ranks)
+        remains &= ~(is_leader | (overlap / (area + ops.take(area, leader) - overlap) > threshold))
+        return ops.reduce("max", remains), [remains, selected | is_leader], []
+
+    return ops.loop(limit, [ops.full([count], True, BOOL), ops.full([count], False, BOOL)], select)[0][1]

@@ -1,0 +1,265 @@
+"""RNN, GRU and LSTM, as loops. The input is projected for all steps at once, before the loop."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relay_onnx.core import Dim, Value, ops
+from relay_onnx.errors import ModelError
+from relay_onnx.importer.calling import NodeInfo
+from relay_onnx.importer.ops import activations as functions
+from relay_onnx.importer.registry import converter
+
+Activation = Callable[[Value], Value]
+Step = Callable[..., list[Value]]
+"""From one step's projected input and the state, the next state. The hidden state comes first."""
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
+    "relu": (ops.relu, {}),
+    "tanh": (ops.tanh, {}),
+    "sigmoid": (ops.sigmoid, {}),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
+    "leakyrelu": (functions.leaky_relu, {"alpha": 0.01}),
+    "thresholdedrelu": (lambda x, alpha: ops.where(x >= alpha, x, 0), {"alpha": 1.0}),
+    "scaledtanh": (lambda x, alpha, beta: alpha * ops.tanh(beta * x), {"alpha": 1.0, "beta": 1.0}),
+    "hardsigmoid": (functions.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "elu": (functions.elu, {"alpha": 1.0}),
+    "softsign": (functions.softsign, {}),
+    "softplus": (functions.softplus, {}),
+}
+
+
+@dataclass(frozen=True)
+class _Attributes:
+    """Those that the three operators share."""
+
+    direction: str = "forward"
+    hidden_size: int | None = None
+    activations: Sequence[str] = ()
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    clip: float | None = None
+    layout: int = 0
+    output_sequence: int = 0  # the first opsets' way of saying that the node names Y
+
+    @staticmethod
+    def of(given: dict[str, Any]) -> "_Attributes":
+        if unknown := set(given) - set(_Attributes.__annotations__):
+            raise ModelError(f"unknown attribute {min(unknown)!r}")
+        return _Attributes(**given)
+
+    @property
+    def reversals(self) -> tuple[bool, ...]:
+        """For each direction, whether it runs backwards."""
+        known = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+        if self.direction not in known:
+            raise ModelError(f"`direction` must be one of {', '.join(known)}, not {self.direction!r}")
+        return known[self.direction]
+
+    def functions(self, defaults: Sequence[str]) -> list[list[Activation]]:
+        """Each direction's activations. Only those that have an alpha or a beta use one up."""
+        needed = len(defaults) * len(self.reversals)
+        names = self.activations or [*defaults, *defaults]
+        if len(names) not in (needed, 2 * len(defaults)):
+            raise ModelError(f"`activations` must have {needed} entries, but has {len(names)}")
+        given = {"alpha": iter(self.activation_alpha), "beta": iter(self.activation_beta)}
+        found: list[Activation] = []
+        for name in names:
+            if name.lower() not in _ACTIVATIONS:
+                raise ModelError(f"unknown activation {name!r}")
+            function, parameters = _ACTIVATIONS[name.lower()]
+            found.append(functools.partial(function, **{k: next(given[k], v) for k, v in parameters.items()}))
+        return [found[: len(defaults)], found[len(defaults) :]]
+
+    def clipped(self, x: Value) -> Value:
+        return x if self.clip is None else ops.clip(x, low=-self.clip, high=self.clip)
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """One direction's matrices, laid out to multiply from the right, and their biases."""
+
+    w: Value
+    r: Value
+    w_bias: Value
+    r_bias: Value
+
+
+@converter("RNN")
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    node: NodeInfo,
+    **given: Any,
+) -> list[Value | None]:
+    attributes = _Attributes.of(given)
+
+    def cell(direction: int, weights: _Weights) -> tuple[Value, Step]:
+        (f,) = attributes.functions(["Tanh"])[direction]
+        return weights.w_bias + weights.r_bias, lambda xw, h: [f(attributes.clipped(xw + h @ weights.r))]
+
+    return _recur(cell, x, _split_weights(1, x, w, r, b, attributes), lengths, [h], attributes, node)
+
+
+@converter("GRU")
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    linear_before_reset: int = 0,
+    node: NodeInfo,
+    **given: Any,
+) -> list[Value | None]:
+    attributes = _Attributes.of(given)
+
+    def cell(direction: int, weights: _Weights) -> tuple[Value, Step]:
+        f, g = attributes.functions(["Sigmoid", "Tanh"])[direction]
+        size = weights.r.shape[0]
+        r_gates, r_candidate = weights.r[:, : 2 * size], weights.r[:, 2 * size :]
+        bias, candidate_bias = weights.r_bias, weights.r_bias[2 * size :]
+        if linear_before_reset:
+            bias = ops.pad(bias[: 2 * size], [(0, size)])
+
+        def step(xw: Value, h: Value) -> list[Value]:
+            hr = h @ (weights.r if linear_before_reset else r_gates)
+            update, reset = (f(attributes.clipped(_gate(xw, k, size) + _gate(hr, k, size))) for k in (0, 1))
+            memory = reset * (_gate(hr, 2, size) + candidate_bias) if linear_before_reset else (reset * h) @ r_candidate
+            return [(1 - update) * g(attributes.clipped(_gate(xw, 2, size) + memory)) + update * h]
+
+        return weights.w_bias + bias, step
+
+    return _recur(cell, x, _split_weights(3, x, w, r, b, attributes), lengths, [h], attributes, node)
+
+
+@converter("LSTM")
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    p: Value | None = None,
+    *,
+    input_forget: int,
+    node: NodeInfo,
+    **given: Any,
+) -> list[Value | None]:
+    attributes = _Attributes.of(given)
+
+    def cell(direction: int, weights: _Weights) -> tuple[Value, Step]:
+        f, g, squash = attributes.functions(["Sigmoid", "Tanh", "Tanh"])[direction]
+        size = weights.r.shape[0]
+        peepholes = None if p is None else _shaped(p, (len(attributes.reversals), 3 * size), "P")[direction]
+
+        def step(xw: Value, h: Value, c: Value) -> list[Value]:
+            sums = xw + h @ weights.r
+
+            def gate(k: int, c: Value) -> Value:
+                total = _gate(sums, k, size)
+                return f(attributes.clipped(total if peepholes is None else total + _gate(peepholes, k, size) * c))
+
+            admit = gate(0, c)
+            c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(attributes.clipped(_gate(sums, 3, size)))
+            return [gate(1, c) * squash(c), c]
+
+        return weights.w_bias + weights.r_bias, step
+
+    return _recur(cell, x, _split_weights(4, x, w, r, b, attributes), lengths, [h, c], attributes, node)
+
+
+def _gate(x: Value, position: int, size: Dim) -> Value:
+    return ops.window(x, -1, position * size, size)
+
+
+def _shaped(x: Value, shape: Sequence[Dim], name: str) -> Value:
+    if x.rank != len(shape):
+        raise ModelError(f"{name} must have the shape {list(shape)}, but has {list(x.shape)}")
+    for axis, size in enumerate(shape):
+        x = ops.with_dim(x, axis, size, f"dim {axis} of {name} and what the other operands imply")
+    return x
+
+
+def _split_weights(
+    gates: int, x: Value, w: Value, r: Value, b: Value | None, attributes: _Attributes
+) -> list[_Weights]:
+    if x.rank != 3:
+        raise ModelError(f"X must have rank 3, but is {x.type}")
+    count, size = len(attributes.reversals), attributes.hidden_size or r.shape[-1]
+    rows = gates * size
+    w, r = (
+        _shaped(w, (count, rows, ops.common_dim([w.shape[-1], x.shape[2]])), "W"),
+        _shaped(r, (count, rows, size), "R"),
+    )
+    b = ops.full((count, 2 * rows), 0, x.dtype) if b is None else _shaped(b, (count, 2 * rows), "B")
+    return [_Weights(w[k].T, r[k].T, b[k, :rows], b[k, rows:]) for k in range(count)]
+
+
+def _recur(
+    cell: Callable[[int, _Weights], tuple[Value, Step]],
+    x: Value,
+    weights: Sequence[_Weights],
+    lengths: Value | None,
+    initial: Sequence[Value | None],
+    attributes: _Attributes,
+    node: NodeInfo,
+) -> list[Value | None]:
+    """Run each direction. `cell` gives the bias of its input projection, and its step."""
+    batch_axis = 0 if attributes.layout else 1
+    x = ops.moveaxis(x, batch_axis, 1)
+    steps, batch, _ = x.shape
+    shape = (len(weights), batch, weights[0].r.shape[0])
+    states = [
+        ops.full(shape, 0, x.dtype) if s is None else _shaped(ops.moveaxis(s, batch_axis, 1), shape, "an initial state")
+        for s in initial
+    ]
+    is_active = None
+    if lengths is not None:
+        lengths = _shaped(lengths, [batch], "sequence_lens")[:, None]
+        ops.check((lengths >= 0) & (lengths <= steps), "sequence_lens must be between 0 and the length of X")
+        is_active = ops.iota(steps, 0, 3) < lengths
+        if is_active.const is not None and is_active.const.all():
+            is_active = None
+
+    results = []
+    for direction, is_reversed in enumerate(attributes.reversals):
+        bias, step = cell(direction, weights[direction])
+        projected = x @ weights[direction].w + bias
+        results.append(_run(step, projected, [s[direction] for s in states], is_active, is_reversed, node.wants(0)))
+    finals = [ops.stack(parts) for parts in zip(*(final for final, _ in results), strict=True)]
+    if lengths is not None and is_active is not None:
+        finals = [ops.where(lengths > 0, final, 0) for final in finals]  # unspecified; onnxruntime gives zeros
+    y = ops.stack([stack for _, stacks in results for stack in stacks], 1) if node.wants(0) else None
+    if y is not None and is_active is not None:
+        y = ops.where(is_active[:, None], y, 0)
+    if y is not None and attributes.layout:
+        y = ops.moveaxis(y, 2, 0)
+    return [y, *(ops.moveaxis(final, 1, batch_axis) for final in finals)]
+
+
+def _run(
+    step: Step, projected: Value, state: list[Value], is_active: Value | None, is_reversed: bool, stacks: bool
+) -> tuple[list[Value], list[Value]]:
+    """One direction's final state and, if it `stacks` them, its hidden states. Inactive steps keep the state."""
+    steps = projected.shape[0]
+
+    def advance(index: Value, *before: Value) -> tuple[list[Value], list[Value]]:
+        time = steps - 1 - index if is_reversed else index
+        after = step(ops.take(projected, time), *before)
+        if is_active is not None:
+            after = [ops.where(ops.take(is_active, time), new, old) for new, old in zip(after, before, strict=True)]
+        return after, after[:1] if stacks else []
+
+    state, hidden = ops.scan(state, steps, advance)
+    return state, [ops.flip(y, 0) if is_reversed else y for y in hidden]
