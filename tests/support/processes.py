@@ -4,7 +4,6 @@ import os
 
 
 def share_cores():
-    """Keep kernels parallel, but stop TVM's idle threads from spinning, and from all being pinned to the same cores."""
+    """Keep kernels parallel, but stop idle threads from spinning on a core that another process needs."""
     os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
-    os.environ.setdefault("TVM_BIND_THREADS", "0")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

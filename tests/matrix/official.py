@@ -1,0 +1,87 @@
+"""Running official cases in worker processes, which may crash or hang."""
+
+import multiprocessing
+import tempfile
+import warnings
+from concurrent.futures import TimeoutError, as_completed
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pebble
+
+import relay_onnx
+from relay_onnx.core import dtypes
+from relay_onnx.testing.comparison import assert_same
+from relay_onnx.testing.contexts import TARGETS
+from relay_onnx.testing.oracle import by_name
+from tests.matrix.results import Result, dialect, one_line, operators_in
+from tests.support.processes import share_cores
+
+_CASES_PER_WORKER = 300  # a loaded library is never unloaded
+
+
+def judge(case, target):
+    """The outcome of a case, and the reason for it."""
+    warnings.simplefilter("ignore")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            outcome, run = _prepare(onnx.load_from_string(case.model), target, Path(folder))
+            for inputs, expected in case.datasets:
+                _compare(case, list(run(inputs)), expected)
+    except relay_onnx.UnsupportedError as error:
+        return "refused", one_line(error)
+    except AssertionError as error:
+        return "wrong", one_line(error)
+    except Exception as error:
+        return "error", f"{type(error).__name__}: {one_line(error)}"
+    return "exempt" if case.is_exempt else outcome, ""
+
+
+def _prepare(model, target, folder):
+    """How the model could be compiled, and a function from its inputs to its outputs."""
+    try:
+        compiled = relay_onnx.compile(model, target)
+    except (relay_onnx.UnsupportedError, relay_onnx.InputError):  # it may want an input's value or its shape
+        from relay_onnx import backend
+
+        return "frozen", backend.prepare(model, "CUDA" if target == "cuda" else "CPU", target=target).run
+    compiled.export(folder / "model.so")
+    library = relay_onnx.load(folder / "model.so")
+    return "pass", lambda inputs: library.run(by_name(model, inputs))
+
+
+def _compare(case, actual, expected):
+    assert len(actual) == len(expected), f"there are {len(actual)} outputs, not {len(expected)}"
+    for got, want in zip(actual, expected, strict=True):
+        if case.is_exempt:
+            got, want = np.zeros_like(got), np.zeros_like(want)
+        is_bfloat16 = isinstance(want, np.ndarray) and want.dtype == dtypes.BFLOAT16
+        rtol = max(case.rtol, 2**-6) if is_bfloat16 else case.rtol  # as onnx's own runner allows
+        assert_same([got], [want], rtol, case.atol)
+
+
+def run_cases(cases, target_name, workers, timeout, judge=judge):
+    """A result for each case, as it finishes."""
+    share_cores()
+    with pebble.ProcessPool(workers, _CASES_PER_WORKER, context=multiprocessing.get_context("spawn")) as pool:
+        futures = {pool.schedule(judge, (case, TARGETS[target_name]), timeout=timeout): case for case in cases}
+        try:
+            for future in as_completed(futures):
+                case = futures[future]
+                operators = operators_in(onnx.load_from_string(case.model))
+                outcome, reason = _outcome(future, timeout)
+                yield Result(
+                    f"{dialect()}/{target_name}", case.suite, case.name, operators, outcome, "official", reason
+                )
+        finally:
+            pool.stop()  # or an interrupted run would wait for all that is left
+
+
+def _outcome(future, timeout):
+    try:
+        return future.result()
+    except TimeoutError:
+        return "hang", f"no answer within {timeout} s"
+    except pebble.ProcessExpired as error:
+        return "crash", f"the worker died with the status {error.exitcode}"

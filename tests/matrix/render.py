@@ -1,0 +1,104 @@
+"""The matrix as Markdown and as JSON."""
+
+import json
+
+from tests.matrix.results import FAILURES
+from tests.matrix.table import COLUMNS
+
+_PAGE = """\
+# Operators
+
+`make matrix` writes this page and [operators.json](operators.json) from test results, with onnx {onnx}. Do not edit
+them. `llvm` is the CPU that ran the tests, and `baseline` a CPU without wide vectors.
+
+## The official suite
+
+These are onnx's node cases and its "simple" models, at the suite's tolerances, with shapes and dtypes checked.
+
+- **Pass**: from an exported and reloaded library, compiled without sight of any input value.
+- **Frozen**: passes through `relay_onnx.backend`, which compiles at the first run and freezes the operands that must
+  be constant.
+- **Refused**: an `UnsupportedError` that gives the reason.
+- **Exempt**: only shapes and dtypes are checked. The outputs are random, or the case's expanded graph cannot reach
+  the accuracy that it asks for.
+- **Failed**: a wrong answer, any other error, a crash or a hang.
+
+{totals}
+
+## By operator
+
+A cell covers the official cases and the project's own tests. The oracle is onnxruntime, or `onnx.reference` where
+onnxruntime lacks the operator, opset or dtype. "specification" means that the test states the answer.
+
+{operators}
+
+## Refusals
+
+The most frequent message for each operator.
+
+{refusals}
+"""
+
+
+def markdown(matrix):
+    columns = matrix["columns"]
+    return _PAGE.format(
+        onnx=matrix["onnx"],
+        totals=_table(["Column", "Suite", "Cases", "Pass", "Frozen", "Refused", "Exempt", "Failed"], _totals(matrix)),
+        operators=_table(
+            ["Operator", *map(_title, columns), "Oracle"],
+            [
+                [name, *(_cell(row[column]) for column in columns), _oracles(row)]
+                for name, row in matrix["operators"].items()
+            ],
+        ),
+        refusals=_table(["Operator", "Columns", "Message"], _refusals(matrix)),
+    )
+
+
+def as_json(matrix):
+    """A line for each cell, so that a diff shows which have changed."""
+
+    def lines(value, depth):
+        if not isinstance(value, dict) or not value or depth == 3:
+            return json.dumps(value)
+        items = (f"{' ' * (depth + 1)}{json.dumps(key)}: {lines(item, depth + 1)}" for key, item in value.items())
+        return "{\n" + ",\n".join(items) + f"\n{' ' * depth}}}"
+
+    return lines(matrix, 0) + "\n"
+
+
+def _title(column):
+    return COLUMNS.get(column, column)
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(str(item).replace('|', '&#124;') for item in line)} |" for line in lines)
+
+
+def _totals(matrix):
+    for column in matrix["columns"]:
+        if column not in matrix["official"]:
+            yield [_title(column), "not run", *[""] * 6]
+        for suite, counts in matrix["official"].get(column, {}).items():
+            shown = [counts.get(outcome, 0) for outcome in ("pass", "frozen", "refused", "exempt")]
+            yield [_title(column), suite, sum(counts.values()), *shown, sum(counts.get(kind, 0) for kind in FAILURES)]
+
+
+def _cell(cell):
+    return "pass; some refused" if cell["status"] == "pass" and "reason" in cell else cell["status"]
+
+
+def _oracles(row):
+    return ", ".join(sorted({oracle for cell in row.values() for oracle in cell.get("oracles", ())}))
+
+
+def _refusals(matrix):
+    for name, row in matrix["operators"].items():
+        columns_by_reason = {}
+        for column, cell in row.items():
+            if "reason" in cell:
+                columns_by_reason.setdefault(cell["reason"], []).append(_title(column))
+        for reason, columns in columns_by_reason.items():
+            yield [name, "; ".join(columns), reason]
