@@ -2,8 +2,11 @@
 
 import math
 
+import numpy as np
+
+from relay_onnx.core import dtypes
 from relay_onnx.core.graph import Value
-from relay_onnx.core.ops.elementwise import erf, exp, log, maximum, minimum, sqrt, tanh
+from relay_onnx.core.ops.elementwise import equal, erf, exp, log, maximum, minimum, sqrt, tanh, where
 from relay_onnx.core.ops.reductions import mean, reduce
 from relay_onnx.core.primitive import composite, same_type
 
@@ -44,7 +47,12 @@ def softmax(x: Value, *, axis: int) -> Value:
 @composite(same_type)
 def log_softmax(x: Value, *, axis: int) -> Value:
     shifted = x - reduce("max", x, axis, keepdims=True)
-    return shifted - log(reduce("sum", exp(shifted), axis, keepdims=True))
+    # The sum is 1 plus the rest. Adding them would round away the logarithm of a probability close to 1.
+    is_peak = equal(shifted, 0)
+    ties = reduce("sum", is_peak.astype(dtypes.INT32), axis, keepdims=True) - 1
+    rest = reduce("sum", where(is_peak, 0, exp(shifted)), axis, keepdims=True) + ties.astype(x.dtype)
+    is_small = rest < np.finfo(x.dtype).eps ** 0.25
+    return shifted - where(is_small, rest * (1 - rest * (0.5 - rest / 3)), log(1 + rest))
 
 
 @composite(same_type)
