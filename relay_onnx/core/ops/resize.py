@@ -8,7 +8,7 @@ from relay_onnx.core.dims import Dim
 from relay_onnx.core.dtypes import FLOAT32, INT64
 from relay_onnx.core.graph import TensorType, Value
 from relay_onnx.core.ops.checks import as_size
-from relay_onnx.core.ops.elementwise import ceil, floor, maximum, minimum, where
+from relay_onnx.core.ops.elementwise import ceil, floor, minimum, where
 from relay_onnx.core.ops.reductions import reduce
 from relay_onnx.core.ops.shape import as_value, iota, take
 from relay_onnx.core.primitive import composite

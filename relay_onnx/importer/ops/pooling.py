@@ -4,6 +4,7 @@ from typing import Any
 
 from relay_onnx.core import Value, dims, dtypes, ops
 from relay_onnx.errors import ModelError
+from relay_onnx.importer import operands
 from relay_onnx.importer.calling import NodeInfo
 from relay_onnx.importer.ops.geometry import Placement, place, rounded_up, spatial_sizes
 from relay_onnx.importer.registry import converter
@@ -80,3 +81,21 @@ def global_max_pool(x: Value) -> Value:
 @converter("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: float) -> Value:
     return _root(ops.reduce("sum", abs(x) ** p, range(2, x.rank), keepdims=True), p)
+
+
+@converter("MaxUnpool", widen=False)
+def max_unpool(
+    x: Value, indices: Value, output_shape: Value | None = None, *, kernel_shape: list[int], **placement: Any
+) -> Value:
+    strides, pads, _ = place(spatial_sizes(x), kernel_shape, **placement)
+    if output_shape is None:
+        axes = zip(x.shape[2:], kernel_shape, strides, pads, strict=True)
+        image = (
+            ops.as_size((size - 1) * stride + taps - sum(pair), "the output size") for size, taps, stride, pair in axes
+        )
+        shape = [*x.shape[:2], *image]
+    else:
+        shape = operands.sizes(output_shape, "output_shape")
+    total, indices = dims.product(shape), indices.reshape(x.size).astype(dtypes.INT64)
+    ops.check((indices >= 0) & (indices < total), "an index is outside the output")
+    return ops.index_update(ops.full([total], 0, x.dtype), [indices], x.reshape(x.size)).reshape(*shape)

@@ -1,0 +1,135 @@
+"""Fourier transforms, as matrix products.
+
+A signal is [..., samples, parts], with one part if it is real and two if it is complex. `sign` is that of the exponent:
+-1 forwards and 1 backwards.
+"""
+
+import math
+
+from relay_onnx.core import Dim, Value, dims, ops
+from relay_onnx.core.dtypes import FLOAT64
+from relay_onnx.core.primitive import folding_everything
+from relay_onnx.errors import ModelError
+from relay_onnx.importer.operands import static_dim, static_scalar
+from relay_onnx.importer.registry import converter
+
+_DIRECT_LENGTH = 1024
+"""Up to this length a transform is one constant matrix. Longer ones take about n * sqrt(n) steps, and linear memory."""
+
+
+def _cosine(quarters: Value, n: Dim) -> Value:
+    """cos(2 pi * quarters / 4n) for whole numbers. The angle is reduced exactly, so that its zeros are exact."""
+    phase = ops.rem(abs(quarters), 4 * n)
+    return ops.sin((n - ops.minimum(phase, 4 * n - phase)) / n * (math.pi / 2))
+
+
+def _count(size: Dim, axis: int = 0, rank: int = 1) -> Value:
+    return ops.iota(size, axis, rank).astype(FLOAT64)
+
+
+def _phasors(steps: Value, n: Dim) -> Value:
+    """exp(2 pi i * steps / n), with its parts along a new last axis."""
+    return _cosine(4 * steps[..., None] - _count(2) * n, n)
+
+
+def _times(z: Value, w: Value) -> Value:
+    """The product of a real or complex tensor and a complex one."""
+    w = w.astype(z.dtype)
+    return (
+        z * w if z.shape[-1] == 1 else z[..., :1] * w + z[..., 1:] * (ops.flip(w, -1) * ops.constant([-1, 1], z.dtype))
+    )
+
+
+def _direct(z: Value, n: Dim, bins: Dim, sign: int) -> Value:
+    *batch, length, parts = z.shape
+    with folding_everything():
+        quarters = 4 * sign * _count(length, 0, 4) * _count(bins, 2, 4) + (_count(parts, 1, 4) - _count(2)) * n
+        matrix = _cosine(quarters, n).astype(z.dtype).reshape(length * parts, bins * 2)
+    return (z.reshape(dims.product(batch), length * parts) @ matrix).reshape(*batch, bins, 2)
+
+
+def _two_stage(z: Value, rows: Dim, columns: Dim, sign: int) -> Value:
+    """A Cooley-Tukey step for a length of rows * columns: transform down the columns, twiddle, then along the rows."""
+    batch, n = z.shape[:-2], rows * columns
+    grid = ops.shifted(z, z.rank - 2, 0, n).reshape(*batch, rows, columns, z.shape[-1])
+    partial = _direct(ops.moveaxis(grid, -3, -2), rows, rows, sign)
+    with folding_everything():
+        twiddles = _phasors(sign * _count(columns, 0, 2) * _count(rows), n).astype(z.dtype)
+    spectrum = _direct(ops.moveaxis(_times(partial, twiddles), -3, -2), columns, columns, sign)
+    return ops.moveaxis(spectrum, -3, -2).reshape(*batch, n, 2)
+
+
+def _bluestein(z: Value, n: Dim, sign: int) -> Value:
+    """Any length, even an open one: the transform is a convolution with a chirp, done at a length that is a square."""
+    side = ops.as_size(ops.ceil(ops.sqrt(ops.as_value(2 * n, FLOAT64))))
+    period = side * side
+
+    def chirp(positions: Value, sign: int) -> Value:
+        return _phasors(sign * positions * positions, 2 * n)
+
+    signal = _two_stage(_times(z.astype(FLOAT64), chirp(_count(z.shape[-2]), sign)), side, side, -1)
+    kernel = _two_stage(chirp(ops.minimum(_count(period), period - _count(period)), -sign), side, side, -1)
+    convolved = ops.window(_two_stage(_times(signal, kernel), side, side, 1), -2, 0, n)
+    return (_times(convolved, chirp(_count(n), sign)) / period).astype(z.dtype)
+
+
+def _transform(z: Value, n: Dim, bins: Dim, sign: int) -> Value:
+    """The first bins of the unscaled transform of a signal that is cut, or padded with zeros, to n samples."""
+    ops.require(dims.less(0, n), "the length of a Fourier transform must be positive")
+    z = ops.window(z, -2, 0, dims.minimum(z.shape[-2], n))
+    if isinstance(n, int):
+        if n <= _DIRECT_LENGTH:
+            return _direct(ops.shifted(z, z.rank - 2, 0, n), n, bins, sign)
+        rows = next(factor for factor in range(math.isqrt(n), 0, -1) if n % factor == 0)
+        if n // rows <= _DIRECT_LENGTH:
+            return ops.window(_two_stage(z, rows, n // rows, sign), -2, 0, bins)
+    return ops.window(_bluestein(z, n, sign), -2, 0, bins)
+
+
+def _check_signal(x: Value) -> None:
+    if x.rank < 2 or static_dim(x.shape[-1], "whether the signal is real or complex") not in (1, 2):
+        raise ModelError(f"a signal's last dim must be 1 if it is real and 2 if it is complex, but it is {x.type}")
+
+
+@converter("DFT")
+def dft(x: Value, dft_length: Value | None = None, axis: Value | None = None, *, inverse: int, onesided: int) -> Value:
+    _check_signal(x)
+    along = ops.axis_of(-2 if axis is None else static_scalar(axis, "the axis"), x.rank)
+    if along == x.rank - 1:
+        raise ModelError("the last axis holds the real and imaginary parts, and cannot be transformed")
+    if onesided and x.shape[-1] != (2 if inverse else 1):
+        raise ModelError(f"a one-sided transform takes a {'complex' if inverse else 'real'} input, not {x.type}")
+    z, length = ops.moveaxis(x, along, -2), x.shape[along]
+    default = 2 * (length - 1) if onesided and inverse else length
+    n = ops.as_size(default if dft_length is None else dft_length, "dft_length")
+    if not inverse:
+        y = _transform(z, n, n // 2 + 1 if onesided else n, -1)
+    elif not onesided:
+        y = _transform(z, n, n, 1) / n
+    else:
+        # Each bin also stands for its mirror image, except for the two that are their own.
+        z = ops.window(z, -2, 0, dims.minimum(length, n // 2 + 1))
+        bins = ops.iota(z.shape[-2])[:, None]
+        y = _transform(ops.where(ops.equal(bins, 0) | ops.equal(2 * bins, n), z, 2 * z), n, n, 1)[..., :1] / n
+    return ops.moveaxis(y, -2, along)
+
+
+@converter("STFT")
+def stft(
+    signal: Value, frame_step: Value, window: Value | None = None, frame_length: Value | None = None, *, onesided: int
+) -> Value:
+    if signal.rank == 2:
+        signal = signal[..., None]  # PyTorch exports a real signal without its last axis
+    _check_signal(signal)
+    if signal.rank != 3 or (onesided and signal.shape[2] == 2):
+        raise ModelError(f"the signal must have rank 3, and be real for a one-sided transform, but is {signal.type}")
+    step, length = ops.as_size(frame_step, "frame_step"), signal.shape[1]
+    ops.require(dims.less(0, step), "frame_step must be positive")
+    n = ops.as_size(frame_length if frame_length is not None else length, "frame_length")
+    if window is not None:
+        if frame_length is not None:
+            ops.require_equal(n, window.size, "frame_length and the length of the window")
+        n = window.size if frame_length is None else ops.common_dim([window.size, n])
+    count = ops.as_size((length - n) // step + 1, "the number of frames that fit the signal")
+    frames = ops.take(signal, ops.iota(count)[:, None] * step + ops.iota(n), 1)
+    return _transform(frames if window is None else frames * window.reshape(n, 1), n, n // 2 + 1 if onesided else n, -1)
