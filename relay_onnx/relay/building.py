@@ -1,0 +1,150 @@
+"""Compiling a Relay module: with the graph executor if it is static, otherwise with the VM."""
+
+import contextlib
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import autotvm, relay
+
+from relay_onnx.core import dtypes
+from relay_onnx.core.signature import ATTRIBUTE, Port, Signature
+from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
+from relay_onnx.relay.expressions import Expr, constant
+from relay_onnx.relay.legalize import legalize
+from relay_onnx.relay.module import CHECKS_ATTRIBUTE
+from relay_onnx.relay.shape_functions import register_shape_functions
+from relay_onnx.relay.stack import on_deep_stack
+from relay_onnx.runtime import Artifact, Model
+from relay_onnx.runtime.relay_engine import input_name
+from relay_onnx.targets import parse_target, target_options
+
+register_shape_functions()
+
+_DISABLED_PASSES = [
+    # These regroup float arithmetic and drop casts that round. The core graph has had their safe rewrites.
+    "SimplifyExpr",
+    "SimplifyExprPostAlterOp",
+    "BackwardFoldScaleAxis",
+    "ForwardFoldScaleAxis",
+    # This would lift an operation out of the branch that makes it safe.
+    "EliminateCommonSubexpr",
+]
+
+
+def build(mod: Any, target: Any, params: dict[str, Any]) -> Model:
+    attributes = mod.attrs if isinstance(mod, tvm.IRModule) else None
+    if not attributes or ATTRIBUTE not in attributes:
+        raise InputError("`build` takes an IRModule from relay_onnx.from_onnx, with the attributes that it was given")
+    signature = Signature.from_json(str(attributes[ATTRIBUTE]))
+    messages = json.loads(str(attributes[CHECKS_ATTRIBUTE]))
+    if messages and not isinstance(mod["main"].body, relay.TupleGetItem):
+        warnings.warn("a pass has removed the module's run-time checks, so bad inputs go unreported", stacklevel=3)
+        messages = []
+    target = parse_target(target)
+    if not tvm.get_global_func(f"target.build.{target.kind.name}", allow_missing=True):
+        raise ToolchainError(f"the installed TVM was built without a code generator for {target.kind.name}")
+    config = dict(tvm.transform.PassContext.current().config)
+
+    def work() -> tuple[Any, str]:
+        return _compile(_runnable(mod, signature, params, bool(messages)), target, config)
+
+    module, executor = on_deep_stack(work)
+    details = {"executor": executor, "checks": messages}
+    return Model(Artifact("relay", module, signature, target_options(target), details=details))
+
+
+def _runnable(mod: Any, signature: Signature, params: dict[str, Any], has_status: bool) -> Any:
+    """A copy whose main has the weights bound, gives the status too, and names its inputs by position.
+
+    The graph executor finds inputs by name, and calls its own constants p0, p1 and so on.
+    """
+    main, count = mod["main"], len(signature.input_tensors)
+    ports = {port.name: port for port in signature.params}
+    for name in sorted(set(params) - set(ports)):
+        raise InputError(f"`params` holds {name!r}, which is not one of the module's weights")
+    inputs = [relay.Var(input_name(position), old.type_annotation) for position, old in enumerate(main.params[:count])]
+    weights = [_weight(ports[old.name_hint], params) for old in main.params[count:]]
+    body = main.body.tuple_value if has_status else main.body
+    if has_status and isinstance(body, relay.Tuple) and isinstance(body.fields[0], relay.Tuple):
+        body = relay.Tuple([*body.fields[0].fields, body.fields[1]])
+    body = relay.bind(body, dict(zip(main.params, [*inputs, *weights], strict=True)))
+    copy = tvm.IRModule(dict(mod.functions.items()), dict(mod.type_definitions.items()), mod.attrs)
+    copy["main"] = relay.Function(inputs, body, attrs=main.attrs)
+    return relay.transform.InferType()(copy)
+
+
+def _weight(port: Port, params: dict[str, Any]) -> Expr:
+    if port.name not in params:
+        raise InputError(f"`params` lacks the weight {port.name!r}; pass the params that from_onnx returned")
+    given = params[port.name]
+    array = given.numpy() if isinstance(given, tvm.nd.NDArray) else np.asarray(given)
+    dtype = np.dtype(port.dtype)
+    if array.shape != port.shape or array.dtype not in (dtype, dtypes.storage(dtype)):
+        actual = f"{array.dtype.name}{list(array.shape)}"
+        raise InputError(f"the weight {port.name!r} must be {port.dtype}{list(port.shape)}, not {actual}")
+    return constant(array, array.dtype)
+
+
+def _needs_vm(mod: Any) -> bool:
+    reasons = []
+
+    def visit(expr: Expr) -> None:
+        if isinstance(expr, relay.GlobalVar):
+            reasons.append("Compiler" not in (mod[expr].attrs or ()))
+        elif isinstance(expr, relay.Call | relay.Var):
+            reasons.append(relay.ty.is_dynamic(expr.checked_type))
+        else:
+            reasons.append(isinstance(expr, relay.If))
+
+    relay.analysis.post_order_visit(mod["main"], visit)
+    return any(reasons)
+
+
+def _compile(mod: Any, target: Any, config: dict[str, Any]) -> tuple[Any, str]:
+    """The runtime module, and which executor it is for."""
+    executor = "vm" if _needs_vm(mod) else "graph"
+    with target:
+        mod = legalize(mod)
+
+    def attempt(options: dict[str, Any]) -> Any:
+        # LLVM finds common subexpressions itself, in far less time than TVM's pass takes.
+        options = {"tir.disable_cse_tir": True, **config, **options}
+        with _offline(), _quiet(), tvm.transform.PassContext(3, disabled_pass=_DISABLED_PASSES, config=options):
+            return relay.vm.compile(mod, target).mod if executor == "vm" else relay.build(mod, target).module
+
+    try:
+        try:
+            return attempt({}), executor
+        except tvm.TVMError as error:
+            if "dbg_declare" not in str(error):
+                raise
+            # TVM 0.19 describes vector variables to the debugger in a way that LLVM 19 and later reject.
+            return attempt({"tir.disable_vectorize": True}), executor
+    except Exception as error:  # TVM's schedules are Python, and raise whatever they like
+        reason = str(error).strip().splitlines()[-1:]
+        raise UnsupportedError(f"TVM's Relay cannot compile this model: {''.join(reason)}") from error
+
+
+def _offline() -> Any:
+    """Relay downloads tuning logs unless some are in force already. The caller's own are respected."""
+    has_logs = not isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext)
+    return contextlib.nullcontext() if has_logs else autotvm.apply_history_best([])
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back TVM's advice that operators are not tuned."""
+    loggers = [logging.getLogger(name) for name in ("autotvm", "strategy", "te_compiler", "topi")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

@@ -1,0 +1,150 @@
+"""What `build` does to the operators that stay standard for partitioners' sake, but that TVM gets slightly wrong.
+
+The rules hang on an operator attribute of our own, so other builds in the process are not affected.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay
+
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT16, DType, extremes
+from relay_onnx.relay.expressions import Expr, constant, unfused
+from relay_onnx.relay.floats import Order, round_to_even
+
+_ATTRIBUTE = "relay_onnx.legalize"
+
+Legalizer = Callable[[Any, Sequence[Expr], Sequence[Any]], Expr | None]
+
+
+def legalize(module: Any) -> Any:
+    """Call this within a target. Functions that were handed to another compiler are left alone."""
+    return relay.transform.Legalize(_ATTRIBUTE)(module)
+
+
+def _replaces(*operators: str) -> Callable[[Legalizer], Legalizer]:
+    def register(legalizer: Legalizer) -> Legalizer:
+        for operator in operators:
+            tvm.ir.register_op_attr(operator, _ATTRIBUTE, legalizer)
+        return legalizer
+
+    return register
+
+
+def _float_type(types: Sequence[Any]) -> DType | None:
+    return {"float32": FLOAT32, "float64": FLOAT64}.get(types[0].dtype)
+
+
+def _clamped(x: Expr, dtype: DType, low: float, high: float) -> Expr:
+    """NaN stays NaN. On LLVM, max and min give their second operand for it; CUDA's give the number."""
+    is_llvm = tvm.target.Target.current().kind.name == "llvm"
+    if low > -np.inf:
+        bound = constant(low, dtype)
+        x = relay.maximum(bound, x) if is_llvm else relay.where(x < bound, bound, x)
+    if high < np.inf:
+        bound = constant(high, dtype)
+        x = relay.minimum(bound, x) if is_llvm else relay.where(bound < x, bound, x)
+    return x
+
+
+@_replaces("nn.relu")
+def _relu(_attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+    dtype = _float_type(types)
+    return None if dtype is None else _clamped(args[0], dtype, 0, np.inf)
+
+
+@_replaces("clip")
+def _clip(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+    dtype = _float_type(types)
+    return None if dtype is None else _clamped(args[0], dtype, attrs.a_min, attrs.a_max)
+
+
+def _max_pool(name: str) -> Legalizer:
+    def on_keys(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+        if (dtype := _float_type(types)) is None:
+            return None
+        order = Order(dtype)
+        return order.number(relay.Call(tvm.ir.Op.get(name), [order.key(args[0])], attrs))
+
+    return on_keys
+
+
+for _name in ("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d"):
+    _replaces(_name)(_max_pool(_name))
+
+
+def _saturating(rational: str, x: Expr, limit: float) -> Expr:
+    """TVM's vectorised float32 approximation, except for NaN and where the function has reached 1 or -1."""
+    approximation = relay.Call(tvm.ir.Op.get(rational), [x])
+    return relay.where(relay.abs(x) < constant(limit, FLOAT32), approximation, _clamped(x, FLOAT32, -1, 1))
+
+
+@_replaces("erf")
+def _erf(_attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+    """erf calls the C library for each element, which takes half the time of a transformer."""
+    return _saturating("fast_erf", args[0], 3.9) if types[0].dtype == "float32" else None
+
+
+@_replaces("tanh")
+def _tanh(_attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+    """tanh is built from exp, which loses small inputs."""
+    (x,) = args
+    if types[0].dtype != "float64":
+        return _saturating("fast_tanh", x, 9) if types[0].dtype == "float32" else None
+    one, third, fifth = (constant(number, FLOAT64) for number in (1, -1 / 3, 2 / 15))
+    series = x * (one + x * x * (third + x * x * fifth))
+    return relay.where(relay.abs(x) < constant(4e-3, FLOAT64), series, relay.tanh(x))
+
+
+def _along(parameter: Expr, axis: int, rank: int, dtype: DType | str) -> Expr:
+    """A constant scalar or vector, shaped to broadcast along one axis. It has rank 1 at least."""
+    return constant(parameter.data.numpy().reshape(-1, *[1] * (rank - axis % rank - 1)), dtype)
+
+
+def _are_constant(exprs: Sequence[Expr]) -> bool:
+    return all(isinstance(expr, relay.Constant) for expr in exprs)
+
+
+@_replaces("nn.bias_add")
+def _bias_add(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+    """Only saves time: Relay would compile a kernel to reshape each bias."""
+    x, bias = args
+    return x + _along(bias, attrs.axis, len(types[0].shape), types[1].dtype) if _are_constant([bias]) else None
+
+
+@_replaces("qnn.quantize")
+def _quantize(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+    """QNN takes halves away from zero, and multiplies by the reciprocal of the scale."""
+    rank = len(types[0].shape)
+    if not _are_constant(args[1:]) or not rank or attrs.out_dtype not in ("int8", "uint8"):
+        return None
+    scale, zero = (_along(parameter, attrs.axis, rank, FLOAT32) for parameter in args[1:])
+    low, high = (constant(bound, FLOAT32) for bound in extremes(np.dtype(attrs.out_dtype)))
+    whole = round_to_even(args[0] / scale, FLOAT32) + zero
+    return relay.cast(relay.minimum(relay.maximum(whole, low), high), attrs.out_dtype)
+
+
+def _centred(x: Expr, zero: Expr, rank: int) -> Expr:
+    """8-bit integers less their zero point, which is a scalar or runs along axis 0."""
+    shift = zero.data.numpy().reshape(-1, *[1] * (rank - 1))
+    if isinstance(x, relay.Constant):
+        return constant(x.data.numpy() - shift, INT16)
+    return unfused(relay.cast(x, "int16") - constant(shift, INT16))
+
+
+def _widened(name: str) -> Legalizer:
+    """On x86 QNN multiplies bytes with an instruction that saturates, so products are taken in 16 bits instead."""
+
+    def in_int16(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+        if not _are_constant(args[2:4]) or getattr(attrs, "kernel_layout", "OIHW") != "OIHW":
+            return None
+        operands = [_centred(args[side], args[side + 2], len(types[side].shape)) for side in (0, 1)]
+        return relay.Call(tvm.ir.Op.get(name), operands, attrs)
+
+    return in_int16
+
+
+_replaces("qnn.dense")(_widened("nn.dense"))
+_replaces("qnn.conv2d")(_widened("nn.conv2d"))

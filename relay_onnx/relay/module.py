@@ -1,0 +1,50 @@
+"""A core graph as an IRModule."""
+
+import json
+from typing import Any
+
+import tvm
+from tvm import relay
+
+from relay_onnx.core import Graph, dtypes
+from relay_onnx.core.dtypes import Array
+from relay_onnx.core.signature import ATTRIBUTE, Signature
+
+# Importing these fills the table of rules.
+from relay_onnx.relay import elementwise, layers, movement, quantized, reductions  # noqa: F401
+from relay_onnx.relay.blocks import Block, Program
+from relay_onnx.relay.expressions import Expr, type_of
+from relay_onnx.relay.lowering import lower
+from relay_onnx.relay.rules import Config
+from relay_onnx.relay.stack import on_deep_stack
+
+CHECKS_ATTRIBUTE = "relay_onnx.checks"
+"""The module attribute that holds the messages of the run-time checks, as a JSON list.
+
+If there are any, main's body is field 0 of a pair whose field 1 is the position of the first failed check, or the
+length of the list. Other builds drop or ignore that field.
+"""
+
+
+def emit(
+    graph: Graph, signature: Signature, params: dict[str, Array], config: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The module, and the params as TVM's arrays."""
+    options = Config.parse(config)
+    graph = lower(graph)
+    program = Program(graph, options)
+    ports = (*signature.input_tensors, *signature.params)
+    parameters = [relay.Var(port.name, type_of(value.type)) for port, value in zip(ports, graph.inputs, strict=True)]
+
+    def pack(outputs: list[Expr], status: Expr) -> Expr:
+        result = outputs[0] if len(outputs) == 1 else relay.Tuple(outputs)
+        return relay.Tuple([result, status]) if program.messages else result
+
+    block = Block(program)
+    block.define(graph.inputs, parameters)
+    body = block.emit(graph, pack)
+    main = relay.Function(parameters, relay.TupleGetItem(body, 0) if program.messages else body)
+    module = tvm.IRModule({relay.GlobalVar("main"): main, **program.functions})
+    module = module.with_attr(ATTRIBUTE, signature.to_json()).with_attr(CHECKS_ATTRIBUTE, json.dumps(program.messages))
+    arrays = {name: tvm.nd.array(array.view(dtypes.storage(array.dtype))) for name, array in params.items()}
+    return on_deep_stack(lambda: relay.transform.InferType()(module)), arrays
