@@ -1,0 +1,1 @@
+"""The demo, and measurements of speed and accuracy on real models."""
