@@ -43,7 +43,7 @@ def static_scalar(value: Value, what: str) -> Any:
 
 def static_dim(dim: Dim, what: str) -> int:
     if not isinstance(dim, int):
-        raise UnsupportedError(f"{what} must be known when compiling, but is {dim}; fix open dims with `shape`")
+        raise ConstantRequired(f"{what} must be known when compiling, but is {dim}; fix open dims with `shape`")
     return dim
 
 

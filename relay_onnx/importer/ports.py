@@ -170,10 +170,15 @@ def _constant(name: str, given: Any, tensor: onnx.TypeProto.Tensor, dtype: DType
 
 
 def _declared(tensor: onnx.TypeProto.Tensor) -> list[int | str]:
-    is_fixed = [dim.HasField("dim_value") and dim.dim_value >= 0 for dim in tensor.shape.dim]
     return [
-        dim.dim_value if fixed else dim.dim_param or "?" for dim, fixed in zip(tensor.shape.dim, is_fixed, strict=True)
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in tensor.shape.dim
     ]
+
+
+def is_fixed(tensor: onnx.TypeProto.Tensor) -> bool:
+    """Whether a declaration gives the rank and every dim."""
+    return tensor.HasField("shape") and all(isinstance(size, int) for size in _declared(tensor))
 
 
 def _fits(shape: Sequence[Dim | str], tensor: onnx.TypeProto.Tensor) -> bool:
