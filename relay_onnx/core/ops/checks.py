@@ -44,8 +44,13 @@ def as_size(size: Dim | Value, what: str = "a size") -> Dim:
     def bind() -> Dim:
         in_range = (scalar >= 0) & (scalar <= dims.MAX_SIZE)
         check(in_range, f"{what} must be between 0 and {dims.MAX_SIZE}")
-        dim = dims.Symbol("size").dim
-        BIND_DIM.apply([scalar * in_range.astype(dtypes.INT64)], {"dim": dim})
-        return dim
+        return bind_size(scalar * in_range.astype(dtypes.INT64))
 
     return once((BIND_DIM, scalar), bind)
+
+
+def bind_size(scalar: Value) -> Dim:
+    """A new symbol for an int64 scalar that is certain to be a valid size."""
+    dim = dims.Symbol("size").dim
+    BIND_DIM.apply([scalar], {"dim": dim})
+    return dim

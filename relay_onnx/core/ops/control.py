@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from relay_onnx.core import dims
 from relay_onnx.core.dims import Dim, Symbol
 from relay_onnx.core.dtypes import BOOL, INT64, UINT64, DType
-from relay_onnx.core.graph import Graph, TensorType, Value
+from relay_onnx.core.graph import Graph, Node, TensorType, Value
 from relay_onnx.core.ops.checks import check
 from relay_onnx.core.ops.shape import as_value, full
 from relay_onnx.core.primitive import Primitive, same_type, tracing
@@ -28,6 +28,16 @@ WRITE_ROW = Primitive("write_row", same_type, is_repeatable=False)
 
 ENTROPY = Primitive("entropy", lambda: TensorType((), UINT64), is_repeatable=False)
 """A number that differs from run to run, to seed random operators."""
+
+
+def symbols_bound_by(node: Node) -> list[Symbol]:
+    """The new symbols of a `cond` or a `while`: those of its results, and of its body's inputs."""
+    if node.op is COND:
+        pairs = [pair for arm in node.subgraphs for pair in zip(arm.outputs, node.outputs, strict=True)]
+    else:
+        pairs = list(zip(2 * node.inputs, [*node.params["body"].inputs, *node.outputs], strict=True))
+    changed = (new for a, b in pairs for old, new in zip(a.shape, b.shape, strict=True) if new != old)
+    return [symbol for symbol in map(dims.as_symbol, dict.fromkeys(changed)) if symbol]
 
 
 def allocate(shape: Sequence[Dim], dtype: DType) -> Value:
