@@ -115,7 +115,7 @@ maximum = _define("max", "iuf", np.maximum, dims.maximum)  # NaN wins, here and 
 minimum = _define("min", "iuf", np.minimum, dims.minimum)
 _div = _define("div", "iuf", _divide_arrays, _divide_dims)  # an integer divisor is never 0 or -1, here and in rem
 _rem = _define("rem", "iuf", np.fmod, _remainder_dims)
-_pow = _define("pow", "f", np.power)
+_pow = _define("pow", "f", np.float_power)  # np.power takes x ** 0.5 for sqrt, which differs at -inf
 
 equal = _define("equal", "iufbO", np.equal, dims.equal, compares=True)
 less = _define("less", "iuf", np.less, dims.less, compares=True)
