@@ -1,0 +1,27 @@
+"""Shorthand for models that hold many variants of an operator."""
+
+import re
+
+import numpy as np
+
+from tests.support.checking import parse
+
+EDGES = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, -2.5, 1e-30, 100, -100, 1e30, -1e30])
+"""The floats that operators most often get wrong."""
+
+
+def graph(inputs, nodes, constants="", opset=21):
+    """A model whose outputs are all the values that its nodes define, except those named with a leading _."""
+    defined = re.findall(r"^\s*([\w, ]+?) = [A-Z]", nodes, re.MULTILINE)
+    outputs = [name for names in defined for name in names.split(", ") if not name.startswith("_")]
+    return parse(f"g ({inputs}) => ({', '.join(outputs)}) <{constants}> {{\n{nodes}\n}}", opset)
+
+
+def each(operators, operands):
+    """The text of one node for each of the operators, which are separated by spaces, on the same operands."""
+    suffix = "_".join(re.findall(r"\w+", operands))
+    return "".join(f"\n{name}_{suffix} = {name} {operands}\n" for name in operators.split())
+
+
+def ints(*elements):
+    return np.array(elements, np.int64)
