@@ -1,9 +1,12 @@
 """Compiling a model to a library, and comparing what that computes with onnxruntime."""
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 
 import relay_onnx
@@ -20,14 +23,17 @@ def build(model: Path, library: Path, threads: int, like: Mapping[str, Array] | 
     seconds = time.perf_counter() - start
     dims = {
         dim.dim_param: size
-        for info in onnx.load(model).graph.input
+        for info in onnx.load(model, load_external_data=False).graph.input
         for dim, size in zip(info.type.tensor_type.shape.dim, shapes.get(info.name, ()), strict=False)
         if dim.dim_param
     }
     return Job(model, library, threads, shapes, dims), seconds
 
 
-def worst_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
-    """The largest relative L2 error of any output. Infinite if a dtype or a shape differs."""
-    pairs = zip(actual, expected, strict=True)
-    return max(relative_error(got, want) if got.dtype == want.dtype else float("inf") for got, want in pairs)
+def worst_error(actual: Any, expected: Any) -> float:
+    """The largest relative L2 error in some lists of tensors. Infinite if a dtype, a shape or a length differs."""
+    if isinstance(actual, list) and isinstance(expected, list) and len(actual) == len(expected):
+        return max(map(worst_error, actual, expected), default=0.0)
+    if isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray) and actual.dtype == expected.dtype:
+        return relative_error(actual, expected)
+    return 0.0 if actual is None and expected is None else math.inf

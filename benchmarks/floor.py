@@ -16,7 +16,14 @@ from relay_onnx.testing.oracle import onnxruntime
 
 # Twelve independent chains hide the latency of two FMA units, and fit in sixteen registers.
 _MULTIPLY_ADDS = """
-typedef float vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+#if defined(__AVX512F__)
+#define BYTES 64
+#elif defined(__AVX__)
+#define BYTES 32
+#else
+#define BYTES 16
+#endif
+typedef float vector __attribute__((vector_size(BYTES)));
 volatile vector sink;
 
 double multiply_add(long steps, float a, float b) {
