@@ -1,6 +1,9 @@
 """What a dialect's build hands to the runtime."""
 
+import functools
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from relay_onnx.core.dtypes import Array
@@ -23,3 +26,15 @@ class Artifact:
     """Constants kept outside the module, so that a library can map them. Each is aligned to 64 bytes."""
     details: dict[str, Any] = field(default_factory=dict)
     """Whatever else the dialect's engine needs. It is stored as JSON."""
+
+    @functools.cached_property
+    def objects(self) -> dict[str, bytes]:
+        """The object files of a freshly compiled module, by name. Making them is the slow part of linking."""
+        found: dict[str, bytes] = {}
+
+        def collect(output: str, files: list[str], **options: Any) -> None:
+            found.update((Path(file).name, Path(file).read_bytes()) for file in files)
+
+        with tempfile.TemporaryDirectory() as folder:
+            self.module.export_library(f"{folder}/unused.so", fcompile=collect, workspace_dir=folder)
+        return found

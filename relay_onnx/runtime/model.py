@@ -1,29 +1,32 @@
 """A compiled model."""
 
+import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from relay_onnx.core import dtypes
 from relay_onnx.core.signature import Port
-from relay_onnx.runtime import containers
+from relay_onnx.errors import InputError
+from relay_onnx.runtime import containers, cpu, exporting
 from relay_onnx.runtime.artifact import Artifact
 from relay_onnx.runtime.engine import Engine, engine_module
 from relay_onnx.runtime.inputs import InputChecker
+from relay_onnx.runtime.library import Library, as_path
 from relay_onnx.runtime.threads import thread_count
 
 
 class Model:
     """What `compile`, `build` and `load` return. It may be shared between threads, and used after a fork."""
 
-    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+    def __init__(self, artifact: Artifact, threads: int | None = None, library: Library | None = None) -> None:
         self.inputs: tuple[Port, ...] = artifact.signature.inputs
         self.outputs: tuple[Port, ...] = artifact.signature.outputs
-        self._artifact = artifact
+        self._artifact, self._library = artifact, library
         self._threads = thread_count(threads)
         self._check = InputChecker(self.inputs)
-        self._engine: Engine | None = None
+        self._engine: Engine | None = None if library is None else self._start()
         self._dtypes = [np.dtype(tensor.dtype) for tensor in artifact.signature.output_tensors]
         self._outputs_are_plain = all(port.kind == "tensor" for port in self.outputs) and not any(
             map(dtypes.is_emulated, self._dtypes)
@@ -40,7 +43,29 @@ class Model:
             return results
         return containers.unpack(self.outputs, (x.view(dtype) for x, dtype in zip(results, self._dtypes, strict=True)))
 
+    def export(self, path: str | os.PathLike[str], *, cc: str | os.PathLike[str] | None = None) -> None:
+        """Write a shared library for `load` or the C interface. `cc` names the C compiler that links it."""
+        if self._library is None:
+            exporting.export(self._artifact, as_path(path), cc)
+        else:
+            exporting.copy(self._library, as_path(path))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(repr(port.name) for port in ports) for ports in (self.inputs, self.outputs))
+        return f"<relay_onnx.Model ({inputs}) -> ({outputs})>"
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a Model cannot be pickled or copied; export it, and load the library where it is needed")
+
     def _start(self) -> Engine:
-        """Put off until the first run, so that a model that is only exported is never compiled just in time."""
+        """A compiled model starts at its first run: it may be meant only for export, or for another machine."""
+        if self._library is None:
+            cpu.require(cpu.required_by(self._artifact.target), "the model")
         self._engine = engine_module(self._artifact.dialect).Engine(self._artifact, self._threads)
         return self._engine
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Load an exported library, which runs its code. `threads` is by default every core that this process may use."""
+    library = Library(path)
+    return Model(library.load(), threads, library)

@@ -3,20 +3,24 @@
 import bisect
 import ctypes
 import importlib.metadata
+import tempfile
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm_ffi
 
 from relay_onnx.core.dtypes import Array, DType
-from relay_onnx.errors import InputError
+from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
+from relay_onnx.runtime import linking
 from relay_onnx.runtime.artifact import ALIGNMENT, Artifact
 from relay_onnx.runtime.engine import tvm_folder
+from relay_onnx.runtime.library import load_code
 from relay_onnx.runtime.threads import use_tvm_pool
 
-_RUNTIME = ctypes.CDLL(str(tvm_folder() / "lib" / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+_RUNTIME = ctypes.CDLL(str(next(tvm_folder().glob("lib/libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
 
 _CPU = 1
 _POOLED_ALLOCATOR = 2
@@ -39,11 +43,34 @@ def tvm_version() -> str:
     return importlib.metadata.version("apache-tvm")
 
 
+def _with_thread_pool(artifact: Artifact, threads: int) -> tuple[Any, bool]:
+    """The module to run, and whether it has to make do with TVM's thread pool rather than that of native/pool.c.
+
+    A library has ours. A module that is fresh from the compiler is linked with it, unless it has no parallel loops
+    or there is no C compiler; TVM then compiles it just in time.
+    """
+    module = artifact.module
+    if fresh := [part for part in module.imports if part.kind == "llvm"]:
+        if not any("TVMBackendParallelLaunch" in part.inspect_source("ll") for part in fresh):
+            return module, False
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                code = linking.link(artifact, linking.find_compiler(artifact.target), Path(folder)).read_bytes()
+        except (OSError, ToolchainError, UnsupportedError):
+            return module, True
+        module = load_code([(0, code)], "relax", "the compiled model")
+    for part in module.imports:
+        if part.kind == "library":
+            part["use_threads"](threads)
+    return module, False
+
+
 class Engine:
     """See `engine.Engine`. A VM runs one call at a time, so there are as many as there have been callers at once."""
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
-        self._module, self._threads = artifact.module, threads
+        self._module, self._needs_tvm_pool = _with_thread_pool(artifact, threads)
+        self._threads = threads
         self._weights = tvm_ffi.Array([_wrap(weight) for weight in artifact.weights])
         self._weight_spans = sorted((x.ctypes.data, x.ctypes.data + x.nbytes) for x in artifact.weights if x.size)
         self._input_count = len(artifact.signature.input_tensors)
@@ -66,7 +93,8 @@ class Engine:
                 else:
                     arguments = self._place(machine, inputs)
                     break
-            use_tvm_pool(self._threads, tvm_ffi.get_global_func)
+            if self._needs_tvm_pool:
+                use_tvm_pool(self._threads, tvm_ffi.get_global_func)
             results = machine.main(*arguments)
             outputs: list[Array] = []
             for position in self._output_positions:

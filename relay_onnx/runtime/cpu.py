@@ -1,0 +1,117 @@
+"""What compiled code needs of a CPU, and what this CPU has."""
+
+import functools
+import platform
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from relay_onnx.errors import LibraryError
+
+
+def _names(same: str, different: dict[str, str]) -> dict[str, str]:
+    return {name: name for name in same.split()} | different
+
+
+FEATURES = {
+    "x86_64": _names(
+        "ssse3 sse4a popcnt movbe adx bmi2 tbm avx f16c fma fma4 xop avx2 gfni"
+        " avx512f avx512cd avx512bw avx512dq avx512vl avx512ifma avx512vbmi",
+        {
+            "sse3": "pni",
+            "sse4.1": "sse4_1",
+            "sse4.2": "sse4_2",
+            "bmi": "bmi1",
+            "lzcnt": "abm",
+            "avxvnni": "avx_vnni",
+            **{f"avx512{name}": f"avx512_{name}" for name in ("vbmi2", "vnni", "bitalg", "vpopcntdq", "bf16", "fp16")},
+        },
+    ),
+    "aarch64": _names(
+        "i8mm bf16 sha3 sve sve2 sme flagm cssc mops",
+        {
+            "neon": "asimd",
+            "crc": "crc32",
+            "lse": "atomics",
+            "rdm": "asimdrdm",
+            "fullfp16": "asimdhp",
+            "fp16fml": "asimdfhm",
+            "dotprod": "asimddp",
+            "rcpc": "lrcpc",
+            "jsconv": "jscvt",
+            "complxnum": "fcma",
+            "fptoint": "frint",
+        },
+    ),
+}
+"""The optional instructions that LLVM may choose by itself: its name for each, and Linux's."""
+
+UNLISTED = frozenset({"avxifma", "avxneconvert", "avxvnniint8", "avxvnniint16", "avx10.2", "egpr", "push2pop2", "ppx",
+                      "ndd", "ccmp", "nf", "cf", "zu"})  # fmt: skip
+"""More such instructions, which Linux does not list, so that a library could not tell whether it may use them."""
+
+
+@dataclass(frozen=True)
+class Cpu:
+    architecture: str
+    features: tuple[str, ...]
+    """By their names in /proc/cpuinfo."""
+
+
+def architecture_of(triple: str) -> str:
+    name = triple.partition("-")[0].lower()
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+def host_architecture() -> str:
+    return architecture_of(platform.machine())
+
+
+@functools.cache
+def host_features() -> frozenset[str] | None:
+    """None where the system does not say."""
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            line = next(line for line in lines if line.startswith(("flags", "Features")))
+    except (OSError, StopIteration):
+        return None
+    return frozenset(line.partition(":")[2].split())
+
+
+def host_target(target: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a target that says for which CPU to compile."""
+    return target if target["kind"] == "llvm" else target.get("host") or {}
+
+
+def llvm_features(target: Mapping[str, Any]) -> frozenset[str]:
+    """Everything that a target switches on, by LLVM's names. This needs TVM's compiler."""
+    return _llvm_features(target.get("mtriple"), target.get("mcpu"), tuple(target.get("mattr", ())))
+
+
+@functools.cache
+def _llvm_features(triple: str | None, cpu: str | None, attributes: Iterable[str]) -> frozenset[str]:
+    import tvm
+
+    options = {"kind": "llvm", "mtriple": triple, "mcpu": cpu, "mattr": list(attributes)}
+    target = tvm.target.Target({name: value for name, value in options.items() if value})
+    return frozenset(map(str, tvm.target.codegen.llvm_get_cpu_features(target)))
+
+
+def required_by(target: Mapping[str, Any]) -> Cpu:
+    options = host_target(target)
+    architecture = architecture_of(options.get("mtriple") or host_architecture())
+    enabled = llvm_features(options)
+    return Cpu(architecture, tuple(name for llvm, name in FEATURES.get(architecture, {}).items() if llvm in enabled))
+
+
+def require(cpu: Cpu, what: str) -> None:
+    """Refuse code that would die here of an illegal instruction."""
+    if cpu.architecture != host_architecture():
+        raise LibraryError(f"{what} was compiled for {cpu.architecture}, and this machine is {host_architecture()}")
+    present = host_features()
+    if present is not None and (missing := [name for name in cpu.features if name not in present]):
+        raise LibraryError(
+            f"{what} needs CPU features that this machine lacks: {', '.join(missing)}; "
+            "compile it here with the target 'llvm', or for an older CPU with 'llvm -mcpu=...'"
+        )

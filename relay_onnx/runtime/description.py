@@ -1,0 +1,93 @@
+"""What a library says about itself. docs/deployment.md specifies the format; native/relay_onnx.c reads it too."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from relay_onnx.core.dtypes import Array
+from relay_onnx.core.signature import Port, Signature
+from relay_onnx.runtime.artifact import ALIGNMENT, Dialect
+from relay_onnx.runtime.cpu import Cpu
+
+FORMAT = 1
+"""The note's type. Readers ignore keys that they do not know, so only a change that they must notice raises it."""
+
+NOTE_OWNER = b"relay_onnx"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    size: int
+    tensors: tuple[StoredTensor, ...]
+    file: str | None = None
+    """The name of the file beside the library that holds them, or None if the library does."""
+
+    @staticmethod
+    def laid_out(arrays: Sequence[Array]) -> Weights:
+        size, tensors = 0, []
+        for array in arrays:
+            tensors.append(StoredTensor(array.dtype.name, array.shape, size))
+            size += array.nbytes + -array.nbytes % ALIGNMENT
+        return Weights(size, tuple(tensors))
+
+
+@dataclass(frozen=True)
+class Description:
+    producer: str
+    dialect: Dialect
+    tvm_version: str
+    target: dict[str, Any]
+    cpu: Cpu
+    signature: Signature
+    weights: Weights
+    details: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        signature = self.signature
+        return {
+            "producer": self.producer,
+            "source_sha256": signature.source_sha256,
+            "dialect": self.dialect,
+            "tvm_version": self.tvm_version,
+            "target": self.target,
+            "cpu": asdict(self.cpu),
+            "inputs": [asdict(port) for port in signature.inputs],
+            "outputs": [asdict(port) for port in signature.outputs],
+            "input_tensors": [asdict(port) for port in signature.input_tensors],
+            "output_tensors": [asdict(port) for port in signature.output_tensors],
+            "weights": asdict(self.weights),
+            "details": self.details,
+        }
+
+    def encode(self) -> bytes:
+        return json.dumps(self.to_dict(), ensure_ascii=False).encode(errors="replace")
+
+    @staticmethod
+    def decode(text: bytes) -> Description:
+        fields = json.loads(text)
+        inputs, outputs = (
+            tuple(Port(port["name"], port["dtype"], tuple(port["shape"]), port["kind"]) for port in fields[group])
+            for group in ("inputs", "outputs")
+        )
+        weights = fields["weights"]
+        tensors = tuple(StoredTensor(x["dtype"], tuple(x["shape"]), x["offset"]) for x in weights["tensors"])
+        return Description(
+            fields["producer"],
+            fields["dialect"],
+            fields["tvm_version"],
+            fields["target"],
+            Cpu(fields["cpu"]["architecture"], tuple(fields["cpu"]["features"])),
+            Signature(inputs, outputs, source_sha256=fields["source_sha256"]),
+            Weights(weights["size"], tensors, weights["file"]),
+            fields["details"],
+        )
