@@ -17,6 +17,7 @@ from relay_onnx.core.ops.control import (
     write_row,
 )
 from relay_onnx.core.ops.elementwise import equal, maximum, where
+from relay_onnx.core.ops.random import iterating
 from relay_onnx.core.ops.shape import RESHAPE, as_value, concat, full, window
 from relay_onnx.core.primitive import as_dims, known, tracing
 
@@ -48,7 +49,8 @@ def loop(
 
     def counted(index: Value, *carried: Value) -> tuple[Value, Sequence[Value]]:
         nonlocal stops_early
-        proceed, results, rows = step(index, *carried)
+        with iterating(index):
+            proceed, results, rows = step(index, *carried)
         proceed = as_condition(as_value(proceed, BOOL))
         stops_early = not _is_true(proceed)
         return proceed if limit is None else _both(proceed, index + 1 < limit), [index + 1, *results, *rows]
