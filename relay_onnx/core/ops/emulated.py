@@ -16,6 +16,9 @@ from relay_onnx.errors import ModelError
 
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
+_CARRIES = {"up": 2**52 - 1, "nearest": 2**51, "down": 0}
+"""For each rounding mode, what to add to a float64's mantissa so that it carries into the exponent."""
+
 
 def convert(x: Value, dtype: DType, *, saturate: bool = False, round_mode: str = "nearest") -> Value:
     """A cast between any two numeric types.
@@ -32,6 +35,8 @@ def convert(x: Value, dtype: DType, *, saturate: bool = False, round_mode: str =
     if dtypes.is_integer(dtype):
         return _encode_integer(x, dtype)
     if dtype == _E8M0:
+        if round_mode not in _CARRIES:
+            raise ModelError(f"round_mode must be up, down or nearest, not {round_mode!r}")
         return _encode_power_of_two(x.astype(FLOAT64), saturate=saturate, round_mode=round_mode)
     exact = x.astype(FLOAT32 if np.can_cast(x.dtype, FLOAT32) else FLOAT64)  # so that it is rounded only once
     return _encode_float(exact, dtype=dtype, saturate=saturate and dtype != BFLOAT16)
@@ -102,12 +107,9 @@ def _encode_float(x: Value, *, dtype: DType, saturate: bool) -> Value:
 def _encode_power_of_two(x: Value, *, saturate: bool, round_mode: str) -> Value:
     """float64, in which all of float8_e8m0 is normal, as that type. The sign is ignored, and ties go up."""
     source, target = np.finfo(FLOAT64), ml_dtypes.finfo(_E8M0)
-    carries = {"up": 2**source.nmant - 1, "nearest": 2 ** (source.nmant - 1), "down": 0}
-    if round_mode not in carries:
-        raise ModelError(f"round_mode must be up, down or nearest, not {round_mode!r}")
     magnitude = _bits_of(x) & (2 ** (source.bits - 1) - 1)
     least, greatest = (int(np.float64(end).view(np.uint64)) for end in (target.tiny, target.max))
     inside = minimum(maximum(magnitude, least), greatest)
-    code = (inside - least + carries[round_mode]) >> source.nmant
+    code = (inside - least + _CARRIES[round_mode]) >> source.nmant
     is_nan = isnan(x) if saturate else ~equal(inside, magnitude)
     return bitcast(where(is_nan, _code(np.nan, _E8M0), code).astype(UINT8), _E8M0)

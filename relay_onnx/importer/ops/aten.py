@@ -65,8 +65,11 @@ def _embedding_bag(
     """The bags, and for the backward pass: the bag of each index, the size of each bag, and the rows that won."""
     reduction = ("sum", "mean", "max")[0 if mode is None else static_scalar(mode, "the mode")]
     indices, offsets = indices.reshape(indices.size).astype(INT64), offsets.astype(INT64)
-    length, (height, width) = indices.size, table.shape
-    ops.check((offsets >= 0) & (offsets <= length), "an offset is beyond the indices")
+    length, (height, _) = indices.size, table.shape
+    ends = ops.concat([offsets[1:], ops.constant([length])])
+    ops.check(
+        ops.equal(offsets[:1], 0) & (offsets <= ends), "the offsets must rise from 0, and stay within the indices"
+    )
     has_last = include_last_offset is not None and static_scalar(include_last_offset, "include_last_offset")
     count = ops.as_size(offsets.size - int(has_last), "the number of bags")
 
