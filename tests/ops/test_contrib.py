@@ -1,0 +1,152 @@
+"""The operators of com.microsoft, beside onnxruntime, which defines them."""
+
+import numpy as np
+import pytest
+
+from relay_onnx import ModelError, UnsupportedError
+from tests.support.checking import assert_same, cross_check, interpreter, oracle, parse, random
+from tests.support.operands import around, whole_range
+
+
+def contrib(nodes, outputs, inputs, constants=None):
+    """A model and its dataset. `ms.` stands for the domain."""
+    model = around(nodes.replace("ms.", "com.microsoft."), outputs, inputs, constants, com_microsoft=1)
+    return model, list(inputs.values())
+
+
+def test_activations_and_products():
+    nodes = """
+        a = ms.Gelu(x)  b = ms.BiasGelu(x, v)  c = ms.FastGelu(x)  d = ms.FastGelu(x, v)  e = ms.QuickGelu(x)
+        f = ms.QuickGelu<alpha=1.0>(x)  g = ms.FusedMatMul<transB=1, alpha=0.5>(x, x)
+        h = ms.FusedMatMul<transA=1, transBatchA=1, transBatchB=1>(x, x)"""
+    cross_check(*contrib(nodes, "a, b, c, d, e, f, g, h", {"x": random(2, 3, 4), "v": random(4)}), atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 4e-3)])
+def test_layer_normalisations(dtype, tolerance):
+    nodes = """
+        a, "", "", total = ms.SkipLayerNormalization(x, x, gamma, beta, gamma)
+        b = ms.SkipLayerNormalization<epsilon=0.1>(x, skip, gamma)
+        c = SimplifiedLayerNormalization<epsilon=0.1>(x, gamma)
+        d, "", "", sum = ms.SkipSimplifiedLayerNormalization<epsilon=0.1>(x, skip, gamma, beta)"""
+    inputs = {"x": random(2, 3, 8, dtype=dtype), "skip": random(1, 3, 8, dtype=dtype)}
+    weights = {"gamma": random(8, dtype=dtype), "beta": random(8, dtype=dtype, seed=1)}
+    cross_check(*contrib(nodes, "a, total, b, c, d, sum", inputs, weights), rtol=tolerance, atol=tolerance)
+
+
+def test_embed_layer_normalisation():
+    nodes = """
+        a, lengths, total = ms.EmbedLayerNormalization(ids, kinds, words, places, segments, gamma, beta, mask)
+        b, none = ms.EmbedLayerNormalization<epsilon=0.1>(ids, "", words, places, "", gamma, beta, "", order)"""
+    inputs = {"ids": [[1, 4, 0], [2, 2, 3]], "kinds": [[0, 1, 1], [0, 0, 1]], "mask": [[1, 1, 0], [1, 0, 0]]}
+    inputs = {name: np.array(array, "int32") for name, array in (inputs | {"order": [[3, 0, 1]]}).items()}
+    weights = {"words": random(5, 8), "places": random(4, 8), "segments": random(2, 8)}
+    weights |= {"gamma": random(8), "beta": random(8, seed=1)}
+    cross_check(*contrib(nodes, "a, lengths, total, b, none", inputs, weights), atol=1e-5)
+
+
+MASKS = {
+    "ends": np.array([3, 2], "int32"),
+    "ends and starts": np.array([3, 2, 1, 0], "int32"),
+    "keys": np.array([[1, 0, 1], [1, 1, 0]], "int32"),
+    "queries and keys": np.array([[[1, 0, 1]] * 3, [[1, 0, 0], [1, 1, 0], [1, 1, 1]]], "int32"),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("attributes", ["", ", scale=0.3, mask_filter_value=-1.0", ", qkv_hidden_sizes=[6, 6, 12]"])
+def test_attention_masks(mask, attributes):
+    node = f'y = ms.Attention<num_heads=2{attributes}>(x, w, b, mask, "", extra)'
+    inputs = {"x": random(2, 3, 5), "mask": MASKS[mask], "extra": random(1, 2, 3, 3)}
+    model, arrays = contrib(node, "y", inputs, {"w": random(5, 24), "b": random(24)})
+    assert_same(interpreter(model)(arrays), oracle(model, arrays), atol=1e-5)
+
+
+def test_causal_attention_with_a_growing_past():
+    model = parse(
+        """g (float[n, s, 5] x, float[5, 24] w, float[24] b, int32[n, t] mask, float[2, n, 2, p, 4] past) => (y, now) {
+            y, now = com.microsoft.Attention<num_heads=2, unidirectional=1>(x, w, b, mask, past)
+        }""",
+        com_microsoft=1,
+    )
+
+    def step(length, past):
+        mask = np.ones((2, length + past), "int32")
+        mask[1, 1] = 0
+        return [random(2, length, 5), random(5, 24), random(24), mask, random(2, 2, 2, past, 4)]
+
+    cross_check(model, step(3, 0), step(1, 3), step(2, 4), atol=1e-5)
+
+
+def test_quantised_attention():
+    inputs = {"x": whole_range(2, 3, 8), "mask": MASKS["ends"]}
+    weights = {"w": whole_range(8, 24), "b": random(24), "xs": np.float32(0.01), "ws": np.abs(random(24)) / 200}
+    weights |= {"xz": np.uint8(120), "wz": whole_range(24)}
+    cross_check(
+        *contrib("y = ms.QAttention<num_heads=2>(x, w, b, xs, ws, mask, xz, wz)", "y", inputs, weights), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("attributes", "error", "message"),
+    [
+        ("num_heads=2, do_rotary=1", UnsupportedError, "do_rotary"),
+        ("num_heads=3", ModelError, "cannot be split"),
+        ("num_heads=2, colour=1", ModelError, "colour"),
+    ],
+)
+def test_attention_that_cannot_be_converted(attributes, error, message):
+    model, _ = contrib(f"y = ms.Attention<{attributes}>(x, w)", "y", {"x": random(1, 3, 5), "w": random(5, 24)})
+    with pytest.raises(error, match=message):
+        interpreter(model)
+
+
+def quantisation(dtype):
+    middle = 128 if dtype == "uint8" else 0
+    zeros = {name: np.array(middle + offset, dtype) for name, offset in [("az", -9), ("bz", 4), ("yz", 11)]}
+    return zeros | {"as": np.float32(0.0313), "bs": np.float32(0.0171), "ys": np.float32(0.0437)}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_quantised_elementwise_operators(dtype):
+    nodes = """
+        c = ms.QLinearAdd(a, as, az, b, bs, bz, ys, yz)  d = ms.QLinearMul(a, as, az, b, bs, bz, ys, yz)
+        e = ms.QLinearSigmoid(a, as, az, fine, least)  f = ms.QLinearLeakyRelu<alpha=0.2>(a, as, az, ys, yz)
+        g = ms.QLinearConcat<axis=-1>(ys, yz, a, as, az, a, ys, yz)
+        h = ms.QLinearSoftmax<opset=13, axis=1>(a, as, az, fine, least)
+        real = ms.DequantizeLinear(a, as, az)  i = ms.QuantizeLinear(real, ys, yz)"""
+    constants = quantisation(dtype) | {"fine": np.float32(1 / 256), "least": np.array(np.iinfo(dtype).min, dtype)}
+    inputs = {"a": whole_range(2, 3, 4, dtype=dtype), "b": whole_range(3, 1, dtype=dtype)}
+    cross_check(*contrib(nodes, "c, d, e, f, g, h, i", inputs, constants))
+
+
+def test_quantised_pools():
+    nodes = """
+        a = ms.QLinearAveragePool<kernel_shape=[2, 3], pads=[1, 0, 0, 1], strides=[2, 1]>(x, as, az, ys, yz)
+        b = ms.QLinearAveragePool<kernel_shape=[2, 2], channels_last=1, auto_pad="SAME_UPPER">(x, as, az, ys, yz)
+        c = ms.QLinearGlobalAveragePool(x, as, az, bs, bz)
+        d = ms.QLinearGlobalAveragePool<channels_last=1>(x, as, az, bs, bz)"""
+    cross_check(*contrib(nodes, "a, b, c, d", {"x": whole_range(2, 3, 5, 4)}, quantisation("uint8")))
+
+
+def test_quantised_products():
+    nodes = """
+        d = ms.QGemm<transB=1, alpha=0.05>(a, as, az, a, bs, bz, "", ys, yz)  e = ms.QGemm(a, as, az, w, ws, wz, c)
+        f = ms.MatMulIntegerToFloat(a, w, as, ws, az, wz, bias)  g = ms.DynamicQuantizeMatMul(x, w, ws, wz, bias)
+        h = ms.MatMulInteger16(long, wide)"""
+    inputs = {"a": whole_range(3, 6), "x": random(2, 3, 6), "long": whole_range(2, 3, dtype="int16")}
+    constants = {"w": whole_range(6, 4), "ws": np.abs(random(4)) / 50, "wz": whole_range(4), "bias": random(4)}
+    constants |= {"c": random(4, dtype="int32") * 100, "wide": whole_range(3, 2, dtype="int16") // 4}
+    cross_check(*contrib(nodes, "d, e, f, g, h", inputs, constants | quantisation("uint8")), atol=1e-5)
+
+
+@pytest.mark.parametrize("operator", ["com.example.Gelu", "com.microsoft.Relu", "BiasGelu"])
+def test_operators_are_found_by_domain_as_well_as_name(operator):
+    with pytest.raises(UnsupportedError, match=f" {operator} "):
+        interpreter(parse(f"g (float[2] x) => (y) {{ y = {operator}(x) }}", com_example=1, com_microsoft=1))
+
+
+def test_omitted_zero_points_are_zero():
+    a, constants = np.array([-3, 5, 100], "int8"), {"s": np.float32(0.5), "ys": np.float32(0.25)}
+    model, arrays = contrib('y = ms.QLinearMul(a, s, "", a, s, "", ys)', "y", {"a": a}, constants)
+    assert_same(interpreter(model)(arrays), [np.array([9, 25, 127], "int8")])
