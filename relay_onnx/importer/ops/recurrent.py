@@ -172,7 +172,7 @@ def lstm(
 
             admit = gate(0, c)
             c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(attributes.clipped(_gate(sums, 3, size)))
-            return [gate(1, c) * squash(c), c]
+            return [gate(1, c) * squash(c), c]  # as in onnxruntime, `clip` bounds the gates and not the cell
 
         return weights.w_bias + weights.r_bias, step
 
