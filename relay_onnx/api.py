@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from relay_onnx.importer import ModelSource, import_model
+from relay_onnx.importer.renaming import export_renamed
 from relay_onnx.runtime import Model
 
 
@@ -31,9 +32,12 @@ def from_onnx(
 
     `shape` maps an input's name to its shape, or an open dim's name to a size. A string `dtype` fills in missing
     input types, and a dict changes what the caller feeds. `constants` freezes inputs to the given arrays.
+    `export_node_renamed_model_path` is a folder for a copy of the model whose nodes are named as spans name them.
     """
     imported = import_model(model, shape, dtype, opset, freeze_params, constants)
     module, params = _dialect().emit(imported.graph, imported.signature, imported.params, dict(convert_config or {}))
+    if export_node_renamed_model_path is not None:
+        export_renamed(model, export_node_renamed_model_path)
     return module, params
 
 

@@ -1,15 +1,12 @@
 """Compiling a Relay module: with the graph executor if it is static, otherwise with the VM."""
 
-import contextlib
 import json
-import logging
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import autotvm, relay
+from tvm import relay
 
 from relay_onnx.core import dtypes
 from relay_onnx.core.signature import ATTRIBUTE, Port, Signature
@@ -17,8 +14,8 @@ from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
 from relay_onnx.relay.expressions import Expr, constant
 from relay_onnx.relay.legalize import legalize
 from relay_onnx.relay.module import CHECKS_ATTRIBUTE
+from relay_onnx.relay.session import offline, on_deep_stack, without_advice, without_false_alarm
 from relay_onnx.relay.shape_functions import register_shape_functions
-from relay_onnx.relay.stack import on_deep_stack
 from relay_onnx.runtime import Artifact, Model
 from relay_onnx.runtime.relay_engine import input_name
 from relay_onnx.targets import parse_target, target_options
@@ -114,8 +111,11 @@ def _compile(mod: Any, target: Any, config: dict[str, Any]) -> tuple[Any, str]:
     def attempt(options: dict[str, Any]) -> Any:
         # LLVM finds common subexpressions itself, in far less time than TVM's pass takes.
         options = {"tir.disable_cse_tir": True, **config, **options}
-        with _offline(), _quiet(), tvm.transform.PassContext(3, disabled_pass=_DISABLED_PASSES, config=options):
-            return relay.vm.compile(mod, target).mod if executor == "vm" else relay.build(mod, target).module
+        with offline(), without_advice(), tvm.transform.PassContext(3, disabled_pass=_DISABLED_PASSES, config=options):
+            if executor == "graph":
+                return relay.build(mod, target).module
+            with without_false_alarm():
+                return relay.vm.compile(mod, target).mod
 
     try:
         try:
@@ -128,23 +128,3 @@ def _compile(mod: Any, target: Any, config: dict[str, Any]) -> tuple[Any, str]:
     except Exception as error:  # TVM's schedules are Python, and raise whatever they like
         reason = str(error).strip().splitlines()[-1:]
         raise UnsupportedError(f"TVM's Relay cannot compile this model: {''.join(reason)}") from error
-
-
-def _offline() -> Any:
-    """Relay downloads tuning logs unless some are in force already. The caller's own are respected."""
-    has_logs = not isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext)
-    return contextlib.nullcontext() if has_logs else autotvm.apply_history_best([])
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back TVM's advice that operators are not tuned."""
-    loggers = [logging.getLogger(name) for name in ("autotvm", "strategy", "te_compiler", "topi")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

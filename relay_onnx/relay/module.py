@@ -16,7 +16,7 @@ from relay_onnx.relay.blocks import Block, Program
 from relay_onnx.relay.expressions import Expr, type_of
 from relay_onnx.relay.lowering import lower
 from relay_onnx.relay.rules import Config
-from relay_onnx.relay.stack import on_deep_stack
+from relay_onnx.relay.session import on_deep_stack
 
 CHECKS_ATTRIBUTE = "relay_onnx.checks"
 """The module attribute that holds the messages of the run-time checks, as a JSON list.

@@ -1,0 +1,83 @@
+"""The conditions under which TVM's compiler is run: a deep stack, no network and no noise."""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from tvm import autotvm
+from tvm.relay.backend import te_compiler
+
+T = TypeVar("T")
+
+_STACK_BYTES = 1 << 30
+"""Address space only: pages are not backed until they are used."""
+
+_lock = threading.Lock()
+
+# TVM reads all of its build options anew for each dim of each operand, which takes a third of a build.
+if hasattr(te_compiler, "libinfo"):
+    te_compiler.libinfo = functools.cache(te_compiler.libinfo)
+
+
+def on_deep_stack(work: Callable[[], T]) -> T:
+    """Relay's passes recurse along the graph. One caller runs at a time, since autotvm keeps its state in globals."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    with _lock:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            thread = threading.Thread(target=run, name="relay_onnx compiler", daemon=True)
+            thread.start()
+        finally:
+            threading.stack_size(usual)
+        thread.join()
+    return result.result()
+
+
+def offline() -> Any:
+    """Relay downloads tuning logs unless some are in force already. The caller's own are respected."""
+    has_logs = not isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext)
+    return contextlib.nullcontext() if has_logs else autotvm.apply_history_best([])
+
+
+@contextlib.contextmanager
+def without_advice() -> Iterator[None]:
+    """Hold back TVM's warnings that operators are not tuned."""
+    loggers = [logging.getLogger(name) for name in ("autotvm", "strategy", "te_compiler", "topi")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def without_false_alarm() -> Iterator[None]:
+    """The VM's compiler prints "letlist not used" from C++ for any branch. All other output is passed on after."""
+    if sys.__stderr__ is None or sys.__stderr__.closed:
+        yield
+        return
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if b"letlist not used" not in line)
