@@ -1,0 +1,32 @@
+"""Kernels for CPUs, through LLVM."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+
+from relay_onnx.core import Graph
+from relay_onnx.kernels import portable
+from relay_onnx.kernels.cpu import conv, gemm, rows, stencil
+from relay_onnx.kernels.cpu.lower import lower
+from relay_onnx.kernels.cpu.machine import CpuCode, Machine
+
+
+class Cpu:
+    """See `device.Device`."""
+
+    templates = portable.TEMPLATES | gemm.TEMPLATES | conv.TEMPLATES | stencil.TEMPLATES | rows.TEMPLATES
+
+    def __init__(self, target: Any) -> None:
+        self.target, self.machine = target, Machine.of(target)
+
+    def lower(self, graph: Graph) -> Graph:
+        return lower(graph, self.machine)
+
+    def new_code(self) -> CpuCode:
+        return CpuCode(self.machine)
+
+    def compile(self, functions: Mapping[Any, Any]) -> Any:
+        """The functions are already as low as TIR gets, so they go straight to the code generator."""
+        module = tvm.IRModule({name: function.with_attr("target", self.target) for name, function in functions.items()})
+        return tvm.get_global_func("target.build.llvm")(module, self.target)

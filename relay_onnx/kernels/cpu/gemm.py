@@ -1,0 +1,57 @@
+"""float32 matrix products."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
+from relay_onnx.core.primitive import Primitive, folding_everything
+from relay_onnx.kernels.cpu.machine import CpuCode, Machine
+from relay_onnx.kernels.cpu.tiles import Product, Steps, Tile, choose_tile, pack
+from relay_onnx.kernels.fusion import Need, Template
+from relay_onnx.kernels.reader import Reader, broadcast_index, flatten
+
+
+def _type(a: Value, panels: Value, *, columns: Dim, tile: Tile) -> TensorType:
+    return TensorType((*ops.broadcast_shapes(a.shape[:-2], panels.shape[:-3]), a.shape[-2], columns), a.dtype)
+
+
+GEMM = Primitive("gemm", _type)
+"""MATMUL, with the right operand packed."""
+
+
+def gemm(a: Value, b: Value, machine: Machine) -> Value:
+    shape = ops.MATMUL.infer(a, b).shape  # type: ignore[union-attr]
+    if dims.product(b.shape[:-2]) == 1:
+        a, b = a.reshape(dims.product(a.shape[:-1]), a.shape[-1]), b.reshape(*b.shape[-2:])
+    tile = choose_tile(machine, a.shape[-2], b.shape[-1])
+    with folding_everything():
+        panels = pack(b, tile)
+    return GEMM(a, panels, columns=b.shape[-1], tile=tile).reshape(*shape)
+
+
+def _write(reader: Reader, node: Node) -> None:
+    code, (a, panels) = reader.code, node.inputs
+    assert isinstance(code, CpuCode)
+    *batch, rows, columns = node.output.shape
+    depth = a.shape[-1]
+
+    def steps(index: Sequence[Dim], tile_rows: Sequence[Dim]) -> Steps:
+        matrix = broadcast_index(index, a.shape[:-2])
+        with code.loop(depth) as position:
+            yield position, [partial(reader.at, a, (*matrix, row, position)) for row in tile_rows]
+
+    Product(
+        code,
+        node.params["tile"],
+        rows,
+        columns,
+        depth,
+        row_bytes=4 * depth,
+        panels=reader.dense(panels),
+        first_panel=lambda index: flatten((*broadcast_index(index, panels.shape[:-3]), 0), panels.shape[:-2]),
+        steps=steps,
+        finish=lambda index, row, column, result: reader.finish((*index, row, column), result),
+    ).write(batch)
+
+
+TEMPLATES = {"gemm": Template(_write, (Need.STRIDED, Need.DENSE), has_epilogue=True)}

@@ -1,0 +1,94 @@
+"""From the core's primitives to those that have CPU kernels."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from relay_onnx.core import Graph, Node, Shape, Value, dims, ops
+from relay_onnx.core.dtypes import FLOAT32
+from relay_onnx.core.primitive import folding_everything
+from relay_onnx.core.rewrite import decompose, force, rewrite
+from relay_onnx.kernels.arithmetic import RULES
+from relay_onnx.kernels.cpu import conv
+from relay_onnx.kernels.cpu.gemm import gemm
+from relay_onnx.kernels.cpu.machine import Machine
+from relay_onnx.kernels.cpu.stencil import STENCIL
+from relay_onnx.kernels.layout import channels_first, channels_last, drop_idle_transpose, sink_transpose
+
+_SMALL_PRODUCT = 512
+"""Up to this many multiply-adds, packing an operand costs more than the product."""
+
+
+def lower(graph: Graph, machine: Machine) -> Graph:
+    graph = decompose(graph, _has_kernel)
+    graph = rewrite(graph, partial(_to_kernel, machine))
+    graph = decompose(graph, _stays)
+    return rewrite(graph, drop_idle_transpose)
+
+
+def _has_kernel(node: Node) -> bool:
+    if node.op in (ops.CONV, ops.CONV_TRANSPOSE):
+        is_dilated_transpose = node.op is ops.CONV_TRANSPOSE and set(node.params["dilations"]) != {1}
+        w = node.inputs[1]
+        return w.dtype == FLOAT32 and dims.is_static(w.shape) and w.size != 0 and not is_dilated_transpose
+    return node.op.name in ("max_pool", "avg_pool", "softmax", "mean") or _stays(node)
+
+
+def _stays(node: Node) -> bool:
+    if node.op is ops.softmax:
+        return bool(node.params["axis"] == node.output.rank - 1)
+    return node.op.name in RULES or node.op in (ops.PAD, ops.layer_norm)
+
+
+def _to_kernel(machine: Machine, node: Node, inputs: Sequence[Value]) -> Value | None:
+    params = node.params
+    if node.op is ops.MATMUL:
+        return _matmul(inputs[0], _as_constant(inputs[1]), machine)
+    if node.op not in (ops.CONV, ops.CONV_TRANSPOSE, ops.MAX_POOL, ops.AVG_POOL):
+        return sink_transpose(node, inputs)
+    x, shape = channels_last(inputs[0]), _channels_last_shape(node.output.shape)
+    if node.op is ops.CONV:
+        return channels_first(_conv(machine, x, _as_constant(inputs[1]), **params))
+    if node.op is ops.CONV_TRANSPOSE:
+        geometry = {name: params[name] for name in ("groups", "strides", "pads")}
+        return channels_first(
+            conv.conv_transpose(x, _as_constant(inputs[1]), shape, partial(_conv, machine), **geometry)
+        )
+    if node.op is ops.MAX_POOL:
+        return channels_first(STENCIL(x, op="max", shape=shape, **params))
+    return channels_first(_avg_pool(x, shape, **params))
+
+
+def _channels_last_shape(shape: Shape) -> Shape:
+    return (shape[0], *shape[2:], shape[1])
+
+
+def _as_constant(weights: Value) -> Value:
+    """Weights are packed when compiling even if they were too large to fold, as dequantised ones are."""
+    array = None if weights.is_known else force(weights)
+    return weights if array is None else ops.constant(array)
+
+
+def _matmul(a: Value, b: Value, machine: Machine) -> Value:
+    if a.dtype == FLOAT32 and not dims.le(a.size * b.shape[-1], _SMALL_PRODUCT):
+        return gemm(a, b, machine)
+    return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None], b[..., None, :, :]), -2)
+
+
+def _conv(machine: Machine, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
+    shape = _channels_last_shape(ops.CONV.infer(channels_first(x), w, groups=groups, **geometry).shape)  # type: ignore[union-attr]
+    if w.shape[:2] == (groups, 1):
+        with folding_everything():
+            taps = ops.moveaxis(w[:, 0], 0, -1)
+        return STENCIL(x, taps, op="sum", shape=shape, kernel=w.shape[2:], **geometry)
+    return conv.conv(x, w, shape, machine, groups=groups, **geometry)
+
+
+def _avg_pool(x: Value, shape: Shape, *, count_pads: bool, **geometry: Any) -> Value:
+    totals = STENCIL(x, op="sum", shape=shape, **geometry)
+    if count_pads or set(geometry["pads"]) == {(0, 0)}:
+        return totals / dims.product(geometry["kernel"])
+    with folding_everything():
+        ones = ops.patches(ops.full((1, 1, *x.shape[1:-1]), 1, x.dtype), **geometry)
+        counts = ops.reduce("sum", ones, range(2, x.rank))
+    return totals / channels_last(counts)

@@ -1,0 +1,86 @@
+"""What kernels need to know of a CPU, and how loops and functions are written for it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from relay_onnx.core import Dim, dims
+from relay_onnx.core.dtypes import FLOAT32, INT32
+from relay_onnx.kernels.code import Code, Memory, Term, int32, prim_type
+from relay_onnx.kernels.fusion import estimate
+from relay_onnx.kernels.reader import unflatten
+
+CACHE_LINE = 64
+CACHE_BYTES = 256 << 10
+"""What a kernel may expect to keep in one core's L2 cache while other data streams through."""
+
+_WORTH_THREADS = 16_000
+"""Below this many operations, waking the other threads costs more than they save."""
+
+_INTRINSICS = {"fma": "fmuladd", **{name: name for name in ("fabs", "sqrt", "floor", "ceil", "rint")}}
+
+
+@dataclass(frozen=True)
+class Machine:
+    lanes: int
+    """float32 elements in a vector register."""
+    registers: int
+
+    @staticmethod
+    def of(target: Any) -> Machine:
+        def has(feature: str) -> bool:
+            return bool(tvm.target.codegen.target_has_features(feature, target))
+
+        triple = str(target.attrs.get("mtriple", None) or tvm.target.codegen.llvm_get_system_triple())
+        if not triple.startswith("x86"):
+            return Machine(4, 32 if triple.startswith(("aarch64", "arm64")) else 16)
+        if has("avx512f"):
+            return Machine(16, 32)
+        return Machine(8 if has("avx") else 4, 16 if has("fma") else 15)  # without FMA, a product takes a register
+
+
+class CpuCode(Code):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.machine, self.vector_lanes = machine, machine.lanes
+
+    def kernel_scope(self, name: str) -> contextlib.AbstractContextManager[None]:
+        # This becomes a function that is never inlined. TVM tells LLVM that different arrays never overlap, which
+        # holds within a kernel but not between kernels that share an arena.
+        return self.block(lambda body: tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"{name}_body"), body))
+
+    @contextlib.contextmanager
+    def parallel(self, extents: Sequence[Dim], work: Dim) -> Iterator[tuple[Dim, ...]]:
+        tasks = dims.product(extents)
+        if estimate(tasks * work) < _WORTH_THREADS:
+            with self.loops(extents) as index:
+                yield index
+        else:
+            with self.loop(tasks, kind=tirx.ForKind.PARALLEL) as task:
+                yield tuple(map(self.opaque, unflatten(task, extents), extents))
+
+    def function(self, name: str, *operands: Term) -> Term:
+        dtype, lanes = operands[0].dtype, operands[0].lanes
+        if name in _INTRINSICS:
+            return self.intrinsic(f"llvm.{_INTRINSICS[name]}", operands[0], *operands)
+        if lanes > 1:
+            spilled = [self.spill(operand) for operand in operands]
+            return self.per_lane(lambda: self.function(name, *(array[self.lane] for array in spilled)))
+        symbol = name + "f" * (dtype == FLOAT32)
+        return self.let(tirx.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
+
+    def intrinsic(self, name: str, like: Term, *operands: Term) -> Term:
+        call = tirx.call_llvm_pure_intrin(prim_type(like.dtype, like.lanes), name, *(term.expr for term in operands))
+        return self.pure(call, like.dtype, like.lanes, *operands)
+
+    def prefetch(self, memory: Memory, offset: Dim) -> None:
+        """Start fetching an element into the L2 cache. It need not exist."""
+        read, second_level, data = 0, 2, 1
+        arguments = memory.address(offset), int32(read), int32(second_level), int32(data)
+        self.emit(tirx.Evaluate(tirx.call_intrin(prim_type(INT32), "tirx.prefetch", *arguments)))

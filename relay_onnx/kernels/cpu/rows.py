@@ -1,0 +1,54 @@
+"""Softmax and layer norm over the last axis. A row is computed once into the output, and finished there in the cache."""
+
+from relay_onnx.core import Node
+from relay_onnx.kernels import arithmetic
+from relay_onnx.kernels.code import Memory, Term
+from relay_onnx.kernels.fusion import Need, Template
+from relay_onnx.kernels.portable import fold_row
+from relay_onnx.kernels.reader import Index, Reader, flatten
+
+
+def _stored(row: Memory, index: Index, value: Term) -> Term:
+    row[index[0]] = value
+    return value
+
+
+def _output_row(reader: Reader, node: Node, line: Index) -> Memory:
+    return reader.code.memory(reader.output.address(flatten((*line, 0), node.output.shape)), node.output.dtype)
+
+
+def _write_softmax(reader: Reader, node: Node) -> None:
+    code, (x,) = reader.code, node.inputs
+    length = x.shape[-1]
+    with code.parallel(x.shape[:-1], 4 * length) as line:
+        row = _output_row(reader, node, line)
+        peak = fold_row(code, "max", x, (), length, lambda at: _stored(row, at, reader.at(x, (*line, *at))))
+        total = fold_row(
+            code, "sum", x, (), length, lambda at: _stored(row, at, arithmetic.exp_of_negative(row[at[0]] - peak))
+        )
+        scale = 1 / total
+        for position in code.vectors(length):
+            row[position] *= scale
+
+
+def _write_layer_norm(reader: Reader, node: Node) -> None:
+    code, (x, scale, bias) = reader.code, node.inputs
+    length = x.shape[-1]
+    with code.parallel(x.shape[:-1], 2 * length) as line:
+        row, count = _output_row(reader, node, line), code.index(length).astype(x.dtype)
+        mean = fold_row(code, "sum", x, (), length, lambda at: _stored(row, at, reader.at(x, (*line, *at)))) / count
+        variance = fold_row(code, "sum", x, (), length, lambda at: _squared(row[at[0]] - mean)) / count
+        inverse = 1 / code.function("sqrt", variance + node.params["epsilon"])
+        for position in code.vectors(length):
+            normal = (row[position] - mean) * inverse
+            row[position] = arithmetic.fma(normal, reader.at(scale, (position,)), reader.at(bias, (position,)))
+
+
+def _squared(x: Term) -> Term:
+    return x * x
+
+
+TEMPLATES = {
+    "softmax": Template(_write_softmax, (Need.ONCE,)),
+    "layer_norm": Template(_write_layer_norm, (Need.ONCE, Need.STRIDED)),
+}

@@ -1,0 +1,23 @@
+"""What a kind of hardware brings to the compiler."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from relay_onnx.core import Graph
+from relay_onnx.kernels.code import Code
+from relay_onnx.kernels.fusion import Template
+
+
+class Device(Protocol):
+    @property
+    def templates(self) -> Mapping[str, Template]:
+        """The kernel of each primitive that `lower` leaves, beside those that fusion inlines."""
+
+    def lower(self, graph: Graph) -> Graph:
+        """Choose layouts, pack weights, and decompose whatever has no kernel."""
+
+    def new_code(self) -> Code:
+        """An empty kernel body."""
+
+    def compile(self, functions: Mapping[Any, Any]) -> Any:
+        """A runtime module from PrimFuncs, by their GlobalVars."""

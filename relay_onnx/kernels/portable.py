@@ -1,0 +1,168 @@
+"""The kernels that serve every target: they say what is parallel and what is a vector, and the target does the rest."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from relay_onnx.core import Dim, Node, Shape, Value, dims, ops
+from relay_onnx.core.dtypes import BOOL, INT64
+from relay_onnx.kernels import arithmetic
+from relay_onnx.kernels.code import Code, Term
+from relay_onnx.kernels.fusion import Need, Template, estimate
+from relay_onnx.kernels.reader import Index, Reader, flatten, unflatten
+
+_TASK_ELEMENTS = 1024
+
+
+def elements(code: Code, shape: Shape, work: Dim = 1) -> Iterator[Index]:
+    """Visit every index in parallel, with vectors along the last axis that is not 1."""
+    axis = max((axis for axis, size in enumerate(shape) if size != 1), default=None)
+    if axis is None:
+        with code.parallel((), work):
+            yield (0,) * len(shape)
+        return
+    length, trailing = shape[axis], (0,) * (len(shape) - axis - 1)
+    if code.vector_lanes == 1:
+        with code.parallel(shape, work) as index:
+            yield index
+        return
+    has_enough_rows = estimate(dims.product(shape[:axis])) >= 16
+    task = max(_TASK_ELEMENTS // max(estimate(work), 1), code.vector_lanes)
+    parts = 1 if has_enough_rows else dims.maximum(dims.ceildiv(length, task), 1)
+    with code.parallel((*shape[:axis], parts), work * estimate(length) // estimate(parts)) as (*outer, part):
+        for position in code.vectors(length, part, parts):
+            yield (*outer, position, *trailing)
+
+
+def write_elementwise(reader: Reader) -> None:
+    """The kernel of nodes without a template."""
+    root, members = reader.kernel.root.output, reader.kernel.members
+    is_flat = all(
+        (node.op.name in arithmetic.RULES or node.op is ops.RESHAPE) and value.size in (1, root.size)
+        for node in members
+        for value in node.inputs
+    )
+    shape = (root.size,) if is_flat and all(node.inputs for node in members) else root.shape
+    for position in elements(reader.code, shape, len(members)):
+        index = position if shape is root.shape else unflatten(position[0], root.shape)
+        reader.output[flatten(position, shape)] = reader.at(root, index)
+
+
+def fold_row(
+    code: Code, op: str, like: Value, outer: Sequence[Dim], length: Dim, element: Callable[[Index], Term]
+) -> Term:
+    """Reduce `element` over some outer axes and a contiguous one, with a running total for each lane."""
+    combine, identity = arithmetic.COMBINERS[op], code.literal(ops.identity_element(op, like.dtype), like.dtype)
+    widest = code.vector_lanes * (2 if estimate(length) >= 4 * code.vector_lanes > 4 else 1)  # two hide the latency
+    widths = [widest, length % widest if isinstance(length, int) else 1]
+    totals = {width: code.variable(identity, width) for width in widths if width and not dims.le(length + 1, width)}
+    with code.loops(outer) as index:
+        for position in code.vectors(length, lanes=widest):
+            totals[code.lanes].set(combine(totals[code.lanes].get(), element((*index, position))))
+    result = identity
+    for total in totals.values():
+        result = combine(result, arithmetic.across_lanes(combine, total.get()))
+    return result
+
+
+def _write_reduce(reader: Reader, node: Node) -> None:
+    code, (x,), op, shape = reader.code, node.inputs, node.params["op"], node.output.shape
+    axes = node.params["axes"]
+    extents = [x.shape[axis] for axis in axes]
+
+    def element(index: Index, along: Index) -> Term:
+        positions = dict(zip(axes, along, strict=True))
+        return reader.at(x, [positions.get(axis, position) for axis, position in enumerate(index)])
+
+    if all(size == 1 for size in shape[axes[-1] :]):
+        with code.parallel(shape, dims.product(extents)) as index:
+            reader.finish(index, fold_row(code, op, x, extents[:-1], extents[-1], lambda along: element(index, along)))
+        return
+    for index in elements(code, shape, dims.product(extents)):
+        total = code.variable(code.literal(ops.identity_element(op, x.dtype), x.dtype), code.lanes)
+        with code.loops(extents) as along:
+            total.set(arithmetic.COMBINERS[op](total.get(), element(index, along)))
+        reader.finish(index, total.get())
+
+
+def _write_concat(reader: Reader, node: Node) -> None:
+    axis, shape = node.params["axis"], node.output.shape
+    start: Dim = 0
+    for part in node.inputs:
+        for index in elements(reader.code, part.shape):
+            reader.output[flatten(ops.replaced(index, axis, index[axis] + start), shape)] = reader.at(part, index)
+        start += part.shape[axis]
+
+
+def _write_cumulative(reader: Reader, node: Node) -> None:
+    code, (x,), op, axis = reader.code, node.inputs, node.params["op"], node.params["axis"]
+    for line in elements(code, ops.replaced(x.shape, axis, 1), x.shape[axis]):
+        total = code.variable(code.literal(ops.identity_element(op, x.dtype), x.dtype), code.lanes)
+        with code.loop(x.shape[axis]) as position:
+            index = ops.replaced(line, axis, position)
+            total.set(arithmetic.COMBINERS[op](total.get(), reader.at(x, index)))
+            reader.output[flatten(index, x.shape)] = total.get()
+
+
+def _write_scatter(reader: Reader, node: Node) -> None:
+    code, output, (x, rows, updates), op = reader.code, reader.output, node.inputs, node.params["op"]
+    for index in elements(code, x.shape):
+        output[flatten(index, x.shape)] = reader.at(x, index)
+    for (column,) in elements(code, x.shape[1:], rows.size):
+        with code.loop(rows.size) as update:
+            row = reader.at(rows, (update,))
+            with code.when((row >= 0) & (row < code.index(x.shape[0]))):
+                place, new = flatten((code.opaque(row), column), x.shape), reader.at(updates, (update, column))
+                output[place] = new if op == "set" else arithmetic.RULES[op](output[place], new)
+
+
+def _write_row(reader: Reader, node: Node) -> None:
+    """The output is the buffer itself."""
+    code, (_, position, row) = reader.code, node.inputs
+    for index in elements(code, row.shape):
+        start = code.opaque(reader.at(position, (0,) * position.rank)) * row.size
+        reader.output[start + flatten(index, row.shape)] = reader.at(row, index)
+
+
+def _write_argsort(reader: Reader, node: Node) -> None:
+    """Heapsort, which needs no other memory. Ties go to the lower position, which makes it stable."""
+    code, (x,) = reader.code, node.inputs
+    length = x.shape[-1]
+    with code.parallel(x.shape[:-1], 20 * length) as line:
+        order = code.memory(reader.output.address(flatten((*line, 0), x.shape)), INT64)
+
+        def precedes(i: Term, j: Term) -> Term:
+            a, b = (reader.at(x, (*line, code.opaque(position, length))) for position in (i, j))
+            is_less = (a < b) | (arithmetic.isnan(b) & ~arithmetic.isnan(a))
+            return is_less | ((a.equals(b) | (arithmetic.isnan(a) & arithmetic.isnan(b))) & (i < j))
+
+        def sift(item: Term, start: Dim, end: Dim) -> None:
+            hole, last = code.variable(code.index(start)), code.index(end - 1)
+            sinking = code.variable(code.literal(True, BOOL))
+            with code.while_(sinking):
+                first = hole.get() * 2 + 1
+                left, right = (arithmetic.at_most(child, last) for child in (first, first + 1))
+                child = precedes(order[code.opaque(left)], order[code.opaque(right)]).select(right, left)
+                sinking.set((first <= last) & precedes(item, order[code.opaque(child)]))
+                with code.when(sinking.get()):
+                    order[code.opaque(hole.get())] = order[code.opaque(child)]
+                    hole.set(child)
+            order[code.opaque(hole.get())] = item
+
+        with code.loop(length) as position:
+            order[position] = code.index(position)
+        with code.loop(length // 2) as step:
+            sift(code.index(length // 2 - 1 - step), length // 2 - 1 - step, length)
+        with code.loop(dims.maximum(length - 1, 0)) as step:
+            end = length - 1 - step
+            item = order[end]
+            order[end] = order[0]
+            sift(item, 0, end)
+
+
+TEMPLATES = {
+    "reduce": Template(_write_reduce, (Need.ONCE,), has_epilogue=True),
+    "concat": Template(_write_concat, (Need.ONCE,)),
+    "cumulative": Template(_write_cumulative, (Need.ONCE,)),
+    "scatter": Template(_write_scatter, (Need.ONCE, Need.STRIDED, Need.ONCE)),
+    "write_row": Template(_write_row, (Need.DENSE, Need.STRIDED, Need.ONCE)),
+    "argsort": Template(_write_argsort, (Need.STRIDED,)),
+}
