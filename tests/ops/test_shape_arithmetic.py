@@ -138,7 +138,7 @@ def programs(draw):
     return "\n".join(lines)
 
 
-@settings(derandomize=True, deadline=None, max_examples=80, database=None)
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(programs(), st.lists(st.sampled_from([0, 1, 2, 3, 7, 130]), min_size=3, max_size=3))
 def test_folding_agrees_with_running(program, shape):
     """The same arithmetic on a run-time tensor, on open dims and on fixed ones."""

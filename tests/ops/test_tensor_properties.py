@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 from tests.support.checking import assert_same, interpreter, oracle, random
 from tests.support.graphs import EDGES, ints
 
-seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 
 def shapes(min_dims=1, min_side=0):

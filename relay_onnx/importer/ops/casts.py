@@ -1,6 +1,7 @@
 """Changing the element type."""
 
 import math
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -60,11 +61,11 @@ def _printed(x: Value) -> Value:
     if numbers is None:
         raise UnsupportedError("strings are supported only as constants, not at run time")
 
-    def spell(number: np.generic) -> str:
+    def spell(number: np.floating[Any] | np.integer[Any]) -> str:
         if not dtypes.is_float(x.dtype):
             return str(int(number.item()))
         if math.isfinite(number.item()):
-            return np.format_float_positional(number, trim="-")  # type: ignore[call-overload,no-any-return]
+            return np.format_float_positional(number, trim="-")
         return "NaN" if math.isnan(number.item()) else "INF" if number.item() > 0 else "-INF"
 
     return ops.constant(np.array([spell(number) for number in numbers.flat], object).reshape(numbers.shape))

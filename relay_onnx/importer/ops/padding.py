@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from relay_onnx.core import Dim, Value, dims, dtypes, ops
+from relay_onnx.core import Dim, Value, dims, ops
+from relay_onnx.core.dtypes import INT64
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.operands import entries, sizes
 from relay_onnx.importer.ops.arithmetic import mod
@@ -27,7 +28,7 @@ def pad(x: Value, pads: Value, value: Value | None = None, axes: Value | None = 
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for axis, (before, after) in enumerate(zip(befores, afters, strict=True)):
         if isinstance(before, Value) or isinstance(after, Value) or (mode != "constant" and _grows(before, after)):
-            x = _pad_by_index(x, axis, *(ops.as_value(side, dtypes.INT64) for side in (before, after)), mode, fill)
+            x = _pad_by_index(x, axis, ops.as_value(before, INT64), ops.as_value(after, INT64), mode, fill)
         else:
             widths[axis] = before, after
     return _pad_or_crop(x, widths, fill)
