@@ -1,8 +1,7 @@
 """Importing a whole model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -13,10 +12,11 @@ from relay_onnx.core.patterns import simplify
 from relay_onnx.core.primitive import SYMBOLIC_ELEMENTS, tracing
 from relay_onnx.core.signature import Port, Signature
 from relay_onnx.errors import InputError, ModelError, UnsupportedError
-from relay_onnx.importer.loading import ModelSource, load_model
+from relay_onnx.importer.loading import ModelSource, load_model, source_sha256
 from relay_onnx.importer.operands import ConstantRequired
 from relay_onnx.importer.ports import Inputs, declare_output
 from relay_onnx.importer.registry import canonical_domain
+from relay_onnx.importer.tensors import Folder
 from relay_onnx.importer.walk import Scope, opsets_of
 
 
@@ -40,6 +40,7 @@ def import_model(
     if not model.graph.output:
         raise ModelError("the graph has no outputs")
     _refuse_unsupported(top_scope(model, folder, opset), model.graph)
+    digest = source_sha256(source)
     frozen: set[str] = set()
     while True:
         scope = top_scope(model, folder, opset)
@@ -50,14 +51,15 @@ def import_model(
             else [name for name, value in weights.items() if _is_weight(value) and name not in frozen]
         )
         try:
-            return _convert(model.graph, scope, weights, free, Inputs(model.graph.input, shape, dtype, constants))
+            imported = _convert(model.graph, scope, weights, free, Inputs(model.graph.input, shape, dtype, constants))
+            return replace(imported, signature=replace(imported.signature, source_sha256=digest))
         except ConstantRequired as error:
             if not set(error.inputs) & set(free):
                 raise
             frozen.update(error.inputs)
 
 
-def top_scope(model: onnx.ModelProto, folder: Path | None, opset: int | None = None) -> Scope:
+def top_scope(model: onnx.ModelProto, folder: Folder | None, opset: int | None = None) -> Scope:
     opsets = {"": 1} | opsets_of(model.opset_import)
     if opset is not None:
         if not isinstance(opset, int) or opset < 1:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -16,7 +15,7 @@ from relay_onnx.core.primitive import originating
 from relay_onnx.errors import Error, ModelError, UnsupportedError
 from relay_onnx.importer import calling, ordering
 from relay_onnx.importer.registry import canonical_domain, find_converter, find_schema, qualified
-from relay_onnx.importer.tensors import code_of, read_sparse, read_tensor
+from relay_onnx.importer.tensors import Folder, code_of, read_sparse, read_tensor
 
 MAX_NESTING = 48
 """How deep subgraphs and function calls may nest."""
@@ -50,7 +49,7 @@ class Scope:
 
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
-    folder: Path | None
+    folder: Folder | None
     values: ChainMap[str, Any] = field(default_factory=ChainMap)
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """The attributes that the function being expanded was called with."""

@@ -28,10 +28,8 @@ _POOLED_ALLOCATOR = 2
 _ALWAYS_COPY_BYTES = 1 << 15
 """Up to this size, copying a tensor costs less than finding out whether it has to be copied."""
 
-_POOLED_SHAPES = 8
-"""TVM's pool keeps every size that it has ever allocated, so it is emptied after this many different shapes."""
-
 _element = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+_element.release_gil = False
 _empty_pool = tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")
 
 
@@ -75,8 +73,8 @@ class Engine:
         self._weight_spans = sorted((x.ctypes.data, x.ctypes.data + x.nbytes) for x in artifact.weights if x.size)
         self._input_count = len(artifact.signature.input_tensors)
         self._output_positions = range(len(artifact.signature.output_tensors))
-        self._pooled_shapes: set[tuple[tuple[int, ...], ...]] = set()
         self._idle = [self._new_machine()]
+        # TVM's allocator is global, and would keep this model's working memory for ever.
         weakref.finalize(self, _empty_pool).atexit = False
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -91,7 +89,7 @@ class Engine:
                 if buffer is not None and buffer.shape == array.shape:
                     buffer[...] = array
                 else:
-                    arguments = self._place(machine, inputs)
+                    arguments = [*map(machine.place, range(len(inputs)), inputs), self._weights]
                     break
             if self._needs_tvm_pool:
                 use_tvm_pool(self._threads, tvm_ffi.get_global_func)
@@ -113,14 +111,6 @@ class Engine:
         vm = self._module["vm_load_executable"]()
         vm["vm_initialization"](_CPU, 0, _POOLED_ALLOCATOR)
         return _Machine(vm, self._input_count, self._weights)
-
-    def _place(self, machine: "_Machine", inputs: Sequence[Array]) -> list[Any]:
-        """The arguments for inputs that the machine's buffers do not fit."""
-        self._pooled_shapes.add(tuple(array.shape for array in inputs))
-        if len(self._pooled_shapes) > _POOLED_SHAPES:
-            self._pooled_shapes.clear()
-            _empty_pool()
-        return [*map(machine.place, range(len(inputs)), inputs), self._weights]
 
     def _is_own(self, output: Array, others: list[Array], machine: "_Machine") -> bool:
         """An output may be an input, a weight or another output under a new name."""
