@@ -27,7 +27,8 @@ class _Dataflow:
     """What a loop's body does with its inputs, as far as their names show."""
 
     def __init__(self, body: onnx.GraphProto) -> None:
-        self.inputs, self.outputs = [info.name for info in body.input], [info.name for info in body.output]
+        self.inputs: list[str] = [info.name for info in body.input]
+        self.outputs: list[str] = [info.name for info in body.output]
         self.makers = {name: node for node in body.node for name in node.output if node.domain in ("", "ai.onnx")}
         self.uses = Counter([*self.outputs, *(name for node in body.node for name in ordering.reads(node))])
 
