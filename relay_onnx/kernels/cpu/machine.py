@@ -11,7 +11,7 @@ import tvm
 from tvm import tirx
 
 from relay_onnx.core import Dim, dims
-from relay_onnx.core.dtypes import FLOAT32, INT32
+from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.kernels.code import Code, Memory, Term, int32, prim_type
 from relay_onnx.kernels.fusion import estimate
 from relay_onnx.kernels.reader import unflatten
@@ -83,4 +83,4 @@ class CpuCode(Code):
         """Start fetching an element into the L2 cache. It need not exist."""
         read, second_level, data = 0, 2, 1
         arguments = memory.address(offset), int32(read), int32(second_level), int32(data)
-        self.emit(tirx.Evaluate(tirx.call_intrin(prim_type(INT32), "tirx.prefetch", *arguments)))
+        self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *arguments)))
