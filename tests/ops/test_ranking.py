@@ -6,12 +6,16 @@ from tests.support.checking import cross_check, interpreter, parse, random
 from tests.support.graphs import each, graph, ints
 
 TIES = np.float32([[2, 5, 5, 2, -np.inf], [0, 0, 0, 0, 0], [np.inf, -1, np.inf, -1, 3]])
+NANS = np.float32([[1, np.nan, 3, 3, 1], [np.nan, 1, 3, 2, 0], [-np.inf, -np.inf, np.nan, -np.inf, np.nan]])
 
 
 def test_arg_max_and_arg_min_break_ties_either_way():
     variants = ["(x)", "<axis = -1, keepdims = 0> (x)", "<axis = 1, select_last_index = 1> (x)"]
     cross_check(
-        graph("float[3, n] x", "".join(each("ArgMax ArgMin", text) for text in variants)), [TIES], [random(3, 1)]
+        graph("float[3, n] x", "".join(each("ArgMax ArgMin", text) for text in variants)),
+        [TIES],
+        [NANS],
+        [random(3, 1)],
     )
 
 
@@ -27,7 +31,7 @@ def test_top_k_puts_the_first_of_equals_first():
         low, low_at = TopK <largest = 0> (x, k)
         best, best_at = TopK <axis = 0> (x, one)"""
     model = graph("float[3, n] x, int64[1] k", nodes, "int64[1] one = {1}")
-    cross_check(model, [TIES, ints(3)], [TIES, ints(0)], [random(3, 40), ints(40)])
+    cross_check(model, [TIES, ints(3)], [TIES, ints(0)], [NANS, ints(3)], [random(3, 40), ints(40)])
     with pytest.raises(InputError, match="k must not exceed"):
         interpreter(model)([TIES, ints(6)])
 

@@ -1,17 +1,24 @@
 """Finding the greatest and the least elements."""
 
-from relay_onnx.core import Value, dims, ops
+from relay_onnx.core import Value, dims, dtypes, ops
 from relay_onnx.importer.calling import NodeInfo
 from relay_onnx.importer.registry import converter
 
 
 @converter("ArgMax", "ArgMin")
 def arg_extreme(x: Value, *, axis: int, keepdims: int, select_last_index: int = 0, node: NodeInfo) -> Value:
+    """As in onnxruntime, a NaN wins if it comes first, and is passed over anywhere else."""
     op = "max" if node.op_type == "ArgMax" else "min"
-    if select_last_index:
-        from_the_end = ops.arg_reduce(op, ops.flip(x, axis), axis, bool(keepdims))
-        return x.shape[axis] - 1 - from_the_end
-    return ops.arg_reduce(op, x, axis, bool(keepdims))
+    axis = ops.axis_of(axis, x.rank)
+    positions = ops.iota(x.shape[axis], axis, x.rank)
+    contenders = x
+    if dtypes.is_float(x.dtype):
+        contenders = ops.where(ops.isnan(x) & (positions > 0), ops.identity_element(op, x.dtype), x)
+    if not select_last_index:
+        return ops.arg_reduce(op, contenders, axis, bool(keepdims))
+    ops.require(dims.less(0, x.shape[axis]), f"an empty axis has no arg{op}")
+    wins = ops.equal(x, ops.reduce(op, contenders, axis, keepdims=True))
+    return ops.reduce("max", ops.where(wins, positions, 0), axis, bool(keepdims))
 
 
 @converter("TopK")
