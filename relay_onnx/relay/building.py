@@ -11,10 +11,10 @@ from tvm import relay
 from relay_onnx.core import dtypes
 from relay_onnx.core.signature import ATTRIBUTE, Port, Signature
 from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
+from relay_onnx.relay import session
 from relay_onnx.relay.expressions import Expr, constant
 from relay_onnx.relay.legalize import legalize
 from relay_onnx.relay.module import CHECKS_ATTRIBUTE
-from relay_onnx.relay.session import offline, on_deep_stack, without_advice, without_false_alarm
 from relay_onnx.relay.shape_functions import register_shape_functions
 from relay_onnx.runtime import Artifact, Model
 from relay_onnx.runtime.relay_engine import input_name
@@ -50,7 +50,7 @@ def build(mod: Any, target: Any, params: dict[str, Any]) -> Model:
     def work() -> tuple[Any, str]:
         return _compile(_runnable(mod, signature, params, bool(messages)), target, config)
 
-    module, executor = on_deep_stack(work)
+    module, executor = session.on_deep_stack(work)
     details = {"executor": executor, "checks": messages}
     return Model(Artifact("relay", module, signature, target_options(target), details=details))
 
@@ -111,10 +111,11 @@ def _compile(mod: Any, target: Any, config: dict[str, Any]) -> tuple[Any, str]:
     def attempt(options: dict[str, Any]) -> Any:
         # LLVM finds common subexpressions itself, in far less time than TVM's pass takes.
         options = {"tir.disable_cse_tir": True, **config, **options}
-        with offline(), without_advice(), tvm.transform.PassContext(3, disabled_pass=_DISABLED_PASSES, config=options):
+        passes = tvm.transform.PassContext(opt_level=3, disabled_pass=_DISABLED_PASSES, config=options)
+        with session.offline(), session.without_advice(), session.reusing_folding_kernels(), passes:
             if executor == "graph":
                 return relay.build(mod, target).module
-            with without_false_alarm():
+            with session.without_false_alarm():
                 return relay.vm.compile(mod, target).mod
 
     try:

@@ -41,7 +41,7 @@ def _arg_reduce(site: Site, x: Value, *, op: str, axis: int) -> Expr:
 
 @emits("cumulative")
 def _cumulative(site: Site, x: Value, *, op: str, axis: int) -> Expr:
-    return (relay.cumsum if op == "sum" else relay.cumprod)(site.read(x), axis, x.dtype.name)
+    return (relay.cumsum if op == "sum" else relay.cumprod)(site.read(x), axis, x.dtype.name, exclusive=False)
 
 
 @emits("argsort")

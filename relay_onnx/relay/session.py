@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import tvm
 from tvm import autotvm
 from tvm.relay.backend import te_compiler
 
@@ -45,6 +46,36 @@ def on_deep_stack(work: Callable[[], T]) -> T:
             threading.stack_size(usual)
         thread.join()
     return result.result()
+
+
+class _Kernels:
+    """A lowered module as a dictionary key."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def __hash__(self) -> int:
+        return int(tvm.ir.structural_hash(self.module))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Kernels) and bool(tvm.ir.structural_equal(self.module, other.module))
+
+
+@functools.lru_cache(maxsize=128)
+def _built(kernels: _Kernels, target: str) -> Any:
+    return tvm.build(kernels.module, target=target)
+
+
+@contextlib.contextmanager
+def reusing_folding_kernels() -> Iterator[None]:
+    """Relay compiles a kernel for each operation that it folds, and the VM folds the same two for each allocation."""
+    hook = "relay.backend.build"
+    usual = tvm.get_global_func(hook)
+    tvm.register_func(hook, lambda module, target: _built(_Kernels(module), str(target)), override=True)
+    try:
+        yield
+    finally:
+        tvm.register_func(hook, usual, override=True)
 
 
 def offline() -> Any:
