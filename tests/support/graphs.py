@@ -10,11 +10,18 @@ EDGES = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, -2.5, 1e-30, 1
 """The floats that operators most often get wrong."""
 
 
-def graph(inputs, nodes, constants="", opset=21):
+def graph(inputs, nodes, constants="", opset=21, **domains):
     """A model whose outputs are all the values that its nodes define, except those named with a leading _."""
-    defined = re.findall(r"^\s*([\w, ]+?) = [A-Z]", nodes, re.MULTILINE)
-    outputs = [name for names in defined for name in names.split(", ") if not name.startswith("_")]
-    return parse(f"g ({inputs}) => ({', '.join(outputs)}) <{constants}> {{\n{nodes}\n}}", opset)
+    model = parse(f"g ({inputs}) => () <{constants}> {{\n{nodes}\n}}", opset, **domains)
+    for name in (name for node in model.graph.node for name in node.output if name and not name.startswith("_")):
+        model.graph.output.add(name=name)
+    return model
+
+
+def declared(name, shape, dtype="float", is_open=False):
+    """An input's declaration, with its sizes or with a symbol for each."""
+    dims = ", ".join(f"{name}{axis}" if is_open else str(size) for axis, size in enumerate(shape))
+    return f"{dtype}[{dims}] {name}" if dims else f"{dtype} {name}"
 
 
 def each(operators, operands):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from relay_onnx.core import dims
 from relay_onnx.core.dims import Dim, Symbol
-from relay_onnx.core.dtypes import BOOL, INT64, UINT64, DType
+from relay_onnx.core.dtypes import BOOL, UINT64, DType
 from relay_onnx.core.graph import Graph, Node, TensorType, Value
 from relay_onnx.core.ops.checks import check
 from relay_onnx.core.ops.shape import as_value, full
@@ -152,13 +152,3 @@ def repeat(body: Graph, condition: Value | bool, state: Sequence[Value]) -> list
     pairs = zip(state, body.inputs, strict=True)
     types = tuple(_joined(start.type, inner.type, "a loop's state", lambda _: True) for start, inner in pairs)
     return list(WHILE.apply(state, {"body": body, "types": types})[1:])
-
-
-def for_loop(count: Dim, state: Sequence[Value], step: Callable[..., Sequence[Value]]) -> list[Value]:
-    """`state = step(index, *state)` for each index below `count`, which arrives as an int64 scalar."""
-    first = as_value(0, INT64)
-    if count == 0:
-        return list(state)
-    if count == 1:
-        return list(step(first, *state))
-    return while_loop(first < count, [first, *state], lambda i, *rest: (i + 1 < count, [i + 1, *step(i, *rest)]))[1:]

@@ -70,11 +70,11 @@ class Filter:
         radius: Dim = 1 if self.mode == "linear" else 2
         if squeeze is not None:
             radius = as_size(ceil(radius / squeeze), "the radius of an antialiasing filter")
-        around = floor(coordinates)[..., None] + (iota(2 * radius) - (radius - 1)).astype(coordinates.dtype)
-        distance = abs(around - coordinates[..., None])
+        below, offsets = floor(coordinates), (iota(2 * radius) - (radius - 1)).astype(coordinates.dtype)
+        distance = abs(offsets - (coordinates - below)[..., None])  # exact even where `below + 1` is not
         if squeeze is not None:
             distance = minimum(distance * squeeze, 1 if self.mode == "linear" else 2)
-        return around, 1 - distance if self.mode == "linear" else self._cubic(distance)
+        return below[..., None] + offsets, 1 - distance if self.mode == "linear" else self._cubic(distance)
 
     def _cubic(self, t: Value) -> Value:
         """Keys' kernel, factored so that it is exactly zero at 1 and 2."""

@@ -13,7 +13,7 @@ def determinant(x: Value) -> Value:
     ops.require_equal(x.shape[-2], x.shape[-1], "the height and the width of the matrix")
     matrix, row = ops.iota(count), ops.iota(order)
 
-    def eliminate(k: Value, a: Value, product: Value) -> list[Value]:
+    def eliminate(k: Value, a: Value, product: Value) -> tuple[list[Value], list[Value]]:
         candidates = ops.where(row >= k, abs(ops.take(a, k, 2)), -1)
         best = ops.arg_reduce("max", candidates, 1)
         pivot_row = ops.index(a, [matrix, best])
@@ -21,7 +21,10 @@ def determinant(x: Value) -> Value:
         # Row k moves to where the pivot's row was. Nothing reads the rows up to k again.
         a = ops.where(ops.equal(row, best[:, None])[..., None], ops.take(a, k, 1)[:, None], a)
         factors = ops.take(a, k, 2) / ops.where(ops.equal(pivot, 0), 1, pivot)[:, None]
-        return [a - factors[..., None] * pivot_row[:, None], product * ops.where(ops.equal(best, k), pivot, -pivot)]
+        product *= ops.where(ops.equal(best, k), pivot, -pivot)
+        return [a - factors[..., None] * pivot_row[:, None], product], []
 
-    _, result = ops.for_loop(order, [x.reshape(count, order, order), ops.full([count], 1, x.dtype)], eliminate)
+    result = ops.full([count], 1, x.dtype)
+    if order != 0:
+        (_, result), _ = ops.scan([x.reshape(count, order, order), result], order, eliminate)
     return result.reshape(*x.shape[:-2])

@@ -1,6 +1,6 @@
 """Linear attention: a recurrence over the tokens, whose state is a [keys, values] matrix for each head."""
 
-from relay_onnx.core import Value, dims, ops
+from relay_onnx.core import Value, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.calling import NodeInfo
@@ -51,19 +51,16 @@ def linear_attention(
     for size, expected in zip(initial.shape, shape, strict=True):
         ops.require_equal(size, expected, "the dims of past_state and those that the heads imply")
 
-    def step(token: Value, state: Value, *buffers: Value) -> list[Value]:
+    def step(token: Value, state: Value) -> tuple[list[Value], list[Value]]:
         keys, update = ops.take(k, token, 1)[..., None], ops.take(v, token, 1)
         if gates is not None:
             state *= ops.take(gates, token, 1)[..., None]
         if rates is not None:
             update = ops.take(rates, token, 1) * (update - ops.reduce("sum", state * keys, 2))
         state += keys * update[:, :, None]
-        rows = (ops.take(q, token, 1) @ state, state)
-        return [state, *(ops.write_row(buffer, token, row) for buffer, row in zip(buffers, rows, strict=False))]
+        return [state], [ops.take(q, token, 1) @ state, *([state] if node.wants(2) else [])]
 
-    rows = [(batch, heads, readers, v.shape[3]), *([shape] if node.wants(2) else [])]
-    buffers = [ops.allocate((length, *row), FLOAT32) for row in rows]
-    state, reads, *states = ops.for_loop(length, [initial.astype(FLOAT32).reshape(*shape), *buffers], step)
-    output = ops.moveaxis(reads * (scale or default_scale(k)), 0, 1).reshape(batch, length, dims.product(rows[0][1:]))
+    (state,), (reads, *states) = ops.scan([initial.astype(FLOAT32).reshape(*shape)], length, step)
+    output = ops.moveaxis(reads * (scale or default_scale(k)), 0, 1).reshape(batch, length, heads * readers * shape[3])
     histories = (ops.moveaxis(history, 0, 1) for history in states)
     return [output.astype(query.dtype), *(result.astype(initial.dtype) for result in (state, *histories))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from relay_onnx.core import Dim, Shape, Value, ops
+from relay_onnx.core import Dim, Value, ops
 from relay_onnx.core.dtypes import INT64
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.operands import one_of
@@ -27,13 +27,10 @@ def _image_indices(indices: Value, x: Value) -> Value:
     return indices
 
 
-def _one_by_one(pool: Callable[[Value], Value], shape: Shape, x: Value) -> Value:
+def _one_by_one(pool: Callable[[Value], Value], count: Dim) -> Value:
     """Stack `pool(region)`. A loop lets each region read as many points as it needs, not as many as the largest."""
-
-    def step(region: Value, results: Value) -> list[Value]:
-        return [ops.write_row(results, region, pool(region).reshape(*shape[1:]))]
-
-    return ops.for_loop(shape[0], [ops.allocate(shape, x.dtype)], step)[0]
+    _, (pooled,) = ops.scan([], count, lambda region: ([], [pool(region)]))
+    return pooled
 
 
 def _bin_samples(start: Value, extent: Value, bins: int, sampling_ratio: int) -> tuple[Value, Value]:
@@ -84,8 +81,7 @@ def roi_align(
 
     if sampling_ratio > 0:
         return ops.moveaxis(pool(corners, indices), -1, 1)
-    shape = (rois.shape[0], *bins, x.shape[1])
-    pooled = _one_by_one(lambda at: pool(ops.take(corners, at[None]), ops.take(indices, at[None])), shape, x)
+    pooled = _one_by_one(lambda at: pool(ops.take(corners, at[None]), ops.take(indices, at[None]))[0], rois.shape[0])
     return ops.moveaxis(pooled, -1, 1)
 
 
@@ -115,4 +111,4 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: list[int], spatial_scal
         pixels = ops.index(images, [ops.take(indices, region), rows[:, None, :, None], columns[:, None]])
         return ops.where((no_rows[:, None] | no_columns)[..., None], 0, ops.reduce("max", pixels, [2, 3]))
 
-    return ops.moveaxis(_one_by_one(pool, (rois.shape[0], *bins, x.shape[1]), x), -1, 1)
+    return ops.moveaxis(_one_by_one(pool, rois.shape[0]), -1, 1)

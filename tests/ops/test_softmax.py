@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from tests.support.checking import assert_same, cross_check, interpreter, random
+from tests.support.graphs import graph
+
+NODES = """
+    a = Softmax(x)  b = Softmax<axis=0>(x)  c = Softmax<axis=-2>(x)
+    d = LogSoftmax(x)  e = LogSoftmax<axis=0>(x)  f = Hardmax(x)  g = Hardmax<axis=-3>(x)"""
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_one_axis_from_opset_13_and_all_later_axes_before(opset):
+    ties = random(2, 3, 4, dtype="int32").astype("float32")
+    cross_check(graph("float[n,3,m] x", NODES, opset=opset), [random(2, 3, 4)], [1000 * random(1, 3, 5)], [ties])
+
+
+def test_empty_tensors():
+    run = interpreter(graph("float[n,3,m] x", NODES))
+    for x in (random(0, 3, 2), random(2, 3, 0)):
+        assert_same(run([x]), [x] * 7)
+
+
+def test_infinities_and_nan():
+    x = np.float32([[0, -np.inf, 0], [-np.inf] * 3, [1, np.nan, 2], [1, np.inf, 2]])
+    probabilities = np.float32([[0.5, 0, 0.5], *[[np.nan] * 3] * 3])
+    logarithms = np.float32([[np.log(0.5), -np.inf, np.log(0.5)], *[[np.nan] * 3] * 3])
+    cross_check(graph("float[4,3] x", "a = Softmax(x)  b = LogSoftmax(x)"), [x], expected=[[probabilities, logarithms]])
+
+
+@pytest.mark.parametrize(("name", "dtype", "rtol"), [("float", "float32", 1e-5), ("double", "float64", 1e-11)])
+def test_log_softmax_keeps_the_logarithm_of_a_probability_near_one(name, dtype, rtol):
+    """onnxruntime rounds it to zero."""
+    gaps = np.array([1, 4, 5, 9, 10, 18, 40.0])
+    x = np.stack([0 * gaps, -gaps], 1)
+    expected = (x - np.log1p(np.exp(-gaps))[:, None]).astype(dtype)
+    cross_check(
+        graph(f"{name}[7,2] x", "y = LogSoftmax(x)"), [x.astype(dtype)], expected=[[expected]], rtol=rtol, atol=0
+    )
+
+
+def test_half_precision():
+    x = random(2, 3, 4, dtype="float16")
+    cross_check(graph("float16[2,3,4] x", NODES), [x], rtol=1e-3, atol=1e-4)
