@@ -233,6 +233,8 @@ class Code:
         TVM's code generator runs the simplifier on each Bind, which is slow and fails on vectors. So a value is
         kept in an array of one element, which LLVM turns into a register.
         """
+        if dtype == BOOL:  # the code generator reads back something else from an array of bools
+            return self.let(Term(self, expr, BOOL, lanes).astype(UINT8).expr, UINT8, lanes).astype(BOOL)
         cell = _new_buffer("t", _cell_type(dtype, lanes), None)
         self._statements += [tirx.AllocBuffer(cell), tirx.BufferStore(cell, expr, _FIRST)]
         return Term(self, tirx.BufferLoad(cell, _FIRST), dtype, lanes)
