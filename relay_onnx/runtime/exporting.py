@@ -26,6 +26,7 @@ MAX_EMBEDDED_BYTES = 512 << 20
 
 _BLOCK_BYTES = 1 << 24
 
+# No section's name may begin with .rela, or the linker takes its contents for relocations.
 _ASSEMBLY = f"""
     .section .note.relay_onnx, "a", %note
     .balign 4
@@ -36,7 +37,7 @@ _ASSEMBLY = f"""
     .incbin "description.json"
 2:  .balign 4
 
-    .section .relay_onnx.weights, "a", %progbits
+    .section .weights.relay_onnx, "a", %progbits
     .balign {ALIGNMENT}
 relay_onnx_weights:
     .incbin "weights.bin"
