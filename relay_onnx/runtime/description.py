@@ -1,4 +1,4 @@
-"""What a library says about itself. docs/deployment.md specifies the format; native/relay_onnx.c reads it too."""
+"""What a library says about itself. docs/deployment.md specifies the format; the C interface reads it too."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
+from relay_onnx.core import dtypes
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.signature import Port, Signature
 from relay_onnx.runtime.artifact import ALIGNMENT, Dialect
@@ -41,6 +44,13 @@ class Weights:
         return Weights(size, tuple(tensors))
 
 
+def _flat(port: Port) -> dict[str, Any]:
+    """One parameter or result of the main function, for readers that know nothing of NumPy or of sequences."""
+    storage = dtypes.storage(np.dtype(port.dtype))
+    declared = {"name": port.name, "dtype": port.dtype, "shape": port.shape}
+    return declared | {"storage": storage.name, "element_size": storage.itemsize}
+
+
 @dataclass(frozen=True)
 class Description:
     producer: str
@@ -63,8 +73,8 @@ class Description:
             "cpu": asdict(self.cpu),
             "inputs": [asdict(port) for port in signature.inputs],
             "outputs": [asdict(port) for port in signature.outputs],
-            "input_tensors": [asdict(port) for port in signature.input_tensors],
-            "output_tensors": [asdict(port) for port in signature.output_tensors],
+            "input_tensors": [_flat(port) for port in signature.input_tensors],
+            "output_tensors": [_flat(port) for port in signature.output_tensors],
             "weights": asdict(self.weights),
             "details": self.details,
         }

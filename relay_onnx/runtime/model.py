@@ -65,6 +65,11 @@ class Model:
         return self._engine
 
 
+def with_threads(model: Model, threads: int | None) -> Model:
+    """A freshly compiled model, on a number of threads."""
+    return Model(model._artifact, threads)
+
+
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Load an exported library, which runs its code. `threads` is by default every core that this process may use."""
     library = Library(path)

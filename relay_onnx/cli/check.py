@@ -1,0 +1,164 @@
+"""Compare a compiled model with onnxruntime: each output's error, and both latencies."""
+
+import argparse
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from relay_onnx.cli import options, terminal
+from relay_onnx.errors import Error, InputError
+
+if TYPE_CHECKING:
+    from relay_onnx.cli.comparing import Difference, Reference
+    from relay_onnx.cli.culprit import Culprit
+    from relay_onnx.cli.sources import Source
+
+_EXIT_STATUS = {"match": 0, "mismatch": 1, "error": 2}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, options.MODEL)
+    what = parser.add_mutually_exclusive_group()
+    options.add_target(what)
+    what.add_argument("--targets", action="extend", nargs="+", metavar="TARGET", help="check several targets")
+    what.add_argument("--library", type=options.path, metavar="FILE", help="check a library made from the model")
+    options.add_running(parser)
+    parser.add_argument(
+        "--tolerance", type=_tolerance, help="the relative L2 error allowed; by default 1e-4, or 1e-2 under 32 bits"
+    )
+    parser.add_argument("--per-node", action="store_true", help="find the first node whose output departs")
+    parser.add_argument(
+        "--save", type=options.path, metavar="DIR", help="with --per-node, save the smallest model that shows it"
+    )
+    options.add_json(parser)
+
+
+def _tolerance(text: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 1e-4")
+    return float(text)
+
+
+@dataclass
+class Outcome:
+    """Of one target. These are the keys of --json."""
+
+    target: str
+    status: str = "error"
+    error: str | None = None
+    outputs: list["Difference"] = field(default_factory=list)
+    milliseconds: float | None = None
+    reference: str | None = None
+    reference_milliseconds: float | None = None
+    first_wrong_node: "Culprit | None" = None
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.save and not args.per_node:
+        raise InputError("--save is for --per-node")
+    if args.per_node and (args.library or args.targets):
+        raise InputError(
+            "--per-node compiles parts of the model for one --target, so it takes no --library or --targets"
+        )
+    outcomes = list(_Check(args).outcomes())
+    status = max((outcome.status for outcome in outcomes), key=_EXIT_STATUS.__getitem__)
+    if args.json:
+        terminal.say_json({"model": str(args.model), "status": status, "targets": list(map(asdict, outcomes))})
+    elif args.targets:
+        _print_table(outcomes)
+    elif not outcomes[0].error:
+        _print_details(outcomes[0], args.per_node)
+    for outcome in outcomes:
+        if outcome.error:
+            terminal.note(f"error: {f'{outcome.target}: ' if args.targets else ''}{outcome.error}")
+    return _EXIT_STATUS[status]
+
+
+class _Check:
+    """Every target gets the same inputs, and the reference runs once."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.inputs: dict[str, Any] | None = None
+        self.reference: Reference | None = None
+
+    def outcomes(self) -> Iterator[Outcome]:
+        args = self.args
+        several = [part for text in args.targets or () for part in re.split(r"[,;]\s*(?=llvm|cuda)", text)]
+        for target in several or [str(args.library or args.target or "llvm")]:
+            try:
+                yield self._outcome(target)
+            except Error as error:
+                yield Outcome(target, error=str(error))
+
+    def _outcome(self, target: str) -> Outcome:
+        from relay_onnx.cli import comparing, culprit, sources
+        from relay_onnx.runtime.threads import thread_count
+
+        args, source = self.args, sources.Source(self.args)
+        if args.library:
+            model, self.inputs = sources.load_library(args.library, args)
+            _warn_if_stale(args.library, source)
+        else:
+            given = source.read_inputs(args.input)
+            model = source.compile(target, args.threads)
+            self.inputs = self.inputs or sources.inputs_for(model.inputs, given, args.seed)
+        inputs = self.inputs
+        with terminal.progress("Running"):
+            outputs = model.run(inputs)
+            elapsed = comparing.milliseconds(lambda: model.run(inputs))
+            reference = self.reference = self.reference or comparing.Reference(
+                source, inputs, thread_count(args.threads)
+            )
+        if len(outputs) != len(reference.outputs):
+            raise InputError(f"{target} has {len(outputs)} outputs, and {source.path} has {len(reference.outputs)}")
+        pairs = zip(model.outputs, outputs, reference.outputs, strict=True)
+        differences = [comparing.compare(port.name, got, want, args.tolerance) for port, got, want in pairs]
+        matches = all(difference.matches for difference in differences)
+        found = culprit.find(source, inputs, target, args.tolerance, matches, args.save) if args.per_node else None
+        status = "match" if matches and not found else "mismatch"
+        return Outcome(target, status, None, differences, elapsed, reference.name, reference.milliseconds, found)
+
+
+def _warn_if_stale(library: Any, source: "Source") -> None:
+    from relay_onnx.importer.loading import source_sha256
+    from relay_onnx.runtime.library import Library
+
+    if Library(library).description.signature.source_sha256 != source_sha256(source.path):
+        warnings.warn(f"{library} was compiled from other bytes than those of {source.path}", stacklevel=1)
+
+
+def _time(milliseconds: float | None) -> str:
+    return "-" if milliseconds is None else f"{milliseconds:.{3 if milliseconds < 1 else 2}f} ms"
+
+
+def _print_details(outcome: Outcome, per_node: bool) -> None:
+    terminal.table((d.name, d.type, "ok" if d.matches else "MISMATCH", d) for d in outcome.outputs)
+    terminal.say()
+    terminal.table(
+        [("relay-onnx", _time(outcome.milliseconds)), (outcome.reference, _time(outcome.reference_milliseconds))]
+    )
+    terminal.say()
+    matches = all(difference.matches for difference in outcome.outputs)
+    terminal.say(f"The outputs {'match' if matches else 'DO NOT match'} those of {outcome.reference}.")
+    if found := outcome.first_wrong_node:
+        terminal.say(f"The first node to depart is {found.node!r} ({found.operator}).")
+        terminal.say(f"Its output {found.difference.name!r}, {found.difference.type}: {found.difference}")
+        if found.saved:
+            terminal.say(f"To see it again: relay-onnx check {found.saved}/model.onnx --input {found.saved}/inputs.npz")
+    elif per_node:
+        terminal.say("So does every node." if matches else "No node is to blame: the model differs from run to run.")
+    elif not matches:
+        terminal.say("--per-node finds the first node that departs.")
+
+
+def _print_table(outcomes: list[Outcome]) -> None:
+    def row(outcome: Outcome) -> tuple[str, ...]:
+        errors = [d.relative_error for d in outcome.outputs if d.relative_error is not None]
+        worst = f"{max(errors):.1e}" if errors and len(errors) == len(outcome.outputs) else "-"
+        return outcome.target, outcome.status, worst, _time(outcome.milliseconds), _time(outcome.reference_milliseconds)
+
+    reference = next((outcome.reference for outcome in outcomes if outcome.reference), "onnxruntime")
+    terminal.table([("target", "result", "relative error", "relay-onnx", reference), *map(row, outcomes)])

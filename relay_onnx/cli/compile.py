@@ -1,0 +1,105 @@
+"""Compile a model to a shared library, or to a folder for C programs."""
+
+import argparse
+import os
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import relay_onnx
+from relay_onnx.cli import options, terminal
+from relay_onnx.errors import InputError
+
+if TYPE_CHECKING:
+    from relay_onnx.cli.sources import Source
+
+
+def _core_text(source: "Source", target: Any) -> str:
+    from relay_onnx.importer import import_model
+
+    return str(import_model(source.path, **source.options).graph)
+
+
+def _module_text(source: "Source", target: Any) -> str:
+    module, _ = relay_onnx.from_onnx(source.path, **source.options)
+    return str(module)
+
+
+STAGES = {"core": _core_text, "module": _module_text}
+"""What --emit can write."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, options.MODEL)
+    options.add_target(parser)
+    parser.add_argument(
+        "-o", "--output", type=options.path, metavar="FILE", help="by default the model's name with .so, in this folder"
+    )
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--bundle",
+        type=options.path,
+        metavar="DIR",
+        help="write the library with a C interface, a runtime and an example",
+    )
+    instead.add_argument("--emit", choices=STAGES, help="write a stage of the compilation as text, and no library")
+    parser.add_argument("--cc", help="the C compiler that links; by default the usual one for the target")
+    parser.add_argument(
+        "--wheels", type=options.path, metavar="DIR", help="where TVM's wheels are, for a bundle for another machine"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    from relay_onnx.cli.sources import Source
+
+    if args.wheels and not args.bundle:
+        raise InputError("--wheels is for --bundle")
+    source = Source(args)
+    output = args.output or (None if args.emit or args.bundle else Path(f"{source.path.stem}.so"))
+    if output and os.path.exists(output) and os.path.exists(source.path) and output.samefile(source.path):
+        raise InputError(f"the output would overwrite the model {source.path}; choose another with -o")
+    if args.emit:
+        _emit(source, args.emit, args.target, output)
+    else:
+        _compile(source, args, output)
+    return 0
+
+
+def _emit(source: "Source", stage: str, target: Any, output: Path | None) -> None:
+    with terminal.progress(f"Reading {source.path.name}"):
+        text = STAGES[stage](source, target or "llvm")
+    if output is None:
+        terminal.say(text.expandtabs())
+    else:
+        output.write_text(text + "\n", encoding="utf-8")
+
+
+def _compile(source: "Source", args: argparse.Namespace, output: Path | None) -> None:
+    from relay_onnx.runtime import exporting, linking
+    from relay_onnx.runtime.bundle import Bundle
+    from relay_onnx.runtime.library import Library
+    from relay_onnx.targets import parse_target, target_options
+
+    started = time.monotonic()
+    # What can go wrong after the compilation is found out before it.
+    target = target_options(parse_target(args.target or "llvm"))
+    linking.find_compiler(target, args.cc)
+    bundle = Bundle(args.bundle, target, args.cc, args.wheels) if args.bundle else None
+    if output:
+        exporting.check_destination(output)
+
+    model = source.compile(target)
+    with terminal.progress("Linking"):
+        if bundle:
+            bundle.write(model)
+        if output:
+            model.export(output, cc=args.cc)
+    library = Library(output or args.bundle / "model.so")
+    weights = library.description.weights
+    written = f"{library.path} ({terminal.scaled(len(library.image), 'B')})"
+    if weights.file:
+        written += f" and {weights.file} ({terminal.scaled(weights.size, 'B')}), which belong together,"
+    terminal.say(f"Wrote {written} in {time.monotonic() - started:.1f} s")
+    if bundle:
+        terminal.say(f"Build its example with: {shlex.join(['make', '-C', str(args.bundle)])}")

@@ -1,0 +1,86 @@
+"""Describe a model or a library, without running any of it."""
+
+import argparse
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from relay_onnx.cli import options, terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, options.MODEL_OR_LIBRARY)
+    options.add_json(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    from relay_onnx.cli.sources import Source, is_library
+
+    if is_library(args.model):
+        facts, show = _library_facts(args.model), _print_library
+    else:
+        from relay_onnx.cli.survey import survey
+
+        with terminal.progress(f"Importing {args.model.name}"):
+            facts, show = survey(Source(args)), _print_model
+    (terminal.say_json if args.json else show)(facts)
+    return 0
+
+
+def _library_facts(path: Any) -> dict[str, Any]:
+    from relay_onnx.runtime.description import FORMAT
+    from relay_onnx.runtime.library import Library
+
+    return {"format": FORMAT} | Library(path).description.to_dict()
+
+
+def _print_library(facts: Mapping[str, Any]) -> None:
+    target, weights = facts["target"], facts["weights"]
+    flags = [
+        f"-{name}={','.join(value) if isinstance(value, list) else value}"
+        for name, value in target.items()
+        if name not in ("kind", "keys", "tag", "host")
+    ]
+    terminal.table(
+        [
+            ("Format", f"version {facts['format']}, by {facts['producer']}"),
+            ("TVM", f"{facts['tvm_version']} ({facts['dialect'].title()})"),
+            ("Target", " ".join([target["kind"], *flags])),
+            ("CPU", " ".join([facts["cpu"]["architecture"], *facts["cpu"]["features"]])),
+            ("Source", f"sha256 {facts['source_sha256']}" if facts["source_sha256"] else "unknown"),
+            ("Weights", weights["file"] or "in the library"),
+        ]
+    )
+    _print_ports(facts)
+
+
+def _print_model(facts: Mapping[str, Any]) -> None:
+    flops = facts["flops"]
+    if isinstance(flops, int):
+        flops = f"{terminal.scaled(flops, '')} in matrix products and convolutions"
+    terminal.table(
+        [
+            ("Producer", facts["producer"] or "unknown"),
+            ("Opsets", ", ".join(f"{domain} {version}" for domain, version in facts["opsets"].items())),
+            ("Parameters", f"{facts['parameters']:,} ({terminal.scaled(facts['parameter_bytes'], 'B')})"),
+            ("FLOPs", flops or ("unknown" if facts["problem"] else "depend on open dims, which --shape can fix")),
+        ]
+    )
+    _print_ports(facts)
+    _section(f"Operators ({sum(facts['operators'].values())} nodes)", facts["operators"].items())
+    terminal.say(
+        f"\nIt cannot be compiled as it is: {facts['problem']}" if facts["problem"] else "\nAll of it is supported."
+    )
+
+
+def _print_ports(facts: Mapping[str, Any]) -> None:
+    def kind(port: Mapping[str, Any]) -> str:
+        tensor = terminal.tensor_type(port["dtype"], port["shape"])
+        return tensor if port["kind"] == "tensor" else f"{port['kind'].replace('_', ' ')} of {tensor}"
+
+    for group in ("inputs", "outputs"):
+        _section(group.title(), [(port["name"], kind(port)) for port in facts[group]])
+
+
+def _section(title: str, rows: Iterable[tuple[object, object]]) -> None:
+    terminal.say(f"\n{title}")
+    terminal.table(rows, indent="  ")

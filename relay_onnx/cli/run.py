@@ -1,0 +1,47 @@
+"""Run a model or a library, and print or save its outputs."""
+
+import argparse
+from typing import Any
+
+from relay_onnx.cli import options, terminal
+from relay_onnx.errors import InputError
+
+_VALUES_SHOWN = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, options.MODEL_OR_LIBRARY)
+    options.add_target(parser)
+    options.add_running(parser)
+    parser.add_argument(
+        "-o", "--output", type=options.path, metavar="FILE", help="save the outputs as .npz, or the only one as .npy"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    from relay_onnx.cli import arrays, sources
+
+    if args.output and args.output.suffix not in (".npy", ".npz"):
+        raise InputError(f"the output {args.output} must end in .npz or .npy")
+    if sources.is_library(args.model):
+        model, inputs = sources.load_library(args.model, args)
+    else:
+        source = sources.Source(args)
+        given = source.read_inputs(args.input)
+        model = source.compile(args.target, args.threads)
+        inputs = sources.inputs_for(model.inputs, given, args.seed)
+    with terminal.progress("Running"):
+        results = list(zip((port.name for port in model.outputs), model.run(inputs), strict=True))
+    if args.output:
+        arrays.write_arrays(args.output, arrays.flattened(results))
+    for name, value in results:
+        for label, array in arrays.flattened([(name, value)]).items():
+            print(f"{terminal.plain(label)}: {_summary(array)}")
+        if value is None or (isinstance(value, list) and not value):
+            print(f"{terminal.plain(name)}: {'absent' if value is None else 'an empty sequence'}")
+    return 0
+
+
+def _summary(array: Any) -> str:
+    values = [*map(str, array.flat[:_VALUES_SHOWN]), *(["..."] if array.size > _VALUES_SHOWN else [])]
+    return " ".join([terminal.tensor_type(array.dtype.name, array.shape), "=", *values])

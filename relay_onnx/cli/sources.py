@@ -1,0 +1,123 @@
+"""The model and the inputs that a command's arguments name."""
+
+import argparse
+import copy
+import functools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import relay_onnx
+from relay_onnx.cli import terminal
+from relay_onnx.cli.arrays import read_arrays
+from relay_onnx.cli.shapes import parse_shapes
+from relay_onnx.core import dtypes
+from relay_onnx.core.signature import Port
+from relay_onnx.errors import InputError
+from relay_onnx.runtime import Model, elf
+from relay_onnx.runtime.model import with_threads
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def is_library(path: Path) -> bool:
+    if path.suffix == ".so" or not os.path.isfile(path):
+        return path.suffix == ".so"
+    with path.open("rb") as file:
+        return file.read(len(elf.MAGIC)) == elf.MAGIC
+
+
+class Source:
+    """An ONNX model, with the arguments for importing it."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.path: Path = args.model
+        self.shape: dict[str, Any] = {}
+        self.dtype = dict(map(_dtype_entry, args.dtype))
+        self.constants = read_arrays(args.constant, list(self.declared)) if args.constant else {}
+        if args.shape:
+            dims = [dim.dim_param for tensor in self.declared.values() for dim in tensor.shape.dim if dim.dim_param]
+            self.shape = parse_shapes(args.shape, self.declared, dict.fromkeys(dims))
+
+    @functools.cached_property
+    def declared(self) -> dict[str, "onnx.TypeProto.Tensor"]:
+        """The type of each input that has no default. They are copies, so that the weights can be freed."""
+        from relay_onnx.importer import load_model
+        from relay_onnx.importer.containers import declared_type
+
+        graph = load_model(self.path)[0].graph
+        weights = {tensor.name for tensor in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
+        inputs = [info for info in graph.input if info.name not in weights]
+        return {info.name: copy.deepcopy(declared_type(info.type, f"the input {info.name!r}")[1]) for info in inputs}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"shape": self.shape, "dtype": self.dtype, "constants": self.constants}
+
+    def read_inputs(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The arrays in these files. They also give a shape to each input for which the model has none."""
+        if not arguments:
+            return {}
+        given = read_arrays(arguments, [name for name in self.declared if name not in self.constants])
+        self.shape = {
+            name: x.shape for name, x in given.items() if not self.declared[name].HasField("shape")
+        } | self.shape
+        return given
+
+    def compile(self, target: Any, threads: int | None = None) -> Model:
+        with terminal.progress(f"Importing {self.path.name}"):
+            module, params = relay_onnx.from_onnx(self.path, **self.options)
+        with terminal.progress(f"Compiling {self.path.name}"):
+            return with_threads(relay_onnx.build(module, target or "llvm", params), threads)
+
+
+def _dtype_entry(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(.+)[:=](\w+)", text, re.DOTALL)
+    if match is None:
+        raise InputError(f"cannot read --dtype {text!r}; write it like input_ids=int32")
+    return match[1], match[2]
+
+
+def load_library(path: Path, args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
+    """A library, and the inputs to run it on. Its shapes are settled, so --shape sizes the generated inputs."""
+    if args.dtype or args.constant or args.target:
+        raise InputError(f"{path} is compiled already; --target, --dtype and --constant belong to `compile`")
+    model = relay_onnx.load(path, args.threads)
+    names = [port.name for port in model.inputs]
+    dims = dict.fromkeys(dim for port in model.inputs for dim in port.shape if isinstance(dim, str))
+    sizes = parse_shapes(args.shape, names, dims)
+    return model, inputs_for(model.inputs, read_arrays(args.input, names), args.seed, sizes)
+
+
+def inputs_for(
+    ports: Sequence[Port], given: Mapping[str, Any], seed: int, shapes: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The given arrays or, if there are none, generated ones."""
+    if given:
+        return {port.name: _restored(given[port.name], port) for port in ports if port.name in given}
+    from relay_onnx.testing.inputs import seeded_inputs
+
+    shapes = shapes or {}
+    sizes = {name: size for name, size in shapes.items() if isinstance(size, int)}
+    ports = [
+        replace(port, shape=tuple("?" if size is None else size for size in shapes[port.name]))
+        if isinstance(shapes.get(port.name), list)
+        else port
+        for port in ports
+    ]
+    if open_dims := dict.fromkeys(d for port in ports for d in port.shape if isinstance(d, str) and d not in sizes):
+        terminal.note(f"note: the inputs are generated with {', '.join(open_dims)} = 1; --shape gives other sizes")
+    return seeded_inputs(ports, sizes, seed)
+
+
+def _restored(array: Any, port: Port) -> Any:
+    """NumPy's files record bfloat16 and its kind only as bytes of some length."""
+    dtype = np.dtype(port.dtype)
+    is_bytes = array.dtype == np.dtype(f"V{dtype.itemsize}")
+    return array.view(dtype) if is_bytes and dtypes.is_emulated(dtype) else array

@@ -1,0 +1,113 @@
+/* Runs the model beside this program on generated inputs, and prints each output's shape and first values.
+ *
+ *     ./example [DIM=SIZE]...     an open dim has the size 1 unless it is named here
+ */
+#define _GNU_SOURCE
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "relay_onnx.h"
+
+enum { VALUES_SHOWN = 8 };
+
+static void *allocate(size_t count, size_t size) {
+  void *memory = calloc(count ? count : 1, size);
+  if (!memory) {
+    fputs("error: out of memory\n", stderr);
+    exit(2);
+  }
+  return memory;
+}
+
+static int is(const RelayOnnxPort *port, const char *dtype) { return strcmp(port->dtype, dtype) == 0; }
+
+static int64_t chosen_size(const char *dim, char **settings) {
+  for (size_t length = strlen(dim); *settings; settings++) {
+    if (strncmp(*settings, dim, length) == 0 && (*settings)[length] == '=') return atoll(*settings + length + 1);
+  }
+  return 1;
+}
+
+/* Floats go from -1 to 1. Integers alternate between 1 and 0, which serve as indices and masks. Other types are 0. */
+static RelayOnnxTensor generate(const RelayOnnxPort *port, char **settings) {
+  int64_t *shape = allocate((size_t)port->rank, sizeof *shape);
+  size_t count = 1;
+  for (int axis = 0; axis < port->rank; axis++) {
+    shape[axis] = port->shape[axis] < 0 ? chosen_size(port->dim_names[axis], settings) : port->shape[axis];
+    count *= shape[axis] < 0 ? 0 : (size_t)shape[axis];
+  }
+  char *data = allocate(count, port->element_size);
+  for (size_t i = 0; i < count; i++) {
+    double real = (double)(i * 7 % 17) / 8 - 1;
+    if (is(port, "float32")) ((float *)data)[i] = (float)real;
+    if (is(port, "float64")) ((double *)data)[i] = real;
+    if (!strstr(port->dtype, "float")) data[i * port->element_size] = i % 2 == 0;
+  }
+  return (RelayOnnxTensor){data, count * port->element_size, port->rank, shape};
+}
+
+/* Names come from the model, so control characters in them are kept from the terminal. */
+static void print_text(FILE *stream, const char *text) {
+  for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
+    fprintf(stream, *c < ' ' || *c == 127 ? "\\x%02x" : "%c", *c);
+  }
+}
+
+static void print_element(const RelayOnnxPort *port, const void *data, size_t i) {
+  uint64_t bits = 0;
+  memcpy(&bits, (const char *)data + i * port->element_size, port->element_size);
+  if (is(port, "float32")) printf(" %.9g", ((const float *)data)[i]);
+  else if (is(port, "float64")) printf(" %.17g", ((const double *)data)[i]);
+  else if (is(port, "int8")) printf(" %d", (int8_t)bits);
+  else if (is(port, "int16")) printf(" %d", (int16_t)bits);
+  else if (is(port, "int32")) printf(" %d", (int32_t)bits);
+  else if (is(port, "int64")) printf(" %" PRId64, (int64_t)bits);
+  else if (is(port, "bool") || strstr(port->dtype, "uint")) printf(" %" PRIu64, bits);
+  else printf(" 0x%" PRIx64, bits); /* C has no such type */
+}
+
+static void print_output(const RelayOnnxPort *port, const RelayOnnxTensor *tensor) {
+  size_t count = tensor->size / port->element_size;
+  print_text(stdout, port->name);
+  printf(": %s[", port->dtype);
+  for (int axis = 0; axis < tensor->rank; axis++) printf("%s%" PRId64, axis ? ", " : "", tensor->shape[axis]);
+  printf("] =");
+  for (size_t i = 0; i < count && i < VALUES_SHOWN; i++) print_element(port, tensor->data, i);
+  puts(count > VALUES_SHOWN ? " ..." : "");
+}
+
+static int report_error(void) {
+  fputs("error: ", stderr);
+  print_text(stderr, relay_onnx_last_error());
+  fputs("\n", stderr);
+  return 2;
+}
+
+int main(int argc, char **argv) {
+  char path[PATH_MAX + sizeof "model.so"] = "./";
+  if (argc < 1 || readlink("/proc/self/exe", path, PATH_MAX) < 0) return 2;
+  strcpy(strrchr(path, '/') + 1, "model.so");
+
+  RelayOnnxModel *model = relay_onnx_create(path, 0);
+  if (!model) return report_error();
+  int input_count = relay_onnx_input_count(model), output_count = relay_onnx_output_count(model);
+  RelayOnnxTensor *inputs = allocate((size_t)input_count, sizeof *inputs);
+  RelayOnnxTensor *outputs = allocate((size_t)output_count, sizeof *outputs);
+  for (int i = 0; i < input_count; i++) inputs[i] = generate(relay_onnx_input(model, i), argv + 1);
+
+  int status = relay_onnx_run(model, inputs, outputs) == 0 ? 0 : report_error();
+  for (int i = 0; status == 0 && i < output_count; i++) print_output(relay_onnx_output(model, i), &outputs[i]);
+
+  for (int i = 0; i < input_count; i++) {
+    free((void *)inputs[i].data);
+    free((void *)inputs[i].shape);
+  }
+  free(inputs);
+  free(outputs);
+  relay_onnx_destroy(model);
+  return status;
+}
