@@ -133,7 +133,7 @@ def test_linear_attention():
         a, a_state = LinearAttention<q_num_heads=4, kv_num_heads=2, update_rule="linear", scale=0.5>(q, k, v)
         b, b_state = LinearAttention<q_num_heads=4, kv_num_heads=2, update_rule="gated">(q, k, v, past, k)
         c, c_state = LinearAttention<q_num_heads=2, kv_num_heads=2, update_rule="delta">(k, k, v, past, "", shared)
-        d, d_state, d_states = LinearAttention<q_num_heads=1, kv_num_heads=1, v_num_heads=2>(k, k, v, "", rates, rates)"""
+        d, d_state, each = LinearAttention<q_num_heads=1, kv_num_heads=1, v_num_heads=2>(k, k, v, "", rates, rates)"""
     inputs = (
         "float[2,t,12] q, float[2,t,6] k, float[2,t,4] v, float[2,2,3,2] past, float[2,t,1] shared, float[2,t,2] rates"
     )

@@ -135,7 +135,8 @@ def test_open_channels_are_checked_at_run_time():
 def test_deform_conv():
     nodes = """
         plain = DeformConv(x, w, near)
-        full = DeformConv<group=2, offset_group=2, pads=[1, 0, 0, 1], strides=[2, 1], dilations=[1, 2]>(x, v, far, b, mask)"""
+        full = DeformConv<group=2, offset_group=2, pads=[1, 0, 0, 1], strides=[2, 1], dilations=[1, 2]>
+            (x, v, far, b, mask)"""
     inputs = """float[n,4,5,4] x, float[3,4,2,2] w, float[n,8,4,3] near,
         float[6,2,2,2] v, float[n,16,3,3] far, float[6] b, float[n,8,3,3] mask"""
 

@@ -43,7 +43,7 @@ def test_average_and_lp_pools():
         plain = AveragePool<kernel_shape=[2, 3], strides=[2, 1]>(x)
         without = AveragePool<kernel_shape=[3, 3], pads=[1, 2, 0, 1]>(x)
         counted = AveragePool<kernel_shape=[3, 3], pads=[1, 2, 0, 1], count_include_pad=1>(x)
-        overhang = AveragePool<kernel_shape=[3, 3], strides=[3, 2], pads=[1, 1, 1, 1], ceil_mode=1, count_include_pad=1>(x)
+        overhang = AveragePool<kernel_shape=[3,3], strides=[3,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1>(x)
         dilated = AveragePool<kernel_shape=[2, 2], dilations=[2, 3], strides=[2, 3], ceil_mode=1>(x)
         l1 = LpPool<kernel_shape=[2, 2], p=1, auto_pad="SAME_UPPER">(x)
         l2 = LpPool<kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1>(x)
@@ -71,6 +71,12 @@ def test_ceil_mode_drops_a_window_that_starts_in_the_padding():
     model = graph("float[1,1,n] x", "y = MaxPool<kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1>(x)")
     assert_same(interpreter(model)([line(1, 2, 3)]), [line(1, 3)])
     assert_same(interpreter(model)([line(1, 2, 3, 4)]), [line(1, 3, 4)])
+
+
+def test_the_overhang_of_ceil_mode_is_not_padding():
+    """As in onnxruntime and PyTorch. onnx.reference counts it, and gives 2 for the last window."""
+    node = "y = AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>(x)"
+    assert_same(interpreter(graph("float[1,1,3] x", node))([line(1, 3, 4)]), [line(2, 4)])
 
 
 def test_ceil_mode_does_not_enlarge_valid_pooling():

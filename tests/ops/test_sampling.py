@@ -13,7 +13,7 @@ PADDINGS = ["zeros", "border", "reflection"]
 
 def samplers(modes, paddings=PADDINGS, alignments=(0, 1)):
     return "\n".join(
-        f'{mode}_{padding}_{align} = GridSample<mode="{mode}", padding_mode="{padding}", align_corners={align}>(x, grid)'
+        f'{mode}_{padding}{align} = GridSample<mode="{mode}", padding_mode="{padding}", align_corners={align}>(x, grid)'
         for mode in modes
         for padding in paddings
         for align in alignments
@@ -79,7 +79,8 @@ def test_roi_align():
     nodes = """
         fixed = RoiAlign<output_height=2, output_width=3, sampling_ratio=2>(x, rois, images)
         adaptive = RoiAlign<output_height=3, output_width=2, spatial_scale=0.75>(x, rois, images)
-        peak = RoiAlign<mode="max", output_width=2, coordinate_transformation_mode="output_half_pixel">(x, rois, images)"""
+        peak = RoiAlign<mode="max", output_width=2, coordinate_transformation_mode="output_half_pixel">
+            (x, rois, images)"""
     x = random(2, 3, 6, 8)
     cross_check(graph(ROI_INPUTS, nodes), *([x, REGIONS[:count], IMAGES[:count]] for count in (6, 1, 0)), **CLOSE)
 
