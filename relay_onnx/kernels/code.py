@@ -78,7 +78,12 @@ class Term:
     __lshift__, __rshift__ = _binary(tirx.LShift), _binary(tirx.RShift)
     __lt__, __gt__ = _binary(tirx.LT, compares=True), _binary(tirx.GT, compares=True)
     __le__, __ge__ = _binary(tirx.LE, compares=True), _binary(tirx.GE, compares=True)
-    equals = _binary(tirx.EQ, compares=True)
+
+    def equals(self, other: Number) -> Term:
+        a, b = self.code.alike(self, other)
+        if a.dtype == BOOL:  # TVM compares booleans as if they were floats
+            a, b = a.astype(UINT8), b.astype(UINT8)
+        return _binary(tirx.EQ, compares=True)(a, b)
 
     def __and__(self, other: Number) -> Term:
         return _binary(tirx.And if self.dtype == BOOL else tirx.BitwiseAnd)(self, other)
