@@ -16,7 +16,7 @@ from tvm import relay
 from relay_onnx.core import Graph, Node, Value, dims, ops
 from relay_onnx.core.dtypes import INT32, INT64
 from relay_onnx.errors import UnsupportedError
-from relay_onnx.relay.expressions import Expr, Finisher, constant, name_of, type_of
+from relay_onnx.relay.expressions import Expr, Finisher, constant, name_of, type_of, unfused
 from relay_onnx.relay.rules import RULES, Config, Site, is_static
 from relay_onnx.relay.sizes import Sizes
 
@@ -100,8 +100,14 @@ class Block:
             return [self._finish(self._sizes.zeros(node.output.shape, node.output.dtype))]
         if node.op.name not in RULES:
             raise UnsupportedError(f"node {node.origin!r}: Relay has no operator for {node.op.name}")
-        site = Site(node, self.read, self._sizes, self._finish, self._program.config)
+        read = self.read if is_static(node.output) else self._read_apart
+        site = Site(node, read, self._sizes, self._finish, self._program.config)
         return [self._finish(RULES[node.op.name](site, *node.inputs, **node.params))]
+
+    def _read_apart(self, value: Value) -> Expr:
+        """Keep static work out of a dynamic kernel, where it would need shape functions, some wrong for scalars."""
+        expr = self.read(value)
+        return unfused(expr) if is_static(value) and isinstance(expr, relay.Call) else expr
 
     def _check(self, node: Node, ok: Expr) -> None:
         self._report(relay.where(ok, self._program.all_passed, constant(self._program.numbers[node], INT32)))

@@ -112,11 +112,8 @@ def _compile(mod: Any, target: Any, config: dict[str, Any]) -> tuple[Any, str]:
         # LLVM finds common subexpressions itself, in far less time than TVM's pass takes.
         options = {"tir.disable_cse_tir": True, **config, **options}
         passes = tvm.transform.PassContext(opt_level=3, disabled_pass=_DISABLED_PASSES, config=options)
-        with session.offline(), session.without_advice(), session.reusing_folding_kernels(), passes:
-            if executor == "graph":
-                return relay.build(mod, target).module
-            with session.without_false_alarm():
-                return relay.vm.compile(mod, target).mod
+        with session.compiling(), passes:
+            return relay.vm.compile(mod, target).mod if executor == "vm" else relay.build(mod, target).module
 
     try:
         try:

@@ -144,15 +144,34 @@ def _arithmetic(name: str, dtype: DType) -> Callable[[Expr, Expr], Expr]:
     if dtype == UINT64 and name in _WRAPPING:
         return _WRAPPING[name]
     if dtype == UINT32 and name in _WRAPPING:
-        wide = UINT64 if name == "mul" else INT64
-        return lambda a, b: _converted(operator(relay.cast(a, wide.name), relay.cast(b, wide.name)), wide, dtype)
+        return lambda a, b: _converted(operator(_widened(a, name == "sub"), _widened(b, False)), UINT64, dtype)
     return operator
 
 
+def _widened(x: Expr, can_lend: bool) -> Expr:
+    borrow = 2**32 if can_lend else 0
+    if isinstance(x, relay.Constant):
+        return constant(x.data.numpy().astype(UINT64) + np.uint64(borrow), UINT64)
+    wide = relay.cast(x, "uint64")
+    return relay.bitwise_or(wide, constant(borrow, UINT64)) if can_lend else wide
+
+
+def _masked(x: Expr, mask: int) -> Expr:
+    """Constants are folded here and below, since Relay would compile a kernel to do it."""
+    if isinstance(x, relay.Constant):
+        return constant(x.data.numpy() & np.uint64(mask), UINT64)
+    return relay.bitwise_and(x, constant(mask, UINT64))
+
+
+def _high_half(x: Expr) -> Expr:
+    if isinstance(x, relay.Constant):
+        return constant(x.data.numpy() >> np.uint64(32), UINT64)
+    return relay.right_shift(x, constant(32, UINT64))
+
+
 def _wrapping_add(a: Expr, b: Expr) -> Expr:
-    top, rest = constant(2**63, UINT64), constant(2**63 - 1, UINT64)
-    low_sum = relay.bitwise_and(a, rest) + relay.bitwise_and(b, rest)
-    return relay.bitwise_xor(low_sum, relay.bitwise_and(relay.bitwise_xor(a, b), top))
+    low_sum = _masked(a, 2**63 - 1) + _masked(b, 2**63 - 1)
+    return relay.bitwise_xor(low_sum, _masked(relay.bitwise_xor(a, b), 2**63))
 
 
 def _wrapping_sub(a: Expr, b: Expr) -> Expr:
@@ -162,7 +181,7 @@ def _wrapping_sub(a: Expr, b: Expr) -> Expr:
 
 def _wrapping_mul(a: Expr, b: Expr) -> Expr:
     mask, half = constant(2**32 - 1, UINT64), constant(32, UINT64)
-    (a_low, a_high), (b_low, b_high) = ((relay.bitwise_and(x, mask), relay.right_shift(x, half)) for x in (a, b))
+    (a_low, a_high), (b_low, b_high) = ((_masked(x, 2**32 - 1), _high_half(x)) for x in (a, b))
     low = a_low * b_low
     high = relay.right_shift(low, half) + relay.bitwise_and(a_low * b_high, mask)
     high += relay.bitwise_and(a_high * b_low, mask)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -19,6 +20,9 @@ T = TypeVar("T")
 
 _STACK_BYTES = 1 << 30
 """Address space only: pages are not backed until they are used."""
+
+_FALSE_ALARMS = re.compile(rb"letlist not used|not in feed graph")
+"""TVM prints the first for any branch, and the second for any argmax."""
 
 _lock = threading.Lock()
 
@@ -48,6 +52,12 @@ def on_deep_stack(work: Callable[[], T]) -> T:
     return result.result()
 
 
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    with _offline(), _without_advice(), _without_false_alarms(), _reusing_folding_kernels():
+        yield
+
+
 class _Kernels:
     """A lowered module as a dictionary key."""
 
@@ -67,7 +77,7 @@ def _built(kernels: _Kernels, target: str) -> Any:
 
 
 @contextlib.contextmanager
-def reusing_folding_kernels() -> Iterator[None]:
+def _reusing_folding_kernels() -> Iterator[None]:
     """Relay compiles a kernel for each operation that it folds, and the VM folds the same two for each allocation."""
     hook = "relay.backend.build"
     usual = tvm.get_global_func(hook)
@@ -78,14 +88,14 @@ def reusing_folding_kernels() -> Iterator[None]:
         tvm.register_func(hook, usual, override=True)
 
 
-def offline() -> Any:
+def _offline() -> Any:
     """Relay downloads tuning logs unless some are in force already. The caller's own are respected."""
     has_logs = not isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext)
     return contextlib.nullcontext() if has_logs else autotvm.apply_history_best([])
 
 
 @contextlib.contextmanager
-def without_advice() -> Iterator[None]:
+def _without_advice() -> Iterator[None]:
     """Hold back TVM's warnings that operators are not tuned."""
     loggers = [logging.getLogger(name) for name in ("autotvm", "strategy", "te_compiler", "topi")]
     levels = [logger.level for logger in loggers]
@@ -99,8 +109,8 @@ def without_advice() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_false_alarm() -> Iterator[None]:
-    """The VM's compiler prints "letlist not used" from C++ for any branch. All other output is passed on after."""
+def _without_false_alarms() -> Iterator[None]:
+    """These come from C++, which has no switch for them. All other output is passed on afterwards."""
     if sys.__stderr__ is None or sys.__stderr__.closed:
         yield
         return
@@ -111,4 +121,4 @@ def without_false_alarm() -> Iterator[None]:
         finally:
             os.dup2(stderr.fileno(), 2)
             held.seek(0)
-            stderr.writelines(line for line in held if b"letlist not used" not in line)
+            stderr.writelines(line for line in held if not _FALSE_ALARMS.search(line))

@@ -11,9 +11,10 @@ import numpy as np
 import onnx
 import pytest
 
-relay = pytest.importorskip("tvm.relay")
+pytest.importorskip("tvm.relay")
 
 import tvm
+from tvm import relay
 from tvm.contrib.graph_executor import GraphModule
 from tvm.relay.op.contrib import dnnl
 

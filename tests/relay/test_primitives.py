@@ -11,8 +11,8 @@ from relay_onnx.core.primitive import tracing
 from relay_onnx.core.signature import Port, Signature
 from relay_onnx.relay import build, emit
 from tests.support.checking import assert_same, random
-from tests.support.operands import whole_range
 from tests.support.interpreter import interpret
+from tests.support.operands import whole_range
 
 CORNERS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -3.5, 1e-8, 3.0, 89.0, 1e30, -7.25]
 
