@@ -134,6 +134,11 @@ class Memory:
     code: Code
     buffer: Any
     dtype: DType
+    base: Dim = 0
+
+    def shifted(self, offset: Dim) -> Memory:
+        """The same array, from an offset on."""
+        return replace(self, base=self.base + offset)
 
     def __getitem__(self, offset: Dim) -> Term:
         code = self.code
@@ -155,7 +160,7 @@ class Memory:
                 self[offset] = spilled[code.lane]
 
     def _position(self, start: Dim, lanes: int) -> list[Any]:
-        first = self.code.index(start).expr
+        first = self.code.index(self.base + start).expr
         return [first if lanes == 1 else tirx.Ramp(first, int64(1), lanes)]
 
     def load(self, start: Dim, lanes: int = 1) -> Term:
@@ -170,7 +175,7 @@ class Memory:
 
     def address(self, offset: Dim = 0) -> Any:
         return tirx.handle_add_byte_offset(
-            tirx.buffer_data(self.buffer), self.code.index(offset * self.dtype.itemsize).expr
+            tirx.buffer_data(self.buffer), self.code.index((self.base + offset) * self.dtype.itemsize).expr
         )
 
 
@@ -328,7 +333,7 @@ class Code:
         return self.computed[atom]
 
     def memory(self, address: Any, dtype: DType) -> Memory:
-        """The array at a pointer."""
+        """The array at a pointer. LLVM is told that what is written through one array never shows in another."""
         stored = prim_type(UINT8 if dtype == BOOL else dtype)
         buffer = tirx.decl_buffer((int64(1 << 60),), stored, "array", data_alignment=dtype.itemsize, layout=None)
         self.emit(tirx.DeclBuffer(buffer, data=tirx.reinterpret(pointer_type(dtype), address)))

@@ -13,7 +13,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from relay_onnx.core import Graph, Node, Shape, TensorType, Value, dims, ops
+from relay_onnx.core.dtypes import INT32
 from relay_onnx.core.primitive import Primitive, identity_of, same_type
 from relay_onnx.kernels.arithmetic import RULES
 
@@ -25,6 +28,16 @@ MAX_FUSED_DEPTH = 64
 COPY = Primitive("copy", same_type, is_repeatable=False)
 DIMS = Primitive("dims", lambda elements, type: type, is_repeatable=False)
 """A tensor of symbolic dims, as a node."""
+
+WORDS = Primitive(
+    "words",
+    lambda x: TensorType((*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // 4), INT32),
+    lambda x: np.ascontiguousarray(x).view(INT32),
+)
+"""The memory of narrow integers as int32s, along the last axis."""
+
+ALIASES = (ops.RESHAPE, WORDS)
+"""As steps, these run no code: the result shares the memory of the operand."""
 
 _VIEWS = {"reshape", "transpose", "broadcast", "slice"}
 _GENERATORS = {"iota", "dims"}

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from relay_onnx.core import Dim, Node, Shape, Value, dims, ops
-from relay_onnx.core.dtypes import BOOL, INT64
+from relay_onnx.core import Dim, Node, Shape, dims, ops
+from relay_onnx.core.dtypes import BOOL, DType
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.code import Code, Term
 from relay_onnx.kernels.fusion import Need, Template, estimate
@@ -47,10 +47,16 @@ def write_elementwise(reader: Reader) -> None:
 
 
 def fold_row(
-    code: Code, op: str, like: Value, outer: Sequence[Dim], length: Dim, element: Callable[[Index], Term]
+    code: Code,
+    op: str,
+    dtype: DType,
+    outer: Sequence[Dim],
+    length: Dim,
+    element: Callable[[Index], Term],
+    combine: Callable[[Term, Term], Term] | None = None,
 ) -> Term:
     """Reduce `element` over some outer axes and a contiguous one, with a running total for each lane."""
-    combine, identity = arithmetic.COMBINERS[op], code.literal(ops.identity_element(op, like.dtype), like.dtype)
+    combine, identity = combine or arithmetic.COMBINERS[op], code.literal(ops.identity_element(op, dtype), dtype)
     widest = code.vector_lanes * (2 if estimate(length) >= 4 * code.vector_lanes > 4 else 1)  # two hide the latency
     widths = [widest, length % widest if isinstance(length, int) else 1]
     totals = {width: code.variable(identity, width) for width in widths if width and not dims.le(length + 1, width)}
@@ -74,7 +80,9 @@ def _write_reduce(reader: Reader, node: Node) -> None:
 
     if all(size == 1 for size in shape[axes[-1] :]):
         with code.parallel(shape, dims.product(extents)) as index:
-            reader.finish(index, fold_row(code, op, x, extents[:-1], extents[-1], lambda along: element(index, along)))
+            reader.finish(
+                index, fold_row(code, op, x.dtype, extents[:-1], extents[-1], lambda along: element(index, along))
+            )
         return
     for index in elements(code, shape, dims.product(extents)):
         total = code.variable(code.literal(ops.identity_element(op, x.dtype), x.dtype), code.lanes)
@@ -127,7 +135,7 @@ def _write_argsort(reader: Reader, node: Node) -> None:
     code, (x,) = reader.code, node.inputs
     length = x.shape[-1]
     with code.parallel(x.shape[:-1], 20 * length) as line:
-        order = code.memory(reader.output.address(flatten((*line, 0), x.shape)), INT64)
+        order = reader.output.shifted(flatten((*line, 0), x.shape))
 
         def precedes(i: Term, j: Term) -> Term:
             a, b = (reader.at(x, (*line, code.opaque(position, length))) for position in (i, j))

@@ -127,7 +127,7 @@ class Reader:
         size = x.shape[axis]
         position = arithmetic.at_least(arithmetic.at_most(self.at(indices, picked), code.index(size - 1)), 0)
         source = (*before, code.opaque(position, size), *after)
-        return self._guarded(x, source, dims.le(1, size) or code.index(size) > 0, code.literal(0, x.dtype))
+        return self.guarded(x, source, dims.le(1, size) or code.index(size) > 0, code.literal(0, x.dtype))
 
     def _pad(self, node: Node, index: Index) -> Term:
         code, (x, fill) = self.code, node.inputs
@@ -136,9 +136,10 @@ class Reader:
         positions, sizes = [source[axis] for axis in padded], [x.shape[axis] for axis in padded]
         if code.varies(*positions):
             return code.per_lane(lambda: self._pad(node, index))
-        return self._guarded(x, source, code.within(positions, sizes), self.at(fill, ()))
+        return self.guarded(x, source, code.within(positions, sizes), self.at(fill, ()))
 
-    def _guarded(self, x: Value, index: Sequence[Dim], exists: Term | bool, otherwise: Term) -> Term:
+    def guarded(self, x: Value, index: Sequence[Dim], exists: Term | bool, otherwise: Term) -> Term:
+        """`at`, for an index that is read only if it exists."""
         if exists is True:
             return self.at(x, index)
         result = self.code.variable(otherwise, self.code.lanes if self.code.varies(*index) else 1)

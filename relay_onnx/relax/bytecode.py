@@ -14,7 +14,7 @@ import tvm
 from tvm import relax
 
 from relay_onnx.core import Dim, Graph, Node, Value, dims, dtypes, ops
-from relay_onnx.kernels.fusion import Kernel, fuse
+from relay_onnx.kernels.fusion import ALIASES, Kernel, fuse
 from relay_onnx.kernels.segment import HostFunction, Library, byte_size, plan_arena, reads, write_steps
 from relay_onnx.relax.lift import FOREIGN
 
@@ -152,7 +152,7 @@ class Program:
         steps = fuse(graph, self.library.device.templates)
         for step in steps:
             node = _node_of(step)
-            if node.op is ops.WRITE_ROW or (step is node and node.op is ops.RESHAPE):
+            if node.op is ops.WRITE_ROW or (step is node and node.op in ALIASES):
                 self._owners[node.output] = self._owner(node.inputs[0])
         last_use = {self._owner(value): position for position, step in enumerate(steps) for value in reads(step)}
         last_use |= {self._owner(value): len(steps) for value in graph.outputs}
@@ -186,7 +186,7 @@ class Program:
         offsets, total = plan_arena(lifetimes)
         blocks: list[tuple[Hashable, Dim, Sequence[Value]]] = [(value, byte_size(value), [value]) for value in kept]
         self._allocate(blocks + ([("arena", total, list(offsets))] if offsets else []))
-        if any(isinstance(steps[position], Kernel) or node.op is not ops.RESHAPE for position, node in nodes.items()):
+        if any(isinstance(steps[position], Kernel) or node.op not in ALIASES for position, node in nodes.items()):
             host = HostFunction(self.library, "run")
             write_steps(host, steps[positions.start : positions.stop], self._owner, offsets)
             self._run(host)

@@ -7,15 +7,20 @@ import tvm
 
 from relay_onnx.core import Graph
 from relay_onnx.kernels import portable
-from relay_onnx.kernels.cpu import conv, gemm, rows, stencil
+from relay_onnx.kernels.cpu import attention, conv, gemm, rows, stencil, winograd
 from relay_onnx.kernels.cpu.lower import lower
 from relay_onnx.kernels.cpu.machine import CpuCode, Machine
+from relay_onnx.kernels.fusion import Template
 
 
 class Cpu:
     """See `device.Device`."""
 
-    templates = portable.TEMPLATES | gemm.TEMPLATES | conv.TEMPLATES | stencil.TEMPLATES | rows.TEMPLATES
+    templates: Mapping[str, Template] = {
+        name: template
+        for family in (portable, attention, conv, gemm, rows, stencil, winograd)
+        for name, template in family.TEMPLATES.items()
+    }
 
     def __init__(self, target: Any) -> None:
         self.target, self.machine = target, Machine.of(target)

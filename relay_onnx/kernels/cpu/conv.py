@@ -1,4 +1,4 @@
-"""float32 convolutions of channels-last tensors, as matrix products whose rows are read straight from the image."""
+"""Convolutions of channels-last tensors, as matrix products whose rows are read straight from the image."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -27,16 +27,25 @@ CONV = Primitive("direct_conv", _type)
 
 
 def conv(
-    x: Value, w: Value, shape: Shape, machine: Machine, *, groups: int, strides: Any, pads: Any, dilations: Any
+    x: Value,
+    w: Value,
+    shape: Shape,
+    machine: Machine,
+    group: int = 1,
+    *,
+    groups: int,
+    strides: Any,
+    pads: Any,
+    dilations: Any,
 ) -> Value:
     """x and `shape` are channels-last, and the weights are as ONNX has them."""
     outputs, channels, *kernel = w.shape
     if groups == 1 and set(kernel) == set(strides) == {1} and set(pads) == {(0, 0)}:
-        return gemm(x, w.reshape(outputs, channels).T, machine)
+        return gemm(x, w.reshape(outputs, channels).T, machine, group)
     if groups == 1 and dims.le(channels, _FEW_CHANNELS - 1):
         # Once it is padded, a row of the window is contiguous, which gives the innermost loop some length.
         x, pads = ops.pad(x, [pads[-1], (0, 0)]), (*pads[:-1], (0, 0))
-    tile = choose_tile(machine, dims.product(shape[:-1]), outputs // groups)
+    tile = choose_tile(machine, dims.product(shape[:-1]), outputs // groups, group)
     with folding_everything():
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
         panels = pack(w, tile, len(kernel) + 1)

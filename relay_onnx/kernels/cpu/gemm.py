@@ -1,4 +1,4 @@
-"""float32 matrix products."""
+"""Matrix products of float32s, or of narrow integers packed into words."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,11 +19,11 @@ GEMM = Primitive("gemm", _type)
 """MATMUL, with the right operand packed."""
 
 
-def gemm(a: Value, b: Value, machine: Machine) -> Value:
+def gemm(a: Value, b: Value, machine: Machine, group: int = 1) -> Value:
     shape = ops.MATMUL.infer(a, b).shape  # type: ignore[union-attr]
     if dims.product(b.shape[:-2]) == 1:
         a, b = a.reshape(dims.product(a.shape[:-1]), a.shape[-1]), b.reshape(*b.shape[-2:])
-    tile = choose_tile(machine, a.shape[-2], b.shape[-1])
+    tile = choose_tile(machine, a.shape[-2], b.shape[-1], group)
     with folding_everything():
         panels = pack(b, tile)
     return GEMM(a, panels, columns=b.shape[-1], tile=tile).reshape(*shape)

@@ -7,9 +7,10 @@ from typing import Any
 from relay_onnx.core import Graph, Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import folding_everything
-from relay_onnx.core.rewrite import decompose, force, rewrite
+from relay_onnx.core.rewrite import decompose, force, rewrite, use_counts
 from relay_onnx.kernels.arithmetic import RULES
-from relay_onnx.kernels.cpu import conv
+from relay_onnx.kernels.cpu import conv, integer, winograd
+from relay_onnx.kernels.cpu.attention import fuse_attention
 from relay_onnx.kernels.cpu.gemm import gemm
 from relay_onnx.kernels.cpu.machine import Machine
 from relay_onnx.kernels.cpu.stencil import STENCIL
@@ -21,6 +22,7 @@ _SMALL_PRODUCT = 512
 
 def lower(graph: Graph, machine: Machine) -> Graph:
     graph = decompose(graph, _has_kernel)
+    graph = rewrite(graph, partial(fuse_attention, machine, use_counts(graph)))
     graph = rewrite(graph, partial(_to_kernel, machine))
     graph = decompose(graph, _stays)
     return rewrite(graph, drop_idle_transpose)
@@ -30,7 +32,8 @@ def _has_kernel(node: Node) -> bool:
     if node.op in (ops.CONV, ops.CONV_TRANSPOSE):
         is_dilated_transpose = node.op is ops.CONV_TRANSPOSE and set(node.params["dilations"]) != {1}
         w = node.inputs[1]
-        return w.dtype == FLOAT32 and dims.is_static(w.shape) and w.size != 0 and not is_dilated_transpose
+        has_dtype = w.dtype == FLOAT32 or (node.op is ops.CONV and all(map(integer.is_narrow, node.inputs)))
+        return has_dtype and dims.is_static(w.shape) and w.size != 0 and not is_dilated_transpose
     return node.op.name in ("max_pool", "avg_pool", "softmax", "mean") or _stays(node)
 
 
@@ -70,8 +73,11 @@ def _as_constant(weights: Value) -> Value:
 
 
 def _matmul(a: Value, b: Value, machine: Machine) -> Value:
-    if a.dtype == FLOAT32 and not dims.le(a.size * b.shape[-1], _SMALL_PRODUCT):
-        return gemm(a, b, machine)
+    if not dims.le(a.size * b.shape[-1], _SMALL_PRODUCT):
+        if a.dtype == FLOAT32:
+            return gemm(a, b, machine)
+        if integer.is_narrow(a) and integer.is_narrow(b):
+            return integer.matmul(a, b, machine)
     return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None], b[..., None, :, :]), -2)
 
 
@@ -81,6 +87,10 @@ def _conv(machine: Machine, x: Value, w: Value, *, groups: int, **geometry: Any)
         with folding_everything():
             taps = ops.moveaxis(w[:, 0], 0, -1)
         return STENCIL(x, taps, op="sum", shape=shape, kernel=w.shape[2:], **geometry)
+    if x.dtype != FLOAT32:
+        return integer.convolve(x, w, shape, machine, groups=groups, **geometry)
+    if groups == 1 and (size := winograd.tile_size(w, shape, **geometry)):
+        return winograd.convolve(x, w, shape, machine, size, geometry["pads"])
     return conv.conv(x, w, shape, machine, groups=groups, **geometry)
 
 

@@ -11,7 +11,7 @@ import tvm
 from tvm import tirx
 
 from relay_onnx.core import Dim, dims
-from relay_onnx.core.dtypes import FLOAT32
+from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, UINT32
 from relay_onnx.kernels.code import Code, Memory, Term, int32, prim_type
 from relay_onnx.kernels.fusion import estimate
 from relay_onnx.kernels.reader import unflatten
@@ -31,6 +31,11 @@ class Machine:
     lanes: int
     """float32 elements in a vector register."""
     registers: int
+    has_fma: bool = True
+    pair_product: str = ""
+    """The intrinsic that multiplies int16s and adds neighbouring products, if there is one."""
+    quad_product: str = ""
+    """The intrinsic that multiplies uint8s by int8s and adds each four products to a total, if there is one."""
 
     @staticmethod
     def of(target: Any) -> Machine:
@@ -40,9 +45,14 @@ class Machine:
         triple = str(target.attrs.get("mtriple", None) or tvm.target.codegen.llvm_get_system_triple())
         if not triple.startswith("x86"):
             return Machine(4, 32 if triple.startswith(("aarch64", "arm64")) else 16)
-        if has("avx512f"):
-            return Machine(16, 32)
-        return Machine(8 if has("avx") else 4, 16 if has("fma") else 15)  # without FMA, a product takes a register
+        if has("avx512bw"):
+            quads = "llvm.x86.avx512.vpdpbusd.512" if has("avx512vnni") else ""
+            return Machine(16, 32, True, "llvm.x86.avx512.pmaddw.d.512", quads)
+        if has("avx2"):
+            return Machine(
+                8, 16, has("fma"), "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx512.vpdpbusd.256" if has("avxvnni") else ""
+            )
+        return Machine(8, 16, has("fma")) if has("avx") else Machine(4, 16, False, "llvm.x86.sse2.pmadd.wd")
 
 
 class CpuCode(Code):
@@ -78,6 +88,33 @@ class CpuCode(Code):
     def intrinsic(self, name: str, like: Term, *operands: Term) -> Term:
         call = tirx.call_llvm_pure_intrin(prim_type(like.dtype, like.lanes), name, *(term.expr for term in operands))
         return self.pure(call, like.dtype, like.lanes, *operands)
+
+    def multiply_add(self, left: Term, right: Term, total: Term, group: int) -> Term:
+        """total + left * right, where an int32 stands for a `group` of narrow integers whose products are added up."""
+        if group == 1:
+            return self.function("fma", *self.alike(left, right, total))
+        narrow = INT16 if group == 2 else INT8
+        if name := self.machine.pair_product if group == 2 else self.machine.quad_product:
+            parts = [
+                Term(
+                    self,
+                    tirx.reinterpret(prim_type(narrow, group * total.lanes), word.expr),
+                    narrow,
+                    group * total.lanes,
+                )
+                for word in self.alike(left, right)
+            ]
+            return (
+                total + self.intrinsic(name, total, *parts)
+                if group == 2
+                else self.intrinsic(name, total, total, *parts)
+            )
+        bits = 32 // group
+        for shift in range(0, 32, bits):
+            a, b = (word.astype(UINT32) << shift for word in (left, right))
+            a = (a >> 32 - bits).astype(INT32) if group == 4 else a.astype(INT32) >> 32 - bits
+            total += a * (b.astype(INT32) >> 32 - bits)
+        return total
 
     def prefetch(self, memory: Memory, offset: Dim) -> None:
         """Start fetching an element into the L2 cache. It need not exist."""

@@ -1,8 +1,10 @@
-"""Softmax and layer norm over the last axis. A row is computed once into the output, and finished there in the cache."""
+"""Softmax and layer norm over the last axis. A row is computed into the output, and finished there in the cache."""
 
-from relay_onnx.core import Node
+from collections.abc import Callable
+
+from relay_onnx.core import Dim, Node
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Memory, Term
+from relay_onnx.kernels.code import Code, Memory, Term
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.portable import fold_row
 from relay_onnx.kernels.reader import Index, Reader, flatten
@@ -14,7 +16,16 @@ def _stored(row: Memory, index: Index, value: Term) -> Term:
 
 
 def _output_row(reader: Reader, node: Node, line: Index) -> Memory:
-    return reader.code.memory(reader.output.address(flatten((*line, 0), node.output.shape)), node.output.dtype)
+    return reader.output.shifted(flatten((*line, 0), node.output.shape))
+
+
+def exponentiate(code: Code, row: Memory, length: Dim, score: Callable[[Dim], Term]) -> Term:
+    """Fill a row with exp(score - the highest score), and give its sum."""
+    # The maximum may skip a NaN, which reaches the sum anyway.
+    peak = fold_row(code, "max", row.dtype, (), length, lambda at: _stored(row, at, score(at[0])), arithmetic.at_least)
+    return fold_row(
+        code, "sum", row.dtype, (), length, lambda at: _stored(row, at, arithmetic.exp_of_negative(row[at[0]] - peak))
+    )
 
 
 def _write_softmax(reader: Reader, node: Node) -> None:
@@ -22,11 +33,7 @@ def _write_softmax(reader: Reader, node: Node) -> None:
     length = x.shape[-1]
     with code.parallel(x.shape[:-1], 4 * length) as line:
         row = _output_row(reader, node, line)
-        peak = fold_row(code, "max", x, (), length, lambda at: _stored(row, at, reader.at(x, (*line, *at))))
-        total = fold_row(
-            code, "sum", x, (), length, lambda at: _stored(row, at, arithmetic.exp_of_negative(row[at[0]] - peak))
-        )
-        scale = 1 / total
+        scale = 1 / exponentiate(code, row, length, lambda position: reader.at(x, (*line, position)))
         for position in code.vectors(length):
             row[position] *= scale
 
@@ -36,8 +43,10 @@ def _write_layer_norm(reader: Reader, node: Node) -> None:
     length = x.shape[-1]
     with code.parallel(x.shape[:-1], 2 * length) as line:
         row, count = _output_row(reader, node, line), code.index(length).astype(x.dtype)
-        mean = fold_row(code, "sum", x, (), length, lambda at: _stored(row, at, reader.at(x, (*line, *at)))) / count
-        variance = fold_row(code, "sum", x, (), length, lambda at: _squared(row[at[0]] - mean)) / count
+        mean = (
+            fold_row(code, "sum", x.dtype, (), length, lambda at: _stored(row, at, reader.at(x, (*line, *at)))) / count
+        )
+        variance = fold_row(code, "sum", x.dtype, (), length, lambda at: _squared(row[at[0]] - mean)) / count
         inverse = 1 / code.function("sqrt", variance + node.params["epsilon"])
         for position in code.vectors(length):
             normal = (row[position] - mean) * inverse

@@ -1,12 +1,12 @@
 """Windows that keep the channels apart, over channels-last tensors: depthwise convolution and pooling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Term
+from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader
 
@@ -24,41 +24,17 @@ STENCIL = Primitive("stencil", _type)
 """The sum or max over each window. A second operand, [*kernel, channels], weights the terms of a sum."""
 
 
+def _source(node: Node, axis: int, position: Dim, tap: Dim) -> Dim:
+    stride, dilation, (before, _) = (node.params[name][axis] for name in ("strides", "dilations", "pads"))
+    source: Dim = position * stride + tap * dilation - before
+    return source
+
+
 def _write(reader: Reader, node: Node) -> None:
-    code, (x, *weights), params = reader.code, node.inputs, node.params
+    """Whole groups of pixels whose windows lie inside the row need no tests. The others go one at a time."""
+    code, x, params = reader.code, node.inputs[0], node.params
     *outer, width, channels = node.output.shape
-    kernel, op = params["kernel"], params["op"]
-    identity = code.literal(ops.identity_element(op, x.dtype), x.dtype)
-
-    def source(axis: int, position: Dim, tap: Dim) -> Dim:
-        return position * params["strides"][axis] + tap * params["dilations"][axis] - params["pads"][axis][0]  # type: ignore[no-any-return]
-
-    def write_pixels(index: Sequence[Dim], columns: Sequence[Dim], each_tap: Callable[[Any], None]) -> None:
-        for channel in code.vectors(channels):
-            totals = [code.variable(identity, code.lanes) for _ in columns]
-            with code.loops(kernel[:-1]) as taps:
-                line = [source(axis, index[1 + axis], tap) for axis, tap in enumerate(taps)]
-
-                def add_tap(tap: Dim) -> None:
-                    for total, column in zip(totals, columns, strict=True):  # noqa: B023
-                        element = reader.at(x, (index[0], *line, source(-1, column, tap), channel))  # noqa: B023
-                        total.set(
-                            _accumulate(
-                                op, total.get(), element, [reader.at(w, (*taps, tap, channel)) for w in weights]
-                            )
-                        )
-
-                with code.when(code.within(line, x.shape[1:-2])):
-                    each_tap(add_tap)
-            for total, column in zip(totals, columns, strict=True):
-                reader.finish((*index, column, channel), total.get())
-
-    def all_taps(add_tap: Callable[[Dim], None]) -> None:
-        for tap in range(kernel[-1]):
-            add_tap(tap)
-
-    # Whole groups of pixels whose windows lie inside the row need no tests. The others go one at a time.
-    stride, before = params["strides"][-1], params["pads"][-1][0]
+    kernel, stride, before = params["kernel"], params["strides"][-1], params["pads"][-1][0]
     span = ops.window_span(kernel[-1], params["dilations"][-1])
     first = dims.minimum(dims.ceildiv(before, stride), width)
     inside = dims.maximum(dims.minimum((x.shape[-2] + before - span) // stride + 1, width) - first, 0)
@@ -67,21 +43,41 @@ def _write(reader: Reader, node: Node) -> None:
     with code.parallel(outer, width * channels * dims.product(kernel) // code.vector_lanes) as index:
         if groups != 0:
             with code.loop(groups) as group:
-                start = first + group * pixels
-                write_pixels(index, [code.opaque(start + pixel, width) for pixel in range(pixels)], all_taps)
+                columns = [first + group * pixels + pixel for pixel in range(pixels)]
+                _write_pixels(reader, node, index, columns, is_inside=True)
         if width - groups * pixels != 0:
             with code.loop(width - groups * pixels) as edge:
                 column = code.opaque(edge + groups * pixels * dims.less(first - 1, edge), width)
-
-                def existing_taps(add_tap: Callable[[Dim], None]) -> None:
-                    with code.loop(kernel[-1]) as tap, code.when(code.within([source(-1, column, tap)], [x.shape[-2]])):
-                        add_tap(tap)
-
-                write_pixels(index, [column], existing_taps)
+                _write_pixels(reader, node, index, [column], is_inside=False)
 
 
-def _accumulate(op: str, total: Term, element: Term, weight: Sequence[Term]) -> Term:
-    return arithmetic.fma(element, weight[0], total) if weight else arithmetic.COMBINERS[op](total, element)
+def _write_pixels(reader: Reader, node: Node, index: Sequence[Dim], columns: Sequence[Dim], is_inside: bool) -> None:
+    code, (x, *weights), kernel, op = reader.code, node.inputs, node.params["kernel"], node.params["op"]
+    identity = code.literal(ops.identity_element(op, x.dtype), x.dtype)
+    for channel in code.vectors(node.output.shape[-1]):
+        totals = [code.variable(identity, code.lanes) for _ in columns]
+        with code.loops(kernel[:-1]) as taps:
+            line = [_source(node, axis, index[1 + axis], tap) for axis, tap in enumerate(taps)]
+            with code.when(code.within(line, x.shape[1:-2])):
+                for tap in range(kernel[-1]) if is_inside else _existing_taps(code, node, columns[0]):
+                    for total, column in zip(totals, columns, strict=True):
+                        element = reader.at(x, (index[0], *line, _source(node, -1, column, tap), channel))
+                        if weights:
+                            total.set(
+                                arithmetic.fma(element, reader.at(weights[0], (*taps, tap, channel)), total.get())
+                            )
+                        else:
+                            total.set(arithmetic.COMBINERS[op](total.get(), element))
+        for total, column in zip(totals, columns, strict=True):
+            reader.finish((*index, code.opaque(column, node.output.shape[-2]), channel), total.get())
+
+
+def _existing_taps(code: Code, node: Node, column: Dim) -> Iterator[Dim]:
+    with (
+        code.loop(node.params["kernel"][-1]) as tap,
+        code.when(code.within([_source(node, -1, column, tap)], [node.inputs[0].shape[-2]])),
+    ):
+        yield tap
 
 
 TEMPLATES = {"stencil": Template(_write, (Need.DENSE,), has_epilogue=True)}

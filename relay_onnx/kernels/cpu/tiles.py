@@ -12,14 +12,15 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from relay_onnx.core import Dim, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT32
-from relay_onnx.kernels.arithmetic import fma
 from relay_onnx.kernels.code import Memory, Term
 from relay_onnx.kernels.cpu.machine import CACHE_BYTES, CACHE_LINE, CpuCode, Machine
 from relay_onnx.kernels.fusion import estimate
 
 _LATENCY = 9
 """How many independent multiply-adds keep the vector units busy."""
+
+_DIVISIBLE = 1680
+"""Stands in for an open dim, since every tile divides it."""
 
 _LEFTOVER_ROWS = 2
 """The height of the tiles that finish an open number of rows."""
@@ -30,23 +31,27 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    group: int = 1
+    """How many steps along the depth one element holds: 1 for float32, and 2 or 4 for integers packed in an int32."""
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
-
-def choose_tile(machine: Machine, rows: Dim, columns: Dim) -> Tile:
-    """The tile that fits the registers and takes the fewest issue slots, counting what its edges waste."""
-    height, width = (size if isinstance(size, int) else 1680 for size in (rows, columns))
-
-    def cost(tile: Tile) -> float:
-        products, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
+    def cost(self, rows: int, columns: int) -> float:
+        """Issue slots for one step along the depth of a whole product, counting what the edges waste."""
+        products, loads = self.rows * self.vectors, self.rows + self.vectors
         step = max(products, loads, _LATENCY) + 0.3 * loads
-        return math.ceil(height / tile.rows) * math.ceil(width / tile.columns) * step
+        return math.ceil(rows / self.rows) * math.ceil(columns / self.columns) * step
 
-    tiles = [Tile(r, v, machine.lanes) for r in range(1, min(height, 14) + 1) for v in range(1, 9 if r == 1 else 5)]
-    return min((tile for tile in tiles if (tile.rows + 1) * tile.vectors < machine.registers), key=cost)
+
+def choose_tile(machine: Machine, rows: Dim, columns: Dim, group: int = 1) -> Tile:
+    """The cheapest tile that fits the registers."""
+    height, width = (max(size, 1) if isinstance(size, int) else _DIVISIBLE for size in (rows, columns))
+    spare = 1 if group == 2 or (group == 1 and not machine.has_fma) else 0  # holds a product until it is added
+    shapes = [(r, v) for r in range(1, min(height, 14) + 1) for v in range(1, 9 if r == 1 else 5)]
+    tiles = [Tile(r, v, machine.lanes, group) for r, v in shapes if (r + 1) * v + spare < machine.registers]
+    return min(tiles, key=lambda tile: tile.cost(height, width))
 
 
 def pack(b: Value, tile: Tile, depth_axes: int = 1) -> Value:
@@ -97,9 +102,16 @@ class Product:
         with code.parallel((*batch, blocks, panels), work) as (*index, block, panel):
             first = block * per_block
             with code.loop(dims.minimum(first + per_block, tiles), first, below=tiles) as row_tile:
+                turns = estimate(per_block)
                 self._write_rows(
-                    index, row_tile, panel, None if weights_stay else (row_tile - first, estimate(per_block))
+                    index, row_tile, panel, None if weights_stay or turns < 3 else (row_tile - first, turns)
                 )
+
+    def write_serially(self, index: Sequence[Dim]) -> None:
+        """One product of few rows, within a task of the caller's."""
+        extents = dims.ceildiv(self.columns, self.tile.columns), dims.ceildiv(self.rows, self.tile.rows)
+        with self.code.loops(extents) as (panel, row_tile):
+            self._write_rows(index, row_tile, panel, None)
 
     def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, int] | None) -> None:
         code, height = self.code, self.tile.rows
@@ -130,7 +142,7 @@ class Product:
     ) -> None:
         code, tile = self.code, self.tile
         base = (self.first_panel(index) + panel) * self.depth * tile.columns
-        zero = code.literal(0, FLOAT32)
+        zero = code.literal(0, self.panels.dtype)
         totals = [[code.variable(zero, tile.lanes) for _ in range(tile.vectors)] for _ in rows]
         for position, readers in self.steps(index, rows):
             if turn:
@@ -140,8 +152,8 @@ class Product:
             for read, row_totals in zip(readers, totals, strict=True):
                 left = read()
                 for total, vector in zip(row_totals, right, strict=True):
-                    total.set(fma(left, vector, total.get()))
-        results = code.local(len(rows) * tile.columns, FLOAT32)
+                    total.set(code.multiply_add(left, vector, total.get(), tile.group))
+        results = code.local(len(rows) * tile.columns, self.panels.dtype)
         for place, total in enumerate(total for row_totals in totals for total in row_totals):
             results.store(place * tile.lanes, total.get())
         with code.loop(count) as row:
