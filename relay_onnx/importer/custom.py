@@ -111,7 +111,7 @@ def _as_tensors(inputs: Sequence[Any], schema: onnx.defs.OpSchema) -> list[Any]:
             return ops.constant(np.array(x))
         if not isinstance(x, int | float | dims.Expr | list | tuple):
             return x
-        tensor = ops.constant(x) if np.size(x) else ops.constant(x, dtypes.INT64)
+        tensor = ops.constant(x, dtypes.INT64 if x in ([], ()) else None)
         return tensor.astype(bound.get(variable, dtypes.FLOAT32 if dtypes.is_float(tensor.dtype) else tensor.dtype))
 
     return list(map(as_tensor, inputs, variables))

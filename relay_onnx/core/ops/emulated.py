@@ -51,7 +51,7 @@ def _decode(x: Value) -> Value:
         return bitcast(bitcast(x, UINT16).astype(UINT32) << 16, FLOAT32)
     if wide == FLOAT32:
         return take(constant(np.arange(256, dtype=UINT8).view(x.dtype), FLOAT32), bitcast(x, UINT8))
-    least, greatest = dtypes.extremes(x.dtype)
+    least, greatest = map(int, dtypes.extremes(x.dtype))
     return ((bitcast(x, UINT8).astype(INT32) - least) & (greatest - least)) + least
 
 

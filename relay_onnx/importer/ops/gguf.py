@@ -41,7 +41,8 @@ def _fields(data: Value, bits: int, run: int) -> Value:
     """Split bytes into fields. Each run of bytes gives its lowest fields first, then the next higher ones."""
     blocks, length = data.shape
     shifts = np.arange(0, 8, bits)[:, None]
-    return ((data.reshape(blocks, length // run, 1, run) >> shifts) & (2**bits - 1)).reshape(blocks, length * 8 // bits)
+    fields = (data.reshape(blocks, length // run, 1, run) >> shifts) & ((1 << bits) - 1)
+    return fields.reshape(blocks, length * 8 // bits)
 
 
 def _look_up(table: Array, codes: Value) -> Value:

@@ -158,8 +158,8 @@ def qlinear_matmul(
 def conv_integer(
     x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, group: int, **placement: Any
 ) -> Value:
-    zeros = zero_point(x_zero, x.dtype), zero_point(w_zero, w.dtype)
-    return ops.integer_conv(x, w, *zeros, *place(spatial_sizes(x), w.shape[2:], **placement), group)
+    x_zero, w_zero = zero_point(x_zero, x.dtype), zero_point(w_zero, w.dtype)
+    return ops.integer_conv(x, w, x_zero, w_zero, *place(spatial_sizes(x), w.shape[2:], **placement), group)
 
 
 @converter("QLinearConv")
