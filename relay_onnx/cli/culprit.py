@@ -70,7 +70,7 @@ class _Search:
         return self._departure(list(self.producers))
 
     def bisect(self) -> Difference | None:
-        """Making a value an output keeps it from being fused, which can hide a fault. So cut the model short instead."""
+        """An output is never fused, which can hide a fault. So this cuts the model short instead."""
         good, bad, found = 0, len(self.nodes) + 1, None
         while bad - good > 1:
             cut = (good + bad) // 2

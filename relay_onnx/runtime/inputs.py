@@ -50,6 +50,8 @@ class InputChecker:
 
 def _check_names(inputs: Any, ports: Sequence[Port]) -> None:
     names = [port.name for port in ports]
+    if type(inputs) is dict and inputs.keys() == set(names):
+        return
     known = f"the model's inputs are {', '.join(map(repr, names))}" if names else "the model has no inputs"
     if not isinstance(inputs, Mapping):
         raise InputError(f"pass the inputs as a dict keyed by name, not as {type(inputs).__name__}; {known}")
@@ -66,6 +68,8 @@ def _check_names(inputs: Any, ports: Sequence[Port]) -> None:
 def _as_array(value: Any, port: Port) -> Array:
     """Arrays must have the right dtype. Python's numbers have none of their own, so they take the port's."""
     dtype = np.dtype(port.dtype)
+    if type(value) is np.ndarray and value.dtype is dtype:
+        return value
     if isinstance(value, list | tuple | range | int | float):
         return _from_numbers(value, dtype, port.name)
     array = _foreign(value, port.name)
@@ -74,7 +78,7 @@ def _as_array(value: Any, port: Port) -> Array:
             f"the input {port.name!r} must be {dtype.name}, but is {array.dtype.name}; "
             f"convert it with .astype({dtype.name!r})"
         )
-    return array if array.dtype is dtype else array.astype(dtype, copy=False)
+    return array.astype(dtype, copy=False)
 
 
 def _foreign(value: Any, name: str) -> Array:

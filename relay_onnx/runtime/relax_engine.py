@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import importlib.metadata
+import math
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -102,8 +103,10 @@ class Engine:
             return outputs
         except ValueError as error:
             raise InputError(str(error)) from None
-        except MemoryError:
-            raise InputError("there is not enough memory to run the model on these inputs") from None
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError) or "bad_alloc" in str(error):
+                raise InputError("there is not enough memory to run the model on these inputs") from None
+            raise InputError(f"the model failed on these inputs: {error}") from error
         finally:
             self._idle.append(machine)
 
@@ -147,7 +150,7 @@ class _Machine:
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    memory = np.empty(int(np.prod(shape)) * dtype.itemsize + ALIGNMENT, np.uint8)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 

@@ -1,0 +1,135 @@
+"""The C interface, on this machine and on aarch64 under qemu."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from relay_onnx.cli import main
+from relay_onnx.runtime import cpu, exporting
+from relay_onnx.runtime.bundle import pip_download
+from tests.support.checking import oracle, parse, random
+from tests.support.deployed import dense, relax_only
+
+pytestmark = relax_only
+
+SANITIZED = "CFLAGS=-O0 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
+AARCH64 = "llvm -mtriple=aarch64-linux-gnu"
+
+
+def make_bundle(model, folder, *options):
+    onnx.save(model, folder / "model.onnx")
+    assert main(["compile", str(folder / "model.onnx"), "--bundle", str(folder / "made"), *map(str, options)]) == 0
+    return (folder / "made").rename(folder / "moved here")
+
+
+def run(*command):
+    result = subprocess.run(command, env={}, capture_output=True, text=True, timeout=240, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def generated(*shape):
+    """The floats that example.c feeds."""
+    return (np.arange(np.prod(shape)) * 7 % 17 / 8 - 1).astype(np.float32).reshape(shape)
+
+
+def assert_prints(printed, labels, expected):
+    for line, label, array in zip(printed.splitlines(), labels, expected, strict=True):
+        shown, values = line.split(" = ")
+        assert shown == f"{label}: {array.dtype.name}{list(array.shape)}"
+        np.testing.assert_allclose(np.array(values.removesuffix(" ...").split(), float), array.flat[:8], 1e-5, 1e-5)
+
+
+def convolution():
+    model = parse("""g (float[1, 3, 9, 9] x) => (float[1, 20, 7, 7] y, int64[1, 1, 7, 7] best)
+                     { y = Conv(x, w) best = ArgMax<axis = 1>(y) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(random(20, 3, 3, 3), "w"))
+    model.graph.output[1].name = model.graph.node[1].output[0] = 'é"*/%n\x1b'
+    return model
+
+
+def test_the_example_of_a_static_model_runs_with_an_empty_environment(tmp_path):
+    folder = make_bundle(convolution(), tmp_path)
+    run(shutil.which("make"), "-C", folder)
+    assert_prints(run(folder / "example"), ["y", 'é"*/%n\\x1b'], oracle(convolution(), [generated(1, 3, 9, 9)]))
+
+
+def test_a_dynamic_model_and_the_whole_interface_under_sanitizers(tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "MAX_EMBEDDED_BYTES", 1000)
+    folder = make_bundle(dense(), tmp_path)
+    run(shutil.which("make"), "-C", folder, SANITIZED)
+    for rows in (1, 300):
+        expected = oracle(dense(), [generated(rows, 64), generated(rows, 1)])
+        assert_prints(run(folder / "example", f"n={rows}"), ["y"], expected)
+
+    lookup = parse("g (float[n] x, int64[n] index) => (float[n] y) { y = Gather(x, index) }")
+    onnx.save(lookup, tmp_path / "lookup.onnx")
+    assert main(["compile", str(tmp_path / "lookup.onnx"), "-o", str(tmp_path / "lookup.so")]) == 0
+    image = (tmp_path / "lookup.so").read_bytes()
+    feature = b'"features": ["'
+    refused = {
+        "truncated or damaged": image[:-100],
+        "not a compiled model": lookup.SerializeToString(),
+        "did not make": Path(np.random.mtrand.__file__).read_bytes(),
+        "format version 2": image.replace(b"\1\0\0\0relay_onnx\0", b"\2\0\0\0relay_onnx\0"),
+        "built with TVM 9": image.replace(b'"tvm_version": "0', b'"tvm_version": "9'),
+        "this machine lacks: Z": image.replace(image[image.index(feature) :][: len(feature) + 1], feature + b"Z"),
+    }
+    for position, contents in enumerate(refused.values()):
+        (tmp_path / f"{position}.so").write_bytes(contents)
+    shutil.copy(Path(__file__).with_name("interface.c"), folder / "example.c")
+    run(shutil.which("make"), "-BC", folder, SANITIZED)
+    said = run(folder / "example", tmp_path / "lookup.so", *(tmp_path / f"{k}.so" for k in range(len(refused))))
+    faults = ["out of range", "the dim 'n' is 3 in the input 'x', but 2", "must have rank 1", "has 8 bytes", "NULL"]
+    for line, message in zip(said.splitlines(), [*faults, *refused], strict=True):
+        assert message in line
+
+
+def test_a_bundle_overwrites_no_files_but_its_own(tmp_path, capsys):
+    (tmp_path / "Makefile").write_text("mine")
+    assert main(["compile", "model.onnx", "--bundle", str(tmp_path)]) == 2
+    assert "would overwrite" in capsys.readouterr().err and (tmp_path / "Makefile").read_text() == "mine"
+
+
+def lacking(reason):
+    """CI installs the tools, so there a test that cannot run is a failure."""
+    (pytest.fail if os.environ.get("RELAY_TEST_AARCH64") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def aarch64_wheels():
+    if cpu.host_architecture() == "aarch64":
+        pytest.skip("this machine is aarch64 itself")
+    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
+        lacking("needs gcc-aarch64-linux-gnu and qemu-user")
+    folder = Path.home() / ".cache" / "relay-onnx" / "wheels"
+    arguments = pip_download("aarch64", folder)
+    wanted = [requirement.replace("-", "_").replace("==", "-") + "-*" for requirement in arguments[-2:]]
+    if not all(any(folder.glob(pattern)) for pattern in wanted):
+        result = subprocess.run([sys.executable, "-m", "pip", *arguments], capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            lacking(f"pip cannot fetch TVM's wheels for aarch64: {result.stderr[-300:]}")
+    return folder
+
+
+def test_a_bundle_for_aarch64(aarch64_wheels, tmp_path, capsys):
+    assert main(["compile", "model.onnx", "--target", AARCH64, "--bundle", str(tmp_path / "none")]) == 2
+    assert "pip download" in capsys.readouterr().err
+
+    model = convolution()
+    rest = dense()
+    for group in ("input", "output", "node", "initializer"):
+        getattr(model.graph, group).extend(getattr(onnx.compose.add_prefix(rest, "dense_").graph, group))
+    folder = make_bundle(model, tmp_path, "--target", AARCH64, "--wheels", aarch64_wheels)
+    run(shutil.which("make"), "-C", folder, "CFLAGS=-O0")
+    printed = run(shutil.which("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", folder / "example", "n=70")
+    expected = oracle(model, [generated(1, 3, 9, 9), generated(70, 64), generated(70, 1)])
+    assert_prints(printed, ["y", 'é"*/%n\\x1b', "dense_y"], expected)
+    listing = run(shutil.which("aarch64-linux-gnu-objdump"), "-d", folder / "model.so")
+    assert any("fmla" in line and ".4s" in line for line in listing.splitlines())

@@ -1,0 +1,54 @@
+import pytest
+import tvm
+
+from relay_onnx import InputError, UnsupportedError
+from relay_onnx.runtime import cpu
+from relay_onnx.targets import parse_target, target_options
+
+X86 = "llvm -mtriple=x86_64-linux-gnu"
+
+
+def required(target):
+    return cpu.required_by(target_options(parse_target(target)))
+
+
+def test_a_target_is_a_string_a_dict_or_a_target():
+    options = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon", "+dotprod"]}
+    for target in ("llvm -mtriple=aarch64-linux-gnu -mattr=+neon,+dotprod", options, tvm.target.Target(options)):
+        assert required(target) == cpu.Cpu("aarch64", ("asimd", "asimddp"))
+
+
+def test_required_features_follow_from_the_cpu():
+    assert required(f"{X86} -mcpu=x86-64").features == ()
+    assert {"avx2", "fma"} <= set(required(f"{X86} -mcpu=x86-64-v3").features) - {"avx512f"}
+    assert "avx512_vnni" in required(f"{X86} -mcpu=cascadelake").features
+
+
+def test_instructions_that_cannot_be_checked_for_are_not_used():
+    assert not cpu.llvm_features(target_options(parse_target(f"{X86} -mcpu=sierraforest"))) & cpu.UNLISTED
+
+
+def test_the_host_target_uses_what_this_cpu_has_and_no_more(monkeypatch):
+    known = set(cpu.FEATURES[cpu.host_architecture()].values())
+    assert set(required("llvm").features) == cpu.host_features() & known
+    masked = cpu.host_features() - {"avx2", "popcnt", "crc32"}
+    monkeypatch.setattr(cpu, "host_features", lambda: masked)
+    assert set(required("llvm -mcpu=native").features) <= masked
+
+
+@pytest.mark.parametrize(
+    ("target", "error", "message"),
+    [
+        ("opencl", UnsupportedError, "use llvm or cuda"),
+        ("llvm -mtriple=nonsense", UnsupportedError, "-mtriple=nonsense is not supported"),
+        (f"{X86} -mcpu=haswel", InputError, "did you mean haswell"),
+        (f"{X86} -mattr=avx2", InputError, "starts with"),
+        (f"{X86} -mattr=+neon", InputError, r"\+neon, which LLVM does not know"),
+        ("llvm -speed=11", InputError, "is not valid"),
+        ("", InputError, "is not a target"),
+        (None, InputError, "is not a target"),
+    ],
+)
+def test_wrong_targets(target, error, message):
+    with pytest.raises(error, match=message):
+        parse_target(target)
