@@ -15,6 +15,7 @@ from relay_onnx.testing.inputs import random_array
 from relay_onnx.testing.oracle import Answer, by_name, consult
 from tests.matrix.plugin import note, noting_errors
 from tests.support.interpreter import interpret
+from tests.support.recording import record
 
 __all__ = ["assert_same", "cross_check", "interpreter", "oracle", "parse", "random", "runner"]
 
@@ -73,6 +74,7 @@ def cross_check(model, *datasets, expected=None, rtol=1e-5, atol=1e-6, **options
     def check(run):
         for position, inputs in enumerate(datasets):
             assert_same(run(inputs), answer(position).outputs, rtol, atol)
+        record(model, options, datasets, map(answer, range(len(datasets))), rtol, atol)
 
     if os.environ.get("RELAY_TEST_INTERPRET"):
         check(interpreter(model, **options))

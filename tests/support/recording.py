@@ -1,0 +1,48 @@
+"""Cross-checks as files, so that they can be run again where pytest cannot: in batches, or on another machine."""
+
+import hashlib
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.matrix.results import operators_in
+
+
+@dataclass(frozen=True)
+class CrossCheck:
+    name: str
+    model: bytes
+    operators: list[str]
+    options: dict
+    """For `relay_onnx.compile`."""
+    datasets: list[tuple[list, list]]
+    """Inputs and expected outputs, in graph order."""
+    oracle: str
+    rtol: float
+    atol: float
+
+
+def record(model, options, datasets, answers, rtol, atol):
+    """Keep a cross-check that has passed, if RELAY_TEST_RECORD names a folder."""
+    if folder := os.environ.get("RELAY_TEST_RECORD"):
+        answers, data = list(answers), model.SerializeToString()
+        digest = hashlib.sha256(data + repr(options).encode()).hexdigest()[:12]
+        name = f"{os.environ['PYTEST_CURRENT_TEST'].removesuffix(' (call)')} {digest}"
+        pairs = [(inputs, answer.outputs) for inputs, answer in zip(datasets, answers, strict=True)]
+        check = CrossCheck(name, data, operators_in(model), options, pairs, answers[0].oracle, rtol, atol)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        (Path(folder) / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.pickle").write_bytes(pickle.dumps(check))
+
+
+def recorded(folder):
+    return sorted((pickle.loads(path.read_bytes()) for path in folder.glob("*.pickle")), key=lambda check: check.name)
+
+
+def covering(checks):
+    """Few of the checks, which between them have every operator: always the one that adds the most."""
+    missing, chosen = {name for check in checks for name in check.operators}, []
+    while missing:
+        chosen.append(max(checks, key=lambda check: (len(missing.intersection(check.operators)), -len(check.model))))
+        missing.difference_update(chosen[-1].operators)
+    return chosen
