@@ -22,7 +22,11 @@ MAX_NESTING = 48
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {canonical_domain(entry.domain): entry.version for entry in imports}
+    opsets = {canonical_domain(entry.domain): entry.version for entry in imports}
+    for domain, version in opsets.items():
+        if not 0 <= version < 2**31:
+            raise ModelError(f"{version} is not a version of the opset {domain or 'ai.onnx'!r}")
+    return opsets
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,7 @@ def test_every_truncation_is_noticed():
         (parse("g (float[2] x) => (float[2] y) { a = Add(x, y) y = Neg(a) }"), ModelError, "has a cycle"),
         (parse("g (float[2] x) => (float[2] y) { y = Add(x, ghost) }"), ModelError, "'ghost' is used but never"),
         (parse("g (float[2] x) => (float[2] y) { y = Neg(x) }", opset=999), UnsupportedError, "opset 999"),
+        (parse("g (float[2] x) => (float[2] y) { y = Neg(x) }", my=2**40), ModelError, "not a version of the opset"),
     ],
 )
 def test_broken_sources(source, error, message):

@@ -19,7 +19,8 @@ from tests.support.checking import parse
 
 MODELS = [
     """g (float[n, 2, 5, 5] x) => (float[n, 2] y)
-       <float[2, 1, 2, 2] w = {1, 2, 3, 4, 5, 6, 7, 8}, int64[2] axes = {2, 3}, int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}> {
+       <float[2, 1, 2, 2] w = {1, 2, 3, 4, 5, 6, 7, 8}, int64[2] axes = {2, 3},
+        int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}> {
         p = Pad<mode = "reflect">(x, pads)
         c = Conv<group = 2, strides = [1, 2], dilations = [2, 1], pads = [0, 1, 0, 1]>(p, w)
         m = MaxPool<kernel_shape = [2, 2], strides = [2, 1]>(c)

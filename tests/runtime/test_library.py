@@ -63,7 +63,8 @@ def test_version_1_of_the_description_is_still_read():
     fields = """{"producer": "relay-onnx 0.1.0", "source_sha256": "ab", "dialect": "relax", "tvm_version": "0.27.0",
         "target": {"kind": "llvm"}, "cpu": {"architecture": "x86_64", "features": ["avx2"]},
         "inputs": [{"name": "x", "dtype": "bfloat16", "shape": ["n", 2], "kind": "tensor"}], "outputs": [],
-        "input_tensors": [{"name": "x", "dtype": "bfloat16", "shape": ["n", 2], "storage": "uint16", "element_size": 2}],
+        "input_tensors": [{"name": "x", "dtype": "bfloat16", "shape": ["n", 2], "storage": "uint16",
+                           "element_size": 2}],
         "output_tensors": [], "details": {},
         "weights": {"size": 64, "tensors": [{"dtype": "uint8", "shape": [3], "offset": 0}], "file": null}}"""
     with_more = fields.replace('"details"', '"added later": 1, "details"')
