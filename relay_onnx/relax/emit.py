@@ -107,6 +107,10 @@ class _Function:
         """Relax derives its own shapes, and may know less than the core graph does."""
         variable, expected = self.builder.emit(expr, name), self.size.type(value.type)
         if not tvm_ffi.structural_equal(variable.ty, expected):
+            if variable.ty.shape is not None:
+                # CanonicalizeBindings takes a cast from [m + (n - m)] to [n] as defining n, and recurses for ever.
+                unsized = relax.TensorType(ndim=value.rank, dtype=dtypes.storage(value.dtype).name)
+                variable = self.builder.match_cast(variable, unsized, name)
             variable = self.builder.match_cast(variable, expected, name)
         self.variables[value] = variable
 

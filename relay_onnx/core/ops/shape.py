@@ -256,7 +256,8 @@ def subscript(x: Value, keys: tuple[Any, ...]) -> Value:
 
 
 def flip(x: Value, axis: int) -> Value:
-    return slice_axis(x, axis, step=-1)
+    length = x.shape[axis_of(axis, x.rank)]
+    return window(x, axis, length - 1, length, -1)
 
 
 def concat(parts: Sequence[Value], axis: int = 0) -> Value:
