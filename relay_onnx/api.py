@@ -1,5 +1,6 @@
 """from_onnx, build and compile."""
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -10,6 +11,8 @@ from typing import Any
 from relay_onnx.importer import ModelSource, import_model
 from relay_onnx.importer.renaming import export_renamed
 from relay_onnx.runtime import Model
+
+_LARGE_BYTES = 1 << 25
 
 
 def _dialect() -> ModuleType:
@@ -36,6 +39,9 @@ def from_onnx(
     """
     imported = import_model(model, shape, dtype, opset, freeze_params, constants)
     module, params = _dialect().emit(imported.graph, imported.signature, imported.params, dict(convert_config or {}))
+    if sum(x.const.nbytes for node in imported.graph.walk() for x in node.inputs if x.const is not None) > _LARGE_BYTES:
+        del imported
+        gc.collect()  # the module has its own copy of the weights, and a graph's cycles would keep the original
     if export_node_renamed_model_path is not None:
         export_renamed(model, export_node_renamed_model_path)
     return module, params

@@ -51,11 +51,13 @@ class Weights:
         return self._offsets[value]
 
     def block(self) -> Array:
+        """This empties each value as it copies it, so that packed weights are never in memory twice."""
         padded = np.zeros(self._size + 2 * ALIGNMENT, UINT8)
         block = padded[-padded.ctypes.data % ALIGNMENT :][: self._size + ALIGNMENT]
         for value, offset in self._offsets.items():
             assert value.const is not None
             block[offset : offset + value.const.nbytes].view(value.dtype).reshape(value.const.shape)[...] = value.const
+            value.const = None
         return block
 
 
@@ -240,7 +242,11 @@ def write_steps(
             return host.size(value.dims.item()).astype(value.dtype)
         if value.const is not None:
             return code.literal(value.const.item(), value.dtype)
-        return code.memory(address(value), value.dtype)[0]
+        if not library.device.has_own_memory:
+            return code.memory(address(value), value.dtype)[0]
+        copy = code.local(1, value.dtype)
+        _transfer(code, "device_read", copy.address(), address(value), value.dtype.itemsize)
+        return copy[0]
 
     for step in steps:
         if isinstance(step, Kernel):
@@ -262,7 +268,15 @@ def write_steps(
             size = scalar(step.inputs[0])
             host.sizes()[library.slot(symbol)] = size
         elif step.op is ops.ENTROPY:
-            code.let(tirx.call_extern("int32", "getentropy", address(step.output), code.index(8).expr), INT32)
+            seed = code.local(1, INT64).address() if library.device.has_own_memory else address(step.output)
+            code.let(tirx.call_extern("int32", "getentropy", seed, code.index(8).expr), INT32)
+            if library.device.has_own_memory:
+                _transfer(code, "device_write", address(step.output), seed, 8)
+
+
+def _transfer(code: Code, function: str, to: Any, source: Any, size: int) -> None:
+    status = code.let(tirx.call_extern("int32", function, to, source, code.index(size).expr), INT32)
+    code.require(status.equals(0), "a value could not be copied")
 
 
 def _clock(code: Code) -> Term:
