@@ -39,7 +39,8 @@ def build(mod: Any, target: Any, params: dict[str, Any]) -> Model:
         raise InputError("`build` takes an IRModule from relay_onnx.from_onnx, with the attributes that it was given")
     signature = Signature.from_json(str(attributes[ATTRIBUTE]))
     messages = json.loads(str(attributes[CHECKS_ATTRIBUTE]))
-    if messages and not isinstance(mod["main"].body, relay.TupleGetItem):
+    mod = session.on_deep_stack(lambda: relay.transform.InferType()(mod))
+    if messages and not _has_status(mod["main"].body):
         warnings.warn("a pass has removed the module's run-time checks, so bad inputs go unreported", stacklevel=3)
         messages = []
     target = parse_target(target)
@@ -55,6 +56,12 @@ def build(mod: Any, target: Any, params: dict[str, Any]) -> Model:
     return Model(Artifact("relay", module, signature, target_options(target), details=details))
 
 
+def _has_status(body: Expr) -> bool:
+    if not isinstance(body, relay.TupleGetItem) or body.index != 0:
+        return False
+    return list(body.tuple_value.checked_type.fields)[1:] == [relay.TensorType((), "int32")]
+
+
 def _runnable(mod: Any, signature: Signature, params: dict[str, Any], has_status: bool) -> Any:
     """A copy whose main has the weights bound, gives the status too, and names its inputs by position.
 
@@ -62,6 +69,9 @@ def _runnable(mod: Any, signature: Signature, params: dict[str, Any], has_status
     """
     main, count = mod["main"], len(signature.input_tensors)
     ports = {port.name: port for port in signature.params}
+    names, expected = [old.name_hint for old in main.params], [port.name for port in signature.input_tensors]
+    if names[:count] != expected or not set(names[count:]) <= set(ports):
+        raise InputError(f"main must take the inputs {expected}, then weights, but a pass has made it take {names}")
     for name in sorted(set(params) - set(ports)):
         raise InputError(f"`params` holds {name!r}, which is not one of the module's weights")
     inputs = [relay.Var(input_name(position), old.type_annotation) for position, old in enumerate(main.params[:count])]

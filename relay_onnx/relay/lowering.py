@@ -56,19 +56,13 @@ def _matmul(a: Value, b: Value) -> Value:
 
 
 def _on_flat_product(node: Node, inputs: Sequence[Value], flat_products: set[Value]) -> Value | None:
-    """Apply a bias or an activation before the product gets its shape back, so that it joins nn.dense's kernel."""
-    operands = []
-    for value in inputs:
-        source = (value.made_by("reshape") or node).inputs[0]
-        if source in flat_products and value.shape == node.output.shape and source.shape[-1:] == value.shape[-1:]:
-            operands.append(source)
-        elif value.rank <= 1:
-            operands.append(value)
-        else:
-            return None
-    if flat_products.isdisjoint(operands):
+    """Apply a bias, a residual or an activation before a product gets its shape back, in nn.dense's own kernel."""
+    shape = node.output.shape
+    sources = [reshape.inputs[0] for value in inputs if value.shape == shape and (reshape := value.made_by("reshape"))]
+    flat = next((source for source in sources if source in flat_products and source.shape[-1:] == shape[-1:]), None)
+    if flat is None or any(value.rank > 1 and value.shape != shape for value in inputs):
         return None
-    result = node.op(*operands, **node.params)
+    result = node.op(*(value.reshape(*flat.shape) if value.rank > 1 else value for value in inputs), **node.params)
     flat_products.add(result)
     return result
 
