@@ -27,4 +27,8 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+      - if: matrix.dialect == 'Relax'
+        run: sudo apt-get update -qq && sudo apt-get install -qq --yes gcc-aarch64-linux-gnu qemu-user
       - run: make JOBS="$(nproc)" ${{ matrix.targets }}
+        env:
+          RELAY_TEST_AARCH64: "1"
