@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 
 from relay_onnx.errors import Error, InputError, UnsupportedError
-from relay_onnx.runtime import cpu
+from relay_onnx.runtime import cpu, gpu
 
 _LIST_OPTIONS = {"keys", "libs", "mattr"}
 
@@ -21,7 +21,7 @@ def parse_target(target: Any) -> Any:
     if options.get("kind") not in ("llvm", "cuda"):
         raise UnsupportedError(f"the target {target!r} is not supported; use llvm or cuda")
     try:
-        return tvm.target.Target(_for_cpu(options) if options["kind"] == "llvm" else options)
+        return tvm.target.Target(_for_cpu(options) if options["kind"] == "llvm" else _for_gpu(options))
     except Error:
         raise
     except Exception as error:  # the type differs between versions of TVM
@@ -39,6 +39,13 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "items"):
         return {str(name): _plain(item) for name, item in value.items()}
     return [_plain(item) for item in value] if hasattr(value, "__len__") else getattr(value, "value", value)
+
+
+def _for_gpu(options: dict[str, Any]) -> dict[str, Any]:
+    """Without -arch, the target is this machine's GPU, or if it has none, any from Ampere on."""
+    if "arch" not in options:
+        options["arch"] = card.architecture if (card := gpu.find()) else "sm_80"
+    return options
 
 
 def _for_cpu(options: dict[str, Any]) -> dict[str, Any]:

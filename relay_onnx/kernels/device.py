@@ -9,6 +9,9 @@ from relay_onnx.kernels.fusion import Template
 
 
 class Device(Protocol):
+    has_own_memory: bool
+    """The host cannot touch its tensors, except through the `device_*` functions that are linked into the library."""
+
     @property
     def templates(self) -> Mapping[str, Template]:
         """The kernel of each primitive that `lower` leaves, beside those that fusion inlines."""

@@ -1,6 +1,7 @@
 """Compiling a Relax module."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from relay_onnx.core import dtypes
 from relay_onnx.core.signature import ATTRIBUTE, Signature
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.kernels.cpu import Cpu
+from relay_onnx.kernels.cuda import Cuda
 from relay_onnx.kernels.segment import Library
 from relay_onnx.relax.bytecode import Program
 from relay_onnx.relax.lift import lift
@@ -30,18 +32,22 @@ def compile_module(
     if not isinstance(mod, tvm.IRModule) or ATTRIBUTE not in (mod.attrs or {}):
         raise InputError("build takes a module that from_onnx has made")
     signature, target = Signature.from_json(str(mod.attrs[ATTRIBUTE])), parse_target(target)
-    if target.kind.name != "llvm":
-        raise UnsupportedError(f"the target {target.kind.name} is not supported on Relax")
-    device = Cpu(target)
+    device = Cpu(target) if target.kind.name == "llvm" else Cuda(target)
     library = Library(device, timed=[] if profile else None)
     program = Program(device.lower(lift(mod, _bound_params(mod, signature, params))), library)
+    if isinstance(device, Cuda) and (profile or program.foreign):
+        what = "profiling is" if profile else "the operators and functions that a pass has added to the module are"
+        raise UnsupportedError(f"{what} supported only on the CPU")
 
     builder = relax.ExecBuilder()
     program.emit(builder)
     kernels = device.compile(library.functions)
     others = _compile_foreign(mod, program.foreign, builder, target) if program.foreign else []
     executable = relax._ffi_api.VMLink(builder, target, kernels, others, {})
-    return Artifact("relax", executable, signature, target_options(target), [library.weights.block()]), library
+    artifact = Artifact("relax", executable, signature, target_options(target), [library.weights.block()])
+    if isinstance(device, Cuda):
+        artifact = replace(artifact, details={"kernels": [k.name for k in device.kernels]}, fatbin=device.fatbin())
+    return artifact, library
 
 
 def _bound_params(mod: Any, signature: Signature, params: Mapping[str, Any]) -> dict[str, Any]:

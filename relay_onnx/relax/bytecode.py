@@ -210,6 +210,9 @@ class Program:
             capacity = self._shape(
                 [reserved[holder].dim if holder in reserved else dims.maximum(size // dtype.itemsize, 1)]
             )
+            if self.library.device.has_own_memory:
+                self._call("device_allocate", capacity, tvm.DataType(dtype.name), to=holder)
+                continue
             storage = self._call(
                 "vm.builtin.alloc_storage", _VM, capacity, 0, tvm.DataType(dtype.name), "global", to=holder
             )
@@ -227,7 +230,8 @@ class Program:
             self._call("vm.builtin.copy", register, to=target)
 
     def _unless(self, condition: Value, label: _Label) -> None:
-        self._instructions.append(("unless", self._call("vm.builtin.read_if_cond", self._register(condition)), label))
+        read = "device_condition" if self.library.device.has_own_memory else "vm.builtin.read_if_cond"
+        self._instructions.append(("unless", self._call(read, self._register(condition)), label))
 
     def _write_cond(self, node: Node) -> None:
         otherwise, end, bound = _Label(), _Label(), ops.symbols_bound_by(node)

@@ -26,6 +26,8 @@ class Artifact:
     """Constants kept outside the module, so that a library can map them. Each is aligned to 64 bytes."""
     details: dict[str, Any] = field(default_factory=dict)
     """Whatever else the dialect's engine needs. It is stored as JSON."""
+    fatbin: bytes = b""
+    """The CUDA kernels of a freshly compiled Relax module, which linking puts into the library."""
 
     @functools.cached_property
     def objects(self) -> dict[str, bytes]:

@@ -11,6 +11,7 @@ from relay_onnx.core.dtypes import Array, DType
 from relay_onnx.core.signature import Port
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers
+from relay_onnx.runtime.gpu import GpuTensor
 
 _DLPACK_CPU = 1
 
@@ -18,8 +19,9 @@ _DLPACK_CPU = 1
 class InputChecker:
     """Turns a dict of inputs into the flat arrays that an engine takes."""
 
-    def __init__(self, ports: Sequence[Port]) -> None:
-        self._ports = ports
+    def __init__(self, ports: Sequence[Port], *, on_gpu: bool = False) -> None:
+        """With `on_gpu`, what is in the GPU's memory passes as a `GpuTensor`."""
+        self._ports, self._on_gpu = ports, on_gpu
         self._tensors = [tensor for port in ports for tensor in port.tensors]
         self._all_plain = all(port.kind == "tensor" and not dtypes.is_emulated(np.dtype(port.dtype)) for port in ports)
         self._accepted: list[tuple[str, DType, tuple[int, ...]]] | None = None
@@ -40,7 +42,7 @@ class InputChecker:
     def _check(self, inputs: Mapping[str, Any]) -> list[Array]:
         _check_names(inputs, self._ports)
         values = [value for port in self._ports for value in containers.pack(port, inputs.get(port.name))]
-        arrays = [_as_array(value, port) for value, port in zip(values, self._tensors, strict=True)]
+        arrays = [_as_array(value, port, self._on_gpu) for value, port in zip(values, self._tensors, strict=True)]
         _check_shapes(arrays, self._tensors)
         if self._all_plain:
             self._accepted = [(port.name, x.dtype, x.shape) for port, x in zip(self._ports, arrays, strict=True)]
@@ -65,28 +67,30 @@ def _check_names(inputs: Any, ports: Sequence[Port]) -> None:
             raise InputError(f"the input {port.name!r} is missing; {known}")
 
 
-def _as_array(value: Any, port: Port) -> Array:
+def _as_array(value: Any, port: Port, on_gpu: bool) -> Any:
     """Arrays must have the right dtype. Python's numbers have none of their own, so they take the port's."""
     dtype = np.dtype(port.dtype)
     if type(value) is np.ndarray and value.dtype is dtype:
         return value
     if isinstance(value, list | tuple | range | int | float):
         return _from_numbers(value, dtype, port.name)
-    array = _foreign(value, port.name)
+    array = _foreign(value, port.name, on_gpu)
     if array.dtype.name != dtype.name:
         raise InputError(
             f"the input {port.name!r} must be {dtype.name}, but is {array.dtype.name}; "
             f"convert it with .astype({dtype.name!r})"
         )
-    return array.astype(dtype, copy=False)
+    return array if isinstance(array, GpuTensor) else array.astype(dtype, copy=False)
 
 
-def _foreign(value: Any, name: str) -> Array:
+def _foreign(value: Any, name: str, on_gpu: bool) -> Array | GpuTensor:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     try:
         if hasattr(value, "__dlpack__"):
             if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _DLPACK_CPU:
+                if on_gpu:
+                    return GpuTensor.borrowed(value, name)
                 raise InputError(f"the input {name!r} is not in the CPU's memory; copy it there first")
             return np.from_dlpack(value)
         array = np.asarray(value)

@@ -17,6 +17,15 @@ from relay_onnx.runtime.artifact import Artifact
 
 NATIVE = Path(__file__).parent / "native"
 
+_FATBIN_ASSEMBLY = b"""
+    .section .nv_fatbin, "a", %progbits
+    .balign 16
+    .globl device_fatbin
+    .hidden device_fatbin
+device_fatbin:
+    .incbin "kernels.fatbin"
+"""
+
 Compiler = tuple[str, ...]
 """A command, with any options of its own."""
 
@@ -54,8 +63,12 @@ def _words(command: str) -> list[str]:
 def link(artifact: Artifact, compiler: Compiler, folder: Path, extra: Sequence[str] = ()) -> Path:
     """Make a library in a scratch folder, from the module and the `extra` files that are already there."""
     objects = dict(artifact.objects)
-    if artifact.dialect == "relax":
-        objects["pool.o"] = _thread_pool(compiler)
+    if artifact.fatbin:
+        (folder / "kernels.fatbin").write_bytes(artifact.fatbin)
+        objects |= {"cuda.o": _native_object(compiler, "cuda.c"), "fatbin.s": _FATBIN_ASSEMBLY}
+        extra = [*extra, "-ldl", "-Wl,-z,nodelete"]  # tensors on the GPU are released by the library's code
+    elif artifact.dialect == "relax":
+        objects["pool.o"] = _native_object(compiler, "pool.c")
     for name, contents in objects.items():
         (folder / name).write_bytes(contents)
     _run(compiler, ["-shared", "-fPIC", "-Wl,-z,noexecstack", *objects, *extra, "-lm", "-pthread", "-o", "out"], folder)
@@ -69,11 +82,11 @@ def ffi_include_folders() -> list[str]:
 
 
 @functools.cache
-def _thread_pool(compiler: Compiler) -> bytes:
+def _native_object(compiler: Compiler, source: str) -> bytes:
     options = ["-std=c11", "-O2", "-fPIC", *(f"-I{folder}" for folder in ffi_include_folders())]
     with tempfile.TemporaryDirectory() as folder:
-        _run(compiler, [*options, "-c", str(NATIVE / "pool.c"), "-o", "pool.o"], Path(folder))
-        return (Path(folder) / "pool.o").read_bytes()
+        _run(compiler, [*options, "-c", str(NATIVE / source), "-o", "native.o"], Path(folder))
+        return (Path(folder) / "native.o").read_bytes()
 
 
 def _run(compiler: Compiler, arguments: Sequence[str], folder: Path) -> None:

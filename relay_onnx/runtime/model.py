@@ -25,7 +25,8 @@ class Model:
         self.outputs: tuple[Port, ...] = artifact.signature.outputs
         self._artifact, self._library = artifact, library
         self._threads = thread_count(threads)
-        self._check = InputChecker(self.inputs)
+        self._on_gpu = artifact.dialect == "relax" and artifact.target["kind"] == "cuda"
+        self._check = InputChecker(self.inputs, on_gpu=self._on_gpu)
         self._engine: Engine | None = None if library is None else self._start()
         self._dtypes = [np.dtype(tensor.dtype) for tensor in artifact.signature.output_tensors]
         self._outputs_are_plain = all(port.kind == "tensor" for port in self.outputs) and not any(
@@ -35,7 +36,8 @@ class Model:
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs in the graph's order, as NumPy arrays that belong to the caller.
 
-        A sequence is a list of arrays, and an absent optional is None.
+        A sequence is a list of arrays, and an absent optional is None. A model for CUDA also takes tensors that are
+        on the GPU, through DLPack, and then leaves its outputs there.
         """
         arrays = self._check(inputs)
         results = (self._engine or self._start())(arrays)
@@ -61,7 +63,12 @@ class Model:
         """A compiled model starts at its first run: it may be meant only for export, or for another machine."""
         if self._library is None:
             cpu.require(cpu.required_by(self._artifact.target), "the model")
-        self._engine = engine_module(self._artifact.dialect).Engine(self._artifact, self._threads)
+        if self._on_gpu:
+            from relay_onnx.runtime import cuda_engine
+
+            self._engine = cuda_engine.Engine(self._artifact)
+        else:
+            self._engine = engine_module(self._artifact.dialect).Engine(self._artifact, self._threads)
         return self._engine
 
 

@@ -42,6 +42,12 @@ def tvm_version() -> str:
     return importlib.metadata.version("apache-tvm")
 
 
+def new_vm(module: Any) -> Any:
+    vm = module["vm_load_executable"]()
+    vm["vm_initialization"](_CPU, 0, _POOLED_ALLOCATOR)
+    return vm
+
+
 def _with_thread_pool(artifact: Artifact, threads: int) -> tuple[Any, bool]:
     """The module to run, and whether it has to make do with TVM's thread pool rather than that of native/pool.c.
 
@@ -70,7 +76,7 @@ class Engine:
     def __init__(self, artifact: Artifact, threads: int) -> None:
         self._module, self._needs_tvm_pool = _with_thread_pool(artifact, threads)
         self._threads = threads
-        self._weights = tvm_ffi.Array([_wrap(weight) for weight in artifact.weights])
+        self._weights = tvm_ffi.Array([wrap(weight) for weight in artifact.weights])
         self._weight_spans = sorted((x.ctypes.data, x.ctypes.data + x.nbytes) for x in artifact.weights if x.size)
         self._input_count = len(artifact.signature.input_tensors)
         self._output_positions = range(len(artifact.signature.output_tensors))
@@ -111,9 +117,7 @@ class Engine:
             self._idle.append(machine)
 
     def _new_machine(self) -> "_Machine":
-        vm = self._module["vm_load_executable"]()
-        vm["vm_initialization"](_CPU, 0, _POOLED_ALLOCATOR)
-        return _Machine(vm, self._input_count, self._weights)
+        return _Machine(new_vm(self._module), self._input_count, self._weights)
 
     def _is_own(self, output: Array, others: list[Array], machine: "_Machine") -> bool:
         """An output may be an input, a weight or another output under a new name."""
@@ -138,12 +142,12 @@ class _Machine:
     def place(self, position: int, array: Array) -> Any:
         """A TVM tensor with the array's elements: the array itself if it is large and kernels can read it."""
         if array.nbytes > _ALWAYS_COPY_BYTES and array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
-            return _wrap(array)
+            return wrap(array)
         buffer = self.buffers[position]
         if buffer is None or buffer.shape != array.shape:
             buffer = _aligned_empty(array.shape, array.dtype)
             self.buffers[position] = None  # keeps the two lists in step if an interrupt comes between these lines
-            self.arguments[position] = _wrap(buffer)
+            self.arguments[position] = wrap(buffer)
             self.buffers[position] = buffer
         buffer[...] = array
         return self.arguments[position]
@@ -162,6 +166,6 @@ class _Writable:
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False), "strides": None}
 
 
-def _wrap(array: Array) -> Any:
+def wrap(array: Array) -> Any:
     """A TVM tensor over the memory of a contiguous array."""
     return tvm_ffi.from_dlpack(array if array.flags.writeable else np.asarray(_Writable(array)))

@@ -10,6 +10,8 @@ from relay_onnx.importer import ordering
 from relay_onnx.importer.registry import canonical_domain, qualified
 
 REFERENCE_COLUMN = "relax/llvm"
+COMPILED, EMULATED, ON_GPU = "relax/cuda-compiled", "relax/cuda-emulated", "relax/cuda"
+"""The three tiers of CUDA."""
 PASSES = ("pass", "frozen")
 FAILURES = ("wrong", "error", "crash", "hang")
 

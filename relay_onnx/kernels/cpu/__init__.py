@@ -21,6 +21,7 @@ class Cpu:
         for family in (portable, attention, conv, gemm, rows, stencil, winograd)
         for name, template in family.TEMPLATES.items()
     }
+    has_own_memory = False
 
     def __init__(self, target: Any) -> None:
         self.target, self.machine = target, Machine.of(target)

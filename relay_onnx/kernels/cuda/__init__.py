@@ -1,0 +1,40 @@
+"""Kernels for NVIDIA's GPUs, through nvcc. runtime/native/cuda.c launches them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+
+from relay_onnx.core import Graph
+from relay_onnx.kernels import portable
+from relay_onnx.kernels.cuda import gemm, nvcc, rows, windows
+from relay_onnx.kernels.cuda.grid import CudaCode
+from relay_onnx.kernels.cuda.lower import lower
+from relay_onnx.kernels.cuda.source import KernelSource, translation_unit
+
+
+class Cuda:
+    """See `device.Device`."""
+
+    templates = portable.TEMPLATES | gemm.TEMPLATES | windows.TEMPLATES | rows.TEMPLATES
+    has_own_memory = True
+
+    def __init__(self, target: Any) -> None:
+        self.host = target.host or tvm.target.Target("llvm")
+        self.architectures = nvcc.architectures(str(target.attrs["arch"]))
+        self.kernels: dict[KernelSource, int] = {}
+
+    def lower(self, graph: Graph) -> Graph:
+        return lower(graph)
+
+    def new_code(self) -> CudaCode:
+        return CudaCode(self.kernels)
+
+    def compile(self, functions: Mapping[Any, Any]) -> Any:
+        """The host's side, which works out sizes and launches."""
+        module = tvm.IRModule({name: function.with_attr("target", self.host) for name, function in functions.items()})
+        return tvm.get_global_func("target.build.llvm")(module, self.host)
+
+    def fatbin(self) -> bytes:
+        """The device's side."""
+        return nvcc.fatbin(translation_unit(self.kernels), self.architectures)

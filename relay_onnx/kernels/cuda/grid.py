@@ -1,0 +1,144 @@
+"""Writing for a GPU. A kernel's function runs on the host, and each of its parallel nests is one launch."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tvm import tirx
+
+from relay_onnx.core import Dim, dims
+from relay_onnx.core.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64
+from relay_onnx.kernels.code import Code, Term, int32, prim_type
+from relay_onnx.kernels.cuda.source import KernelSource, is_pointer, print_kernel
+from relay_onnx.kernels.reader import Index, Reader, unflatten
+
+WARP = 32
+THREADS = 256
+"""In each block."""
+
+BLOCKS_TO_FILL = 128
+"""About how many multiprocessors a GPU has. With fewer blocks than this, some stay idle."""
+
+MAX_BLOCKS = 1 << 20
+"""More work than this many blocks do at once takes each of them several turns."""
+
+
+class CudaCode(Code):
+    def __init__(self, kernels: dict[KernelSource, int]) -> None:
+        """`kernels` collects the device code of a model. The host launches a kernel by its number there."""
+        super().__init__()
+        self._kernels = kernels
+        self._launches: set[int] = set()
+        self._name = ""
+        self.thread: Dim = 0
+        """The position within the block."""
+
+    @contextlib.contextmanager
+    def kernel_scope(self, name: str) -> Iterator[None]:
+        self._name = name.rpartition("_")[0]
+        yield
+
+    @contextlib.contextmanager
+    def blocks(self, count: Dim) -> Iterator[Dim]:
+        """A launch, in which all threads of a block share each of `count` tasks."""
+        grid = dims.minimum(count, MAX_BLOCKS)
+        launched = self.index(grid)
+        has_work = launched > 0
+        # What the host has done besides launching, such as declaring arrays, the device does again.
+        prologue = [statement for place, statement in enumerate(self._statements) if place not in self._launches]
+        with self.block(lambda body: body):
+            self.thread = self.opaque(self._builtin("threadIdx.x"), THREADS)
+            block = self.opaque(self._builtin("blockIdx.x"), grid)
+            if dims.le(count, MAX_BLOCKS):
+                yield block
+            else:
+                with self.loop(dims.ceildiv(count - block, MAX_BLOCKS)) as turn:
+                    yield self.opaque(block + turn * MAX_BLOCKS, count)
+        source, variables = print_kernel(self._name, [*prologue, self._statements.pop()], THREADS)
+        self._launches.add(len(self._statements))
+        with self.when(has_work):
+            self._launch(self._kernels.setdefault(source, len(self._kernels)), launched, variables)
+
+    def _launch(self, number: int, blocks: Term, variables: Sequence[Any]) -> None:
+        arguments = self.local(max(len(variables), 1), UINT64)
+        for position, variable in enumerate(variables):
+            word = tirx.reinterpret("uint64", variable) if is_pointer(variable) else tirx.Cast("uint64", variable)
+            arguments[position] = Term(self, word, UINT64)
+        call = tirx.call_extern(
+            "int32",
+            "device_launch",
+            int32(number),
+            blocks.expr,
+            int32(THREADS),
+            arguments.address(),
+            int32(len(variables)),
+        )
+        self.require(self.let(call, INT32).equals(0), "a kernel could not be started")
+
+    @contextlib.contextmanager
+    def teams(self, extents: Sequence[Dim], size: int) -> Iterator[tuple[Index, Dim]]:
+        """A launch with `size` neighbouring threads for each index. It gives the index, and the place in the team."""
+        tasks, per_block = dims.product(extents), THREADS // size
+        with self.blocks(dims.ceildiv(tasks, per_block)) as block:
+            task = block * per_block + self.thread // size
+            with self.when(per_block == 1 or self.within([task], [tasks])):
+                yield unflatten(self.opaque(task, tasks), extents), self.opaque(self.thread % size, size)
+
+    @contextlib.contextmanager
+    def parallel(self, extents: Sequence[Dim], work: Dim) -> Iterator[Index]:
+        with self.teams(extents, 1) as (index, _):
+            yield index
+
+    def strided(self, extent: Dim, first: Dim, step: int) -> Iterator[Dim]:
+        """`first`, which is below `step`, and every `step`th position after it."""
+        with self.loop(dims.ceildiv(extent, step)) as turn:
+            position = turn * step + first
+            with self.when(self.within([position], [extent])):
+                yield self.opaque(position, extent)
+
+    def unrolled(self, extent: int) -> contextlib.AbstractContextManager[Dim]:
+        """Arrays stay in registers only if every loop over them is unrolled."""
+        return self.loop(extent, kind=tirx.ForKind.UNROLLED)
+
+    def barrier(self) -> None:
+        """Every thread of the block must get here."""
+        self.emit(tirx.Evaluate(tirx.call_extern("void", "__syncthreads")))
+
+    def across_team(self, combine: Callable[[Term, Term], Term], value: Term, size: int) -> Term:
+        """Combine the values of a warp or of a whole block, and give each of its threads the result."""
+        for distance in (16, 8, 4, 2, 1):
+            everyone = self.literal(2**WARP - 1, UINT32).expr
+            shuffle = tirx.call_extern(prim_type(value.dtype), "__shfl_xor_sync", everyone, value.expr, int32(distance))
+            value = self.let(combine(value, self.let(shuffle, value.dtype)).expr, value.dtype)
+        if size == WARP:
+            return value
+        totals = self.local(THREADS // WARP, value.dtype, "shared")
+        with self.when(self.index(self.thread % WARP).equals(0)):
+            totals[self.thread // WARP] = value
+        self.barrier()
+        value = totals[0]
+        for warp in range(1, THREADS // WARP):
+            value = self.let(combine(value, totals[warp]).expr, value.dtype)
+        self.barrier()
+        return value
+
+    def function(self, name: str, *operands: Term) -> Term:
+        dtype = operands[0].dtype
+        symbol = name + "f" * (dtype == FLOAT32)
+        return self.let(tirx.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
+
+    def _builtin(self, name: str) -> Term:
+        return Term(self, tirx.call_pure_extern("uint32", name), UINT32).astype(INT64)
+
+    def _atom(self, atom: dims.Atom) -> Term:
+        """A GPU divides 64-bit numbers in software, so use 32 bits where the bounds allow."""
+        if isinstance(atom, dims.Apply) and atom.op == "floordiv" and atom not in self.computed:
+            a, b = atom.args
+            if isinstance(b, int) and b < dims.MAX_SIZE and dims.bounds(a)[1] < dims.MAX_SIZE and dims.le(0, a):
+                self.computed[atom] = self.let((self.index(a).astype(UINT32) / b).astype(INT64).expr, INT64)
+        return super()._atom(atom)
+
+
+def on_gpu(reader: Reader) -> CudaCode:
+    assert isinstance(reader.code, CudaCode)
+    return reader.code

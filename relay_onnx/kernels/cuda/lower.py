@@ -1,0 +1,45 @@
+"""From the core's primitives to those that have CUDA kernels."""
+
+from collections.abc import Sequence
+
+from relay_onnx.core import Graph, Node, Value, ops
+from relay_onnx.core.rewrite import decompose, force, rewrite
+from relay_onnx.kernels.arithmetic import RULES
+from relay_onnx.kernels.cuda import windows
+from relay_onnx.kernels.cuda.gemm import gemm
+from relay_onnx.kernels.layout import channels_first, channels_last, drop_idle_transpose, sink_transpose
+
+_WINDOWED = (ops.CONV, ops.MAX_POOL, ops.AVG_POOL)
+
+
+def lower(graph: Graph) -> Graph:
+    graph = decompose(graph, lambda node: node.op in (*_WINDOWED, ops.softmax, ops.MEAN) or _stays(node))
+    graph = rewrite(graph, _to_kernel)
+    graph = decompose(graph, _stays)
+    return rewrite(graph, drop_idle_transpose)
+
+
+def _stays(node: Node) -> bool:
+    if node.op is ops.softmax:
+        return bool(node.params["axis"] == node.output.rank - 1)
+    return node.op.name in RULES or node.op in (ops.PAD, ops.layer_norm)
+
+
+def _to_kernel(node: Node, inputs: Sequence[Value]) -> Value | None:
+    if node.op is ops.MATMUL:
+        return gemm(inputs[0], _as_constant(inputs[1]))
+    if node.op not in _WINDOWED:
+        return sink_transpose(node, inputs)
+    x, (batch, channels, *sizes) = channels_last(inputs[0]), node.output.shape
+    shape = (batch, *sizes, channels)
+    if node.op is ops.CONV:
+        return channels_first(windows.conv(x, _as_constant(inputs[1]), shape, **node.params))
+    if node.op is ops.MAX_POOL:
+        return channels_first(windows.WINDOW(x, op="max", shape=shape, **node.params))
+    return channels_first(windows.avg_pool(x, shape, **node.params))
+
+
+def _as_constant(weights: Value) -> Value:
+    """Weights are laid out when compiling even if they were too large to fold, as dequantised ones are."""
+    array = None if weights.is_known else force(weights)
+    return weights if array is None else ops.constant(array)

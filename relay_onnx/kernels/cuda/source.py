@@ -1,0 +1,207 @@
+"""TIR as CUDA C++.
+
+TVM's own generator leaves C's rules in force, so int8 sums do not wrap and signed overflow is undefined, and it
+simplifies floats as if they were reals. This prints the few nodes that `Code` writes, with the meaning that they have
+on a CPU.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+_TYPES = {
+    "bool": "bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+    "float16": "unsigned short",  # only ever stored and converted, so its bits will do
+    "float32": "float",
+    "float64": "double",
+}
+_SUFFIXES = {"int32": "", "int64": "LL", "uint32": "U", "uint64": "ULL"}
+_WRAPPING = {"Add": "+", "Sub": "-", "Mul": "*", "LShift": "<<"}
+_ARITHMETIC = _WRAPPING | {"Div": "/", "Mod": "%", "RShift": ">>", "BitwiseAnd": "&", "BitwiseOr": "|"}
+_ARITHMETIC |= {"BitwiseXor": "^"}
+_TESTS = {"LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NE": "!=", "And": "&&", "Or": "||"}
+
+_PREAMBLE = """\
+template <class To, class From> static __device__ __forceinline__ To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+"""
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    name: str
+    """It ends in a digest of the code, so kernels of one name are the same, in any model."""
+    text: str
+
+
+def print_kernel(prefix: str, statements: Iterable[Any], threads: int) -> tuple[KernelSource, list[Any]]:
+    """A kernel, and the variables that it takes: all that the statements use without defining them."""
+    printer = _Printer()
+    body = "".join(f"  {line}\n" for statement in statements for line in printer.lines(statement))
+    parameters = ", ".join(
+        f"{'char *__restrict__' if is_pointer(variable) else 'long long'} {printer.expression(variable)}"
+        for variable in printer.free
+    )
+    rest = f"({parameters}) {{\n{body}}}\n"
+    name = f"{prefix}_{hashlib.sha256(f'{threads}{rest}'.encode()).hexdigest()[:16]}"
+    return KernelSource(name, f'extern "C" __global__ void __launch_bounds__({threads}) {name}{rest}'), printer.free
+
+
+def translation_unit(kernels: Iterable[KernelSource]) -> str:
+    text = "\n".join(kernel.text for kernel in dict.fromkeys(kernels))
+    return "#include <cuda_fp16.h>\n" * ("half" in text) + _PREAMBLE + "\n" + text
+
+
+def is_pointer(expr: Any) -> bool:
+    return hasattr(expr.ty, "element_type")
+
+
+def _dtype(expr: Any) -> str:
+    return str(expr.ty.dtype)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.free: list[Any] = []
+        self._names: dict[int, str] = {}
+        self._scalars: set[str] = set()
+
+    def _declare(self, variable: Any, letter: str) -> str:
+        return self._names.setdefault(variable.__chandle__(), f"{letter}{len(self._names)}")
+
+    def lines(self, statement: Any) -> Iterator[str]:
+        match type(statement).__name__:
+            case "SeqStmt":
+                for part in statement.seq:
+                    yield from self.lines(part)
+            case "AllocBuffer":
+                yield self._allocation(statement.buffer)
+            case "DeclBuffer":
+                element = _TYPES[str(statement.buffer.ty.dtype.dtype)]
+                address = self.expression(statement.data)
+                yield f"{element} *{self._declare(statement.buffer, 'a')} = ({element} *){address};"
+            case "BufferStore":
+                yield f"{self._element(statement.buffer, statement.indices)} = {self.expression(statement.value)};"
+            case "For":
+                counter, extent = self._declare(statement.loop_var, "i"), self.expression(statement.extent)
+                if statement.kind == tirx.ForKind.UNROLLED:
+                    yield "#pragma unroll"
+                yield from self._block(
+                    f"for (long long {counter} = 0; {counter} < {extent}; {counter}++)", statement.body
+                )
+            case "While":
+                yield from self._block(f"while ({self.expression(statement.condition)})", statement.body)
+            case "IfThenElse" if statement.else_case is None:
+                yield from self._block(f"if ({self.expression(statement.condition)})", statement.then_case)
+            case "Evaluate":
+                if not isinstance(statement.value, tirx.IntImm):
+                    yield f"{self.expression(statement.value)};"
+            case kind:
+                raise NotImplementedError(f"the statement {kind} has no CUDA form")
+
+    def _block(self, head: str, body: Any) -> Iterator[str]:
+        yield f"{head} {{"
+        yield from (f"  {line}" for line in self.lines(body))
+        yield "}"
+
+    def _allocation(self, buffer: Any) -> str:
+        element, size, name = _TYPES[str(buffer.ty.dtype.dtype)], buffer.ty.shape[0].value, self._declare(buffer, "t")
+        if buffer.ty.storage_scope == "shared":
+            return f"__shared__ __align__(16) {element} {name}[{size}];"
+        if size == 1:
+            self._scalars.add(name)
+            return f"{element} {name};"
+        return f"{element} {name}[{size}];"
+
+    def _element(self, buffer: Any, indices: Any) -> str:
+        name = self._names[buffer.__chandle__()]
+        return name if name in self._scalars else f"{name}[{self.expression(indices[0])}]"
+
+    def expression(self, expr: Any) -> str:
+        """Its text needs no parentheses around it."""
+        kind = type(expr).__name__
+        if kind in _TESTS:
+            return f"({self._number(expr.a)} {_TESTS[kind]} {self._number(expr.b)})"
+        if kind in _ARITHMETIC:
+            return self._arithmetic(kind, _dtype(expr), self.expression(expr.a), self.expression(expr.b))
+        match kind:
+            case "TensorLoad":
+                return self._element(expr.source, expr.indices)
+            case "Var":
+                if expr.__chandle__() not in self._names:
+                    self.free.append(expr)
+                return self._declare(expr, "p")
+            case "IntImm" | "FloatImm":
+                return _literal(expr.value, _dtype(expr))
+            case "Not":
+                return f"!{self.expression(expr.a)}"
+            case "Select":
+                condition, a, b = map(self.expression, (expr.condition, expr.true_value, expr.false_value))
+                return f"({condition} ? {a} : {b})"
+            case "Cast" if _dtype(expr) == "float16":
+                return f"__half_as_ushort(__float2half_rn({self._number(expr.value)}))"
+            case "Cast":
+                return f"({_TYPES[_dtype(expr)]}){self._number(expr.value)}"
+            case "Call":
+                return self._call(expr)
+        raise NotImplementedError(f"the expression {kind} has no CUDA form")
+
+    def _number(self, expr: Any) -> str:
+        text = self.expression(expr)
+        return f"__half2float(__ushort_as_half({text}))" if _dtype(expr) == "float16" else text
+
+    def _arithmetic(self, kind: str, dtype: str, a: str, b: str) -> str:
+        """int64 is left signed, as it is on a CPU: indices are of that type, and nvcc folds them better."""
+        assert dtype != "float16"
+        if dtype in ("int64", "uint64", "uint32", "float32", "float64"):
+            return f"({a} {_ARITHMETIC[kind]} {b})"
+        widen = "(unsigned)" if kind in _WRAPPING else ""
+        return f"({_TYPES[dtype]})({widen}{a} {_ARITHMETIC[kind]} {b})"
+
+    def _call(self, call: Any) -> str:
+        first, *rest = call.args
+        match call.op.name:
+            case "tirx.call_extern" | "tirx.call_pure_extern":
+                is_variable = "." in first.value  # such as threadIdx.x
+                return str(first.value) + ("" if is_variable else f"({', '.join(map(self.expression, rest))})")
+            case "tirx.buffer_data":
+                name = self._names[first.__chandle__()]
+                return f"&{name}" if name in self._scalars else name
+            case "tirx.handle_add_byte_offset":
+                return f"((char *){self.expression(first)} + {self.expression(rest[0])})"
+            case "tirx.reinterpret" if is_pointer(call):
+                return f"(char *){self.expression(first)}"
+            case "tirx.reinterpret":
+                source = "char *" if is_pointer(first) else _TYPES[_dtype(first)]
+                return f"bit_cast<{_TYPES[_dtype(call)]}, {source}>({self.expression(first)})"
+        raise NotImplementedError(f"{call.op.name} has no CUDA form")
+
+
+def _literal(value: Any, dtype: str) -> str:
+    """Floats are finite here: `Code.literal` writes the others as bits."""
+    if dtype == "float16":
+        return _literal(int(np.float16(value).view(np.uint16)), "uint16")
+    if dtype.startswith("float"):
+        text = str(np.dtype(dtype).type(value)) + "f" * (dtype == "float32")
+    elif dtype not in _SUFFIXES:
+        return f"({_TYPES[dtype]}){int(value)}"
+    elif value < 0 and value == np.iinfo(dtype).min:  # C has no literal for it
+        text = f"{value + 1}{_SUFFIXES[dtype]} - 1"
+    else:
+        text = f"{value}{_SUFFIXES[dtype]}"
+    return f"({text})" if text.startswith("-") else text

@@ -1,0 +1,245 @@
+/* The GPU's side of a library: memory, copies and launches. This is linked into every Relax library for CUDA.
+ *
+ * It needs the driver alone, and opens that by name, so a library links and loads on a machine that has none.
+ * Everything goes to the default stream of the first GPU. That orders all work, so a block of memory can be handed
+ * out again as soon as its tensor is released.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tvm/ffi/c_api.h>
+
+#define INTERNAL __attribute__((visibility("hidden")))
+#define PACKED(name) int __tvm_ffi_##name(void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result)
+
+typedef unsigned long long Address;
+enum { OUT_OF_MEMORY = 2, LEAST_BLOCK = 256, LARGEST_STEP = 16 << 20 };
+
+#define DRIVER(F)                                    \
+  F(cuCtxPopCurrent_v2, void **)                     \
+  F(cuCtxPushCurrent_v2, void *)                     \
+  F(cuDeviceGet, int *, int)                         \
+  F(cuDevicePrimaryCtxRetain, void **, int)          \
+  F(cuGetErrorName, int, const char **)              \
+  F(cuMemAlloc_v2, Address *, size_t)                \
+  F(cuMemFree_v2, Address)                           \
+  F(cuMemcpyDtoD_v2, Address, Address, size_t)       \
+  F(cuMemcpyDtoH_v2, void *, Address, size_t)        \
+  F(cuMemcpyHtoD_v2, Address, const void *, size_t)  \
+  F(cuModuleGetFunction, void **, void *, const char *) \
+  F(cuModuleLoadData, void **, const void *)         \
+  F(cuModuleUnload, void *)                          \
+  F(cuStreamSynchronize, void *)                     \
+  F(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **)
+
+#define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
+DRIVER(DECLARE)
+
+extern INTERNAL const char device_fatbin[];
+
+static void *context, *module, **kernels;
+
+/* A host function reports a failed launch in words of its own, so `device_finish` raises the real cause again. */
+static _Thread_local struct {
+  int status;
+  char message[160];
+} failure;
+
+static int raise_failure(void) {
+  TVMFFIErrorSetRaisedFromCStr(failure.status == OUT_OF_MEMORY ? "MemoryError" : "RuntimeError", failure.message);
+  return -1;
+}
+
+static int checked(int status, const char *action) {
+  if (status == 0) return 0;
+  const char *name = NULL;
+  if (cuGetErrorName) cuGetErrorName(status, &name);
+  failure.status = status;
+  snprintf(failure.message, sizeof failure.message, "%s gave %s", action, name ? name : "an unknown error");
+  return raise_failure();
+}
+
+/* Any thread may call, and keeps whatever context it had. */
+static int leave(int status) {
+  void *ours;
+  cuCtxPopCurrent_v2(&ours);
+  return status;
+}
+#define IN_CONTEXT(call) __extension__({ int entered = cuCtxPushCurrent_v2(context); entered ? entered : leave(call); })
+
+typedef struct Block {
+  Address address;
+  size_t size;
+  struct Block *next;
+} Block;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Block *spare;
+static bool stopped;
+
+static void free_spare_blocks(void) {
+  pthread_mutex_lock(&mutex);
+  Block *block = spare;
+  spare = NULL;
+  pthread_mutex_unlock(&mutex);
+  for (Block *next; block; block = next) {
+    next = block->next;
+    IN_CONTEXT(cuMemFree_v2(block->address));
+    free(block);
+  }
+}
+
+/* Sizes go up in steps of at most an eighth, so that tensors of about one size share blocks. */
+static int take_block(size_t size, Block **taken) {
+  size_t step = LEAST_BLOCK;
+  while (step < LARGEST_STEP && 16 * step <= size) step *= 2;
+  size = size ? (size + step - 1) / step * step : step;
+
+  pthread_mutex_lock(&mutex);
+  Block **link = &spare;
+  while (*link && (*link)->size != size) link = &(*link)->next;
+  if ((*taken = *link)) *link = (*taken)->next;
+  pthread_mutex_unlock(&mutex);
+  if (*taken) return 0;
+
+  Block *block = *taken = malloc(sizeof *block);
+  if (!block) return OUT_OF_MEMORY;
+  block->size = size;
+  int status = IN_CONTEXT(cuMemAlloc_v2(&block->address, size));
+  if (status == OUT_OF_MEMORY) {
+    free_spare_blocks();
+    status = IN_CONTEXT(cuMemAlloc_v2(&block->address, size));
+  }
+  if (status) free(block);
+  return status;
+}
+
+/* An output may outlive its model. The library is linked so that it is never unloaded. */
+static void release_tensor(DLManagedTensor *tensor) {
+  Block *block = tensor->manager_ctx;
+  free(tensor);
+  pthread_mutex_lock(&mutex);
+  block->next = spare;
+  spare = block;
+  bool is_orphan = stopped;
+  pthread_mutex_unlock(&mutex);
+  if (is_orphan) free_spare_blocks();
+}
+
+static const void *contents(const TVMFFIAny *object) { return (const char *)object->v_ptr + sizeof(TVMFFIObject); }
+
+static const DLTensor *as_tensor(const TVMFFIAny *any) {
+  return any->type_index == kTVMFFITensor ? contents(any) : any->v_ptr;
+}
+
+static char *start_of(const DLTensor *tensor) { return (char *)tensor->data + tensor->byte_offset; }
+
+static size_t byte_size(const DLTensor *tensor) {
+  size_t size = (tensor->dtype.bits + 7) / 8;
+  for (int axis = 0; axis < tensor->ndim; axis++) size *= tensor->shape[axis];
+  return size;
+}
+
+/* (shape, dtype): a tensor on the GPU. */
+PACKED(device_allocate) {
+  const TVMFFIShapeCell *shape = contents(&arguments[0]);
+  DLManagedTensor *managed = malloc(sizeof *managed + (2 * shape->size + 1) * sizeof(int64_t));
+  if (!managed) return checked(OUT_OF_MEMORY, "allocating");
+  int64_t *extents = (int64_t *)(managed + 1), *strides = extents + shape->size, stride = 1;
+  for (size_t axis = shape->size; axis--; stride *= extents[axis]) {
+    extents[axis] = shape->data[axis];
+    strides[axis] = stride;
+  }
+  DLTensor tensor = {NULL, {kDLCUDA, 0}, (int32_t)shape->size, arguments[1].v_dtype, extents, strides, 0};
+  Block *block;
+  if (checked(take_block(byte_size(&tensor), &block), "allocating")) {
+    free(managed);
+    return -1;
+  }
+  tensor.data = (void *)block->address;
+  *managed = (DLManagedTensor){tensor, block, release_tensor};
+  if (TVMFFITensorFromDLPack(managed, 0, 0, &result->v_ptr)) return -1;
+  result->type_index = kTVMFFITensor;
+  return 0;
+}
+
+INTERNAL int device_read(void *to, const void *from, int64_t size) {
+  return checked(IN_CONTEXT(cuMemcpyDtoH_v2(to, (Address)from, size)), "copying from the GPU");
+}
+
+INTERNAL int device_write(void *to, const void *from, int64_t size) {
+  return checked(IN_CONTEXT(cuMemcpyHtoD_v2((Address)to, from, size)), "copying to the GPU");
+}
+
+/* (to, from): tensors of one size, of which at least one is on the GPU. */
+PACKED(device_copy) {
+  const DLTensor *to = as_tensor(&arguments[0]), *from = as_tensor(&arguments[1]);
+  size_t size = byte_size(from);
+  if (size == 0) return 0;
+  if (to->device.device_type == kDLCPU) return device_read(start_of(to), start_of(from), size);
+  if (from->device.device_type == kDLCPU) return device_write(start_of(to), start_of(from), size);
+  return checked(IN_CONTEXT(cuMemcpyDtoD_v2((Address)start_of(to), (Address)start_of(from), size)), "copying");
+}
+
+/* (tensor): its first element, a boolean. */
+PACKED(device_condition) {
+  uint8_t truth;
+  if (device_read(&truth, start_of(as_tensor(&arguments[0])), 1)) return -1;
+  *result = (TVMFFIAny){.type_index = kTVMFFIBool, .v_int64 = truth != 0};
+  return 0;
+}
+
+/* Every parameter of a kernel is an address or an int64. */
+INTERNAL int device_launch(int32_t kernel, int64_t blocks, int32_t threads, uint64_t *words, int32_t count) {
+  void *parameters[count + 1];
+  for (int index = 0; index < count; index++) parameters[index] = &words[index];
+  int status = IN_CONTEXT(cuLaunchKernel(kernels[kernel], blocks, 1, 1, threads, 1, 1, 0, NULL, parameters, NULL));
+  return checked(status, "launching a kernel");
+}
+
+/* (): wait for the GPU, and raise whatever has gone wrong in this thread since the last such call. */
+PACKED(device_finish) {
+  int status = IN_CONTEXT(cuStreamSynchronize(NULL));
+  int outcome = failure.status ? raise_failure() : checked(status, "running the kernels");
+  failure.status = 0;
+  return outcome;
+}
+
+static bool open_driver(void) {
+  void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+#define RESOLVE(name, ...) &&(*(void **)&name = dlsym(driver, #name))
+  return driver DRIVER(RESOLVE);
+}
+
+/* (*names): load the kernels, which launches then know by their positions. The driver has been initialised. */
+PACKED(device_start) {
+  int device;
+  if (!open_driver()) return checked(-1, "opening libcuda.so.1");
+  if (checked(cuDeviceGet(&device, 0), "opening the GPU")) return -1;
+  if (checked(cuDevicePrimaryCtxRetain(&context, device), "opening the GPU")) return -1;
+  if (count == 0) return 0;
+  if (!(kernels = calloc(count, sizeof *kernels))) return checked(OUT_OF_MEMORY, "allocating");
+  if (checked(IN_CONTEXT(cuModuleLoadData(&module, device_fatbin)), "loading the kernels")) return -1;
+  for (int index = 0; index < count; index++) {
+    const TVMFFIAny *name = &arguments[index]; /* none is short enough to be held in the argument itself */
+    const char *text = name->type_index == kTVMFFIRawStr ? name->v_c_str : ((TVMFFIByteArray *)contents(name))->data;
+    if (checked(IN_CONTEXT(cuModuleGetFunction(&kernels[index], module, text)), "loading the kernels")) return -1;
+  }
+  return 0;
+}
+
+/* (): give back the kernels and all memory that no tensor holds. */
+PACKED(device_stop) {
+  pthread_mutex_lock(&mutex);
+  stopped = true;
+  pthread_mutex_unlock(&mutex);
+  free_spare_blocks();
+  if (module) IN_CONTEXT(cuModuleUnload(module));
+  free(kernels);
+  module = kernels = NULL;
+  return 0;
+}

@@ -1,0 +1,99 @@
+// The threads of a block, as fibers.
+//
+// A warp runs as far as it can before the next one starts, in an order that changes from block to block, and shared
+// memory starts full of NaNs. So a kernel that lacks a barrier gives wrong answers.
+#pragma once
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "entry.h"
+
+namespace {
+
+constexpr unsigned kWarp = 32, kMostThreads = 1024, kStack = 256 << 10;
+
+enum State { kReady, kAtShuffle, kAtBarrier, kDone };
+
+struct Fiber {
+  jmp_buf place;
+  bool exists;
+  State state;
+  uint64_t offered, received;
+  int distance;
+} fibers[kMostThreads], *running;
+
+jmp_buf scheduler;
+const Entry *launched;
+const uint64_t *arguments;
+
+// swapcontext makes a system call each time, so it only starts a fiber.
+void suspend(State state) {
+  running->state = state;
+  if (!_setjmp(running->place)) _longjmp(scheduler, 1);
+}
+
+void run_threads() {
+  for (;;) {
+    launched->run(arguments);
+    suspend(kDone);
+  }
+}
+
+void resume(unsigned thread) {
+  running = &fibers[thread];
+  launched->current->thread.x = thread;
+  if (_setjmp(scheduler)) return;
+  if (running->exists) _longjmp(running->place, 1);
+  running->exists = true;
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {malloc(kStack), 0, kStack};
+  makecontext(&start, run_threads, 0);
+  setcontext(&start);
+}
+
+void synchronize() { suspend(kAtBarrier); }
+
+uint64_t exchange(uint64_t bits, int distance) {
+  running->offered = bits;
+  running->distance = distance;
+  suspend(kAtShuffle);
+  return running->received;
+}
+
+// Where the whole warp has stopped, or kReady if its threads have gone different ways.
+State run_warp(unsigned first, bool is_reversed) {
+  Fiber *warp = &fibers[first];
+  for (;;) {
+    for (unsigned lane = 0; lane < kWarp; lane++) resume(first + (is_reversed ? kWarp - 1 - lane : lane));
+    for (unsigned lane = 0; lane < kWarp; lane++) {
+      if (warp[lane].state != warp->state) return kReady;
+    }
+    if (warp->state != kAtShuffle) return warp->state;
+    for (unsigned lane = 0; lane < kWarp; lane++) warp[lane].received = warp[lane ^ warp[lane].distance].offered;
+  }
+}
+
+// False if only some threads came to a barrier or a shuffle, which would hang a GPU.
+bool run_block(const Entry &entry, const uint64_t *words, unsigned block, unsigned threads) {
+  launched = &entry, arguments = words;
+  *entry.current = {{0}, {block}, synchronize, exchange};
+  memset(entry.shared, 0xFF, entry.shared_end - entry.shared);
+  bool is_reversed = block % 2;
+  for (;;) {
+    unsigned counts[kDone + 1] = {}, warps = threads / kWarp;
+    for (unsigned warp = 0; warp < warps; warp++) {
+      counts[run_warp(kWarp * (is_reversed ? warps - 1 - warp : warp), is_reversed)]++;
+    }
+    if (counts[kDone] == warps) return true;
+    if (counts[kAtBarrier] != warps) break;
+  }
+  for (Fiber &fiber : fibers) fiber.exists = false;
+  return false;
+}
+
+}  // namespace
