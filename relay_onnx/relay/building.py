@@ -112,16 +112,30 @@ def _needs_vm(mod: Any) -> bool:
     return any(reasons)
 
 
+def _may_nest_branches(function: Expr) -> bool:
+    """Whether one `if` could lie in another that more code follows. Those that end the function do no harm."""
+    found: list[bool] = []
+    relay.analysis.post_order_visit(function, lambda expr: found.append(isinstance(expr, relay.If)))
+    count, tail = sum(found), function.body
+    while isinstance(tail, relay.If | relay.TupleGetItem):
+        count -= isinstance(tail, relay.If)
+        tail = tail.true_branch if isinstance(tail, relay.If) else tail.tuple_value
+    return count > 1
+
+
 def _compile(mod: Any, target: Any, config: dict[str, Any]) -> tuple[Any, str]:
     """The runtime module, and which executor it is for."""
     executor = "vm" if _needs_vm(mod) else "graph"
+    disabled = list(_DISABLED_PASSES)
+    if executor == "vm" and any(_may_nest_branches(f) for f in mod.functions.values() if isinstance(f, relay.Function)):
+        disabled.append("ManifestLifetimes")  # it frees tensors there that are still needed, and the VM then crashes
     with target:
         mod = legalize(mod)
 
     def attempt(options: dict[str, Any]) -> Any:
         # LLVM finds common subexpressions itself, in far less time than TVM's pass takes.
         options = {"tir.disable_cse_tir": True, **config, **options}
-        passes = tvm.transform.PassContext(opt_level=3, disabled_pass=_DISABLED_PASSES, config=options)
+        passes = tvm.transform.PassContext(opt_level=3, disabled_pass=disabled, config=options)
         with session.compiling(), passes:
             return relay.vm.compile(mod, target).mod if executor == "vm" else relay.build(mod, target).module
 

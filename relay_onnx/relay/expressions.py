@@ -15,7 +15,7 @@ Expr: TypeAlias = Any
 _INLINE_LIMIT = 300
 """TVM fuses by substituting expressions, so a value that is used twice doubles in size. This bounds a kernel's."""
 
-_COPIES = {"erf": 24, "tanh": 24, "qnn.quantize": 8, "nn.max_pool2d": 4, "reshape": 2}
+_COPIES = {"erf": 24, "tanh": 24, "qnn.quantize": 12, "nn.max_pool2d": 4, "reshape": 2}
 """About how often an operator mentions its operand once it is lowered."""
 
 
@@ -65,7 +65,7 @@ class Finisher:
         return self._finish(expr)[0]
 
     def keep(self, expr: Expr) -> Expr:
-        """Take control flow as it is, since all within it is finished."""
+        """Take an expression as it is: control flow, all within which is finished, or a part of another module."""
         self._finished[expr] = (expr, 1)
         return expr
 

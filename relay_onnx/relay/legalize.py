@@ -10,9 +10,14 @@ import numpy as np
 import tvm
 from tvm import relay
 
-from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT16, DType, extremes
+from relay_onnx.core import TensorType, Value, dims, ops
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT16, DType
+from relay_onnx.core.primitive import tracing
+from relay_onnx.core.rewrite import decompose
+from relay_onnx.relay.blocks import Block, Program
 from relay_onnx.relay.expressions import Expr, constant, unfused
-from relay_onnx.relay.floats import Order, round_to_even
+from relay_onnx.relay.floats import Order
+from relay_onnx.relay.rules import Config
 
 _ATTRIBUTE = "relay_onnx.legalize"
 
@@ -98,11 +103,6 @@ def _tanh(_attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | Non
     return relay.where(relay.abs(x) < constant(4e-3, FLOAT64), series, relay.tanh(x))
 
 
-def _along(parameter: Expr, axis: int, rank: int, dtype: DType | str) -> Expr:
-    """A constant scalar or vector, shaped to broadcast along one axis. It has rank 1 at least."""
-    return constant(parameter.data.numpy().reshape(-1, *[1] * (rank - axis % rank - 1)), dtype)
-
-
 def _are_constant(exprs: Sequence[Expr]) -> bool:
     return all(isinstance(expr, relay.Constant) for expr in exprs)
 
@@ -111,19 +111,43 @@ def _are_constant(exprs: Sequence[Expr]) -> bool:
 def _bias_add(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
     """Only saves time: Relay would compile a kernel to reshape each bias."""
     x, bias = args
-    return x + _along(bias, attrs.axis, len(types[0].shape), types[1].dtype) if _are_constant([bias]) else None
+    if not _are_constant([bias]):
+        return None
+    trailing = ~attrs.axis % len(types[0].shape)
+    return x + constant(bias.data.numpy().reshape(-1, *[1] * trailing), types[1].dtype)
+
+
+def _as_in_core(function: Callable[[Value], Value], x: Expr, tensor: Any) -> Expr:
+    """Emit a composite's own decomposition."""
+    shape = tuple(int(size) if isinstance(size, tvm.tir.IntImm) else dims.Symbol("size").dim for size in tensor.shape)
+    with tracing([Value(TensorType(shape, np.dtype(tensor.dtype)))]) as graph:
+        graph.outputs = [function(*graph.inputs)]
+    graph = decompose(graph, keeps=lambda _: False)
+    program = Program(graph, Config())
+    block = Block(program)
+    block.define(graph.inputs, [program.finish.keep(x)])
+    return block.emit(graph, lambda outputs, _: outputs[0])
+
+
+@_replaces("nn.log_softmax")
+def _log_softmax(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+    """TVM rounds the logarithm of a probability near 1 to zero."""
+    axis = attrs.axis % len(types[0].shape)
+    return (
+        _as_in_core(lambda x: ops.log_softmax(x, axis=axis), args[0], types[0])
+        if _float_type(types) is not None
+        else None
+    )
 
 
 @_replaces("qnn.quantize")
 def _quantize(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
     """QNN takes halves away from zero, and multiplies by the reciprocal of the scale."""
-    rank = len(types[0].shape)
-    if not _are_constant(args[1:]) or not rank or attrs.out_dtype not in ("int8", "uint8"):
+    if not _are_constant(args[1:]) or not types[0].shape or attrs.out_dtype not in ("int8", "uint8"):
         return None
-    scale, zero = (_along(parameter, attrs.axis, rank, FLOAT32) for parameter in args[1:])
-    low, high = (constant(bound, FLOAT32) for bound in extremes(np.dtype(attrs.out_dtype)))
-    whole = round_to_even(args[0] / scale, FLOAT32) + zero
-    return relay.cast(relay.minimum(relay.maximum(whole, low), high), attrs.out_dtype)
+    scale, zero = ops.constant(args[1].data.numpy()), ops.constant(args[2].data.numpy(), np.dtype(attrs.out_dtype))
+    axis = attrs.axis % len(types[0].shape)
+    return _as_in_core(lambda x: ops.quantize(x, scale, zero, axis=axis), args[0], types[0])
 
 
 def _centred(x: Expr, zero: Expr, rank: int) -> Expr:

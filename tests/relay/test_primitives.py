@@ -144,6 +144,15 @@ def test_a_failed_check_ends_a_loop_that_would_not_end():
         run([table, np.array(2**62)])
 
 
+def test_a_value_outlives_nested_branches_that_use_it():
+    def function(x, outer, inner):
+        kept = ops.cumulative("sum", x, 0)
+        (picked,) = ops.cond(outer, lambda: ops.cond(inner, lambda: [-kept], lambda: [kept * 2]), lambda: [x])
+        return [picked + kept]
+
+    agree(function, *([np.arange(3), np.array(a), np.array(b)] for a in (True, False) for b in (True, False)))
+
+
 def test_a_long_chain_of_reused_values_compiles():
     def function(x):
         for _ in range(40):
