@@ -55,4 +55,4 @@ def test_relay_is_tested_as_its_users_install_it():
 
     declared = re.search(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.DOTALL | re.MULTILINE)
     besides_tvm = [name for name in re.findall(r'"(.*?)"', declared[1]) if not name.startswith("apache-tvm")]
-    assert [name.strip('"') for name in steps[1].split()[2:]] == besides_tvm
+    assert [name.strip('"') for name in steps[0].split()[2:]] == besides_tvm
