@@ -1,6 +1,7 @@
 PYTHON ?= python3
 JOBS ?= 2
 RESULTS ?= build/results
+CHECKS := build/cross-checks
 
 RELAX := .venv/bin
 RELAY := .venv-relay/bin
@@ -8,7 +9,7 @@ PYTEST := -m pytest --numprocesses=$(JOBS) --dist=worksteal --results=$(RESULTS)
 OFFICIAL := -m tests.matrix official --workers=$(JOBS) --results=$(RESULTS)
 export PIP_CONSTRAINT := .ci/constraints.txt
 
-.PHONY: help demo test test-relay official lint package gate matrix bench accuracy clean
+.PHONY: help demo test test-relay official cuda gpu-bundle lint package gate matrix bench accuracy clean
 .NOTPARALLEL:
 
 help:
@@ -18,13 +19,19 @@ demo: .venv/ready ## compile MiniLM, or MODEL=path, and compare it with onnxrunt
 	$(RELAX)/python -m benchmarks.demo $(if $(MODEL),"$(MODEL)")
 
 test: .venv/ready ## run the tests on Relax
-	$(RELAX)/python $(PYTEST)
+	$(if $(ARGS),,rm -rf $(CHECKS); RELAY_TEST_RECORD=$(CHECKS)) $(RELAX)/python $(PYTEST)
 
 test-relay: .venv-relay/ready ## run the same tests on Relay
 	$(RELAY)/python $(PYTEST)
 
 official: .venv/ready ## run ONNX's official suite on Relax, for this CPU
 	$(RELAX)/python $(OFFICIAL) --target=llvm $(ARGS)
+
+cuda: .venv/ready $(CHECKS) ## compile every operator with nvcc, and run its kernels on an emulated GPU
+	$(RELAX)/python -m tests.cuda.tiers $(CHECKS) --workers=$(JOBS) --results=$(RESULTS)
+
+gpu-bundle: .venv/ready $(CHECKS) ## pack prebuilt cases and a script, for a machine with a GPU
+	$(RELAX)/python -m tests.cuda.bundle $(CHECKS) build/gpu-bundle.tar.gz --workers=$(JOBS) $(ARGS)
 
 lint: .venv/ready ## check style, types and the direction of imports
 	$(RELAX)/ruff format --check .
@@ -41,7 +48,8 @@ gate: .venv/ready ## judge the recorded results against docs/operators.json
 # A failure is a result like any other here, so it stops nothing until the gate.
 matrix: .venv/ready .venv-relay/ready ## run everything on both dialects, and write docs/operators.md and .json
 	rm -f $(RESULTS)/*.jsonl
-	-$(RELAX)/python $(PYTEST)
+	-$(MAKE) test
+	-$(MAKE) cuda
 	-$(RELAY)/python $(PYTEST)
 	-$(RELAX)/python $(OFFICIAL)
 	-$(RELAY)/python $(OFFICIAL)
@@ -56,6 +64,10 @@ accuracy: .venv/ready ## compare real models with onnxruntime
 
 clean: ## remove the environments and the build folder
 	rm -rf .venv .venv-relay build
+
+# A whole run of the tests records their cross-checks.
+$(CHECKS):
+	$(MAKE) test ARGS=
 
 .venv/ready: pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv .venv

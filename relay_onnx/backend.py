@@ -112,9 +112,9 @@ class Backend(base.Backend):
         kind = device.removesuffix(":0")
         if kind != "CUDA":
             return kind in _TARGETS
-        import tvm
+        from relay_onnx.targets import can_run_cuda
 
-        return bool(tvm.get_global_func("target.build.cuda", allow_missing=True) and tvm.cuda(0).exist)
+        return can_run_cuda()
 
     @classmethod
     def prepare(cls, model: ModelSource, device: str = "CPU", target: Any = None, **_options: Any) -> PreparedModel:

@@ -11,6 +11,7 @@ import tvm
 
 from relay_onnx.errors import Error, InputError, UnsupportedError
 from relay_onnx.runtime import cpu, gpu
+from relay_onnx.runtime.engine import installed_dialect
 
 _LIST_OPTIONS = {"keys", "libs", "mattr"}
 
@@ -31,6 +32,13 @@ def parse_target(target: Any) -> Any:
 def target_options(target: Any) -> dict[str, Any]:
     """A `tvm.target.Target` as plain Python values, without those that TVM works out from the others."""
     return {str(name): _plain(value) for name, value in target.export().items() if not name.startswith("feature.")}
+
+
+def can_run_cuda() -> bool:
+    """On Relay, that depends on how the installed TVM was built too."""
+    if installed_dialect() == "relax":
+        return gpu.find() is not None
+    return bool(tvm.get_global_func("target.build.cuda", allow_missing=True) and tvm.cuda(0).exist)
 
 
 def _plain(value: Any) -> Any:

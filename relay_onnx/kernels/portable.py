@@ -130,6 +130,12 @@ def _write_row(reader: Reader, node: Node) -> None:
         reader.output[start + flatten(index, row.shape)] = reader.at(row, index)
 
 
+def sorts_before(a: Term, b: Term, i: Term, j: Term) -> Term:
+    """Whether a, which is at position i, comes before b at j."""
+    is_less = (a < b) | (arithmetic.isnan(b) & ~arithmetic.isnan(a))
+    return is_less | ((a.equals(b) | (arithmetic.isnan(a) & arithmetic.isnan(b))) & (i < j))
+
+
 def _write_argsort(reader: Reader, node: Node) -> None:
     """Heapsort, which needs no other memory. Ties go to the lower position, which makes it stable."""
     code, (x,) = reader.code, node.inputs
@@ -139,8 +145,7 @@ def _write_argsort(reader: Reader, node: Node) -> None:
 
         def precedes(i: Term, j: Term) -> Term:
             a, b = (reader.at(x, (*line, code.opaque(position, length))) for position in (i, j))
-            is_less = (a < b) | (arithmetic.isnan(b) & ~arithmetic.isnan(a))
-            return is_less | ((a.equals(b) | (arithmetic.isnan(a) & arithmetic.isnan(b))) & (i < j))
+            return sorts_before(a, b, i, j)
 
         def sift(item: Term, start: Dim, end: Dim) -> None:
             hole, last = code.variable(code.index(start)), code.index(end - 1)

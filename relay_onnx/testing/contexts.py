@@ -40,6 +40,6 @@ def _device(name: str) -> Any:
 
 
 def _can_run(name: str) -> bool:
-    import tvm
+    from relay_onnx.targets import can_run_cuda
 
-    return name != "cuda" or bool(tvm.get_global_func("target.build.cuda", allow_missing=True) and _device(name).exist)
+    return name != "cuda" or can_run_cuda()

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.matrix.results import FAILURES
+from tests.matrix.results import COMPILED, EMULATED, FAILURES
 from tests.matrix.table import COLUMNS
 
 _PAGE = """\
@@ -10,6 +10,9 @@ _PAGE = """\
 
 `make matrix` writes this page and [operators.json](operators.json) from test results, with onnx {onnx}. Do not edit
 them. `llvm` is the CPU that ran the tests, and `baseline` a CPU without wide vectors.
+
+**{hardware}** "CUDA compiled" means only that nvcc builds the kernels, and "CUDA emulated" that they give the right
+answers when run on a CPU. [cuda.md](cuda.md) describes the three tiers.
 
 ## The official suite
 
@@ -41,14 +44,15 @@ The most frequent message for each operator.
 
 
 def markdown(matrix):
-    columns = matrix["columns"]
+    columns, gpus = matrix["columns"], matrix["gpus"]
     return _PAGE.format(
         onnx=matrix["onnx"],
+        hardware=f"CUDA has run on {', '.join(gpus)}." if gpus else "CUDA has not yet run on hardware.",
         totals=_table(["Column", "Suite", "Cases", "Pass", "Frozen", "Refused", "Exempt", "Failed"], _totals(matrix)),
         operators=_table(
             ["Operator", *map(_title, columns), "Oracle"],
             [
-                [name, *(_cell(row[column]) for column in columns), _oracles(row)]
+                [name, *(_cell(row[column], column) for column in columns), _oracles(row)]
                 for name, row in matrix["operators"].items()
             ],
         ),
@@ -86,8 +90,10 @@ def _totals(matrix):
             yield [_title(column), suite, sum(counts.values()), *shown, sum(counts.get(kind, 0) for kind in FAILURES)]
 
 
-def _cell(cell):
-    return "pass; some refused" if cell["status"] == "pass" and "reason" in cell else cell["status"]
+def _cell(cell, column):
+    if cell["status"] != "pass":
+        return cell["status"]
+    return {COMPILED: "compiled", EMULATED: "emulated"}.get(column, "pass") + "; some refused" * ("reason" in cell)
 
 
 def _oracles(row):

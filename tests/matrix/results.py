@@ -28,6 +28,8 @@ class Result:
     """One of PASSES or FAILURES, refused, or exempt."""
     oracle: str = ""
     reason: str = ""
+    gpu: str = ""
+    """The name of the card, for a result from the GPU bundle."""
 
 
 @functools.cache

@@ -5,15 +5,17 @@ from collections import Counter, defaultdict
 
 import onnx
 
-from tests.matrix.results import FAILURES, PASSES
+from tests.matrix.results import COMPILED, EMULATED, FAILURES, ON_GPU, PASSES
 
 COLUMNS = {
     "relax/llvm": "Relax, llvm",
     "relax/baseline": "Relax, baseline",
-    "relax/cuda": "Relax, CUDA",
+    COMPILED: "Relax, CUDA compiled",
+    EMULATED: "Relax, CUDA emulated",
+    ON_GPU: "Relax, CUDA on a GPU",
     "relay/llvm": "Relay, llvm",
     "relay/baseline": "Relay, baseline",
-    "relay/cuda": "Relay, CUDA",
+    "relay/cuda": "Relay, CUDA on a GPU",
 }
 """Always shown. A result in any other column adds that column."""
 
@@ -31,6 +33,7 @@ def summarise(results, operators):
     return {
         "onnx": onnx.__version__,
         "columns": columns,
+        "gpus": sorted({result.gpu or "an unnamed GPU" for result in results if result.column.endswith("/cuda")}),
         "official": {
             column: {suite: dict(sorted(counts.items())) for suite, counts in totals[column].items()}
             for column in columns
@@ -53,7 +56,7 @@ def _cell(results):
     if outcomes & set(FAILURES):
         cell = {"status": "fail"}
     elif outcomes & set(PASSES):
-        cell = {"status": "pass", "oracles": sorted({r.oracle for r in results if r.outcome in PASSES})}
+        cell = {"status": "pass", "oracles": sorted({r.oracle for r in results if r.outcome in PASSES} - {""})}
     else:
         cell = {"status": "refused" if "refused" in outcomes else "not run"}
     for source in ("own", "official"):

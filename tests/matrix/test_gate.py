@@ -52,9 +52,9 @@ def test_the_gate_complains(results, complaint):
 def test_the_page_has_every_row_and_column():
     page = render.markdown(PUBLISHED).splitlines()
     assert "| Relax, llvm | node | 3 | 1 | 1 | 1 | 0 | 0 |" in page
-    assert "| Add | pass; some refused | not run | not run | pass | not run | not run | official, onnxruntime |" in page
-    assert "| Mish | pass | not run | not run | refused | not run | not run | onnxruntime |" in page
-    assert f"| TfIdfVectorizer |{' not run |' * 6}  |" in page
+    assert f"| Add | pass; some refused |{' not run |' * 4} pass |{' not run |' * 2} official, onnxruntime |" in page
+    assert f"| Mish | pass |{' not run |' * 4} refused |{' not run |' * 2} onnxruntime |" in page
+    assert f"| TfIdfVectorizer |{' not run |' * 8}  |" in page
     assert "| Mish | Relay, llvm | no &#124; softplus |" in page
 
 

@@ -7,7 +7,7 @@ import tvm
 
 from relay_onnx.core import Graph
 from relay_onnx.kernels import portable
-from relay_onnx.kernels.cuda import gemm, nvcc, rows, windows
+from relay_onnx.kernels.cuda import gemm, nvcc, ordered, rows, windows
 from relay_onnx.kernels.cuda.grid import CudaCode
 from relay_onnx.kernels.cuda.lower import lower
 from relay_onnx.kernels.cuda.source import KernelSource, translation_unit
@@ -16,7 +16,7 @@ from relay_onnx.kernels.cuda.source import KernelSource, translation_unit
 class Cuda:
     """See `device.Device`."""
 
-    templates = portable.TEMPLATES | gemm.TEMPLATES | windows.TEMPLATES | rows.TEMPLATES
+    templates = portable.TEMPLATES | gemm.TEMPLATES | windows.TEMPLATES | rows.TEMPLATES | ordered.TEMPLATES
     has_own_memory = True
 
     def __init__(self, target: Any) -> None:

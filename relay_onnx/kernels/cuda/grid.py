@@ -30,6 +30,7 @@ class CudaCode(Code):
         self._kernels = kernels
         self._launches: set[int] = set()
         self._name = ""
+        self._shares_tensors = False
         self.thread: Dim = 0
         """The position within the block."""
 
@@ -54,7 +55,8 @@ class CudaCode(Code):
             else:
                 with self.loop(dims.ceildiv(count - block, MAX_BLOCKS)) as turn:
                     yield self.opaque(block + turn * MAX_BLOCKS, count)
-        source, variables = print_kernel(self._name, [*prologue, self._statements.pop()], THREADS)
+        statements = [*prologue, self._statements.pop()]
+        source, variables = print_kernel(self._name, statements, THREADS, restrict=not self._shares_tensors)
         self._launches.add(len(self._statements))
         with self.when(has_work):
             self._launch(self._kernels.setdefault(source, len(self._kernels)), launched, variables)
@@ -100,16 +102,27 @@ class CudaCode(Code):
         """Arrays stay in registers only if every loop over them is unrolled."""
         return self.loop(extent, kind=tirx.ForKind.UNROLLED)
 
-    def barrier(self) -> None:
-        """Every thread of the block must get here."""
+    def barrier(self, *, for_tensors: bool = False) -> None:
+        """Every thread of the block must get here.
+
+        `for_tensors` says that they then read what others wrote to a tensor, which `__restrict__` would deny.
+        """
+        self._shares_tensors |= for_tensors
         self.emit(tirx.Evaluate(tirx.call_extern("void", "__syncthreads")))
+
+    def kept(self, value: Term) -> Term:
+        """Computed here, rather than at each use."""
+        return self.let(value.expr, value.dtype)
+
+    def exchanged(self, value: Term, distance: int) -> Term:
+        """The value in the lane whose number differs by this bit. Every thread of the warp must get here."""
+        arguments = self.literal(2**WARP - 1, UINT32).expr, value.expr, int32(distance)
+        return self.let(tirx.call_extern(prim_type(value.dtype), "__shfl_xor_sync", *arguments), value.dtype)
 
     def across_team(self, combine: Callable[[Term, Term], Term], value: Term, size: int) -> Term:
         """Combine the values of a warp or of a whole block, and give each of its threads the result."""
         for distance in (16, 8, 4, 2, 1):
-            everyone = self.literal(2**WARP - 1, UINT32).expr
-            shuffle = tirx.call_extern(prim_type(value.dtype), "__shfl_xor_sync", everyone, value.expr, int32(distance))
-            value = self.let(combine(value, self.let(shuffle, value.dtype)).expr, value.dtype)
+            value = self.kept(combine(value, self.exchanged(value, distance)))
         if size == WARP:
             return value
         totals = self.local(THREADS // WARP, value.dtype, "shared")
@@ -118,7 +131,7 @@ class CudaCode(Code):
         self.barrier()
         value = totals[0]
         for warp in range(1, THREADS // WARP):
-            value = self.let(combine(value, totals[warp]).expr, value.dtype)
+            value = self.kept(combine(value, totals[warp]))
         self.barrier()
         return value
 
@@ -135,7 +148,7 @@ class CudaCode(Code):
         if isinstance(atom, dims.Apply) and atom.op == "floordiv" and atom not in self.computed:
             a, b = atom.args
             if isinstance(b, int) and b < dims.MAX_SIZE and dims.bounds(a)[1] < dims.MAX_SIZE and dims.le(0, a):
-                self.computed[atom] = self.let((self.index(a).astype(UINT32) / b).astype(INT64).expr, INT64)
+                self.computed[atom] = self.kept((self.index(a).astype(UINT32) / b).astype(INT64))
         return super()._atom(atom)
 
 

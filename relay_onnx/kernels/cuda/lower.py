@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from relay_onnx.core import Graph, Node, Value, ops
 from relay_onnx.core.rewrite import decompose, force, rewrite
 from relay_onnx.kernels.arithmetic import RULES
-from relay_onnx.kernels.cuda import windows
+from relay_onnx.kernels.cuda import ordered, windows
 from relay_onnx.kernels.cuda.gemm import gemm
 from relay_onnx.kernels.layout import channels_first, channels_last, drop_idle_transpose, sink_transpose
 
@@ -28,6 +28,8 @@ def _stays(node: Node) -> bool:
 def _to_kernel(node: Node, inputs: Sequence[Value]) -> Value | None:
     if node.op is ops.MATMUL:
         return gemm(inputs[0], _as_constant(inputs[1]))
+    if node.op is ops.SCATTER and node.params["op"] == "set":
+        return ordered.scatter_set(*inputs)
     if node.op not in _WINDOWED:
         return sink_transpose(node, inputs)
     x, (batch, channels, *sizes) = channels_last(inputs[0]), node.output.shape

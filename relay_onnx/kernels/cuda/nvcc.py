@@ -52,7 +52,7 @@ def fatbin(source: str, targets: Sequence[str]) -> bytes:
         except OSError as error:
             raise ToolchainError(f"cannot compile with {compiler}: {error.strerror}") from None
     said = (result.stdout + result.stderr).decode(errors="replace").strip().splitlines()[-10:]
-    if any("Unsupported gpu architecture" in line for line in said):
+    if any("Unsupported gpu architecture" in line or "is not defined for option" in line for line in said):
         raise ToolchainError(
             f"{compiler} cannot compile for {','.join(targets)}; `nvcc --list-gpu-code` shows what -arch may name"
         )

@@ -78,7 +78,7 @@ def _write_softmax(reader: Reader, node: Node) -> None:
         row = _Row(reader, node, line, member, size)
         peak = row.fold("max", row.fill)
         total = row.fold("sum", lambda position: row.set(position, arithmetic.exp_of_negative(row[position] - peak)))
-        scale = code.let((1 / total).expr, total.dtype)
+        scale = code.kept(1 / total)
         for position in code.strided(length, member, size):
             row.set(position, row[position] * scale)
 
@@ -88,9 +88,9 @@ def _write_layer_norm(reader: Reader, node: Node) -> None:
     size = _team_size(dims.product(outer), length)
     with code.teams(outer, size) as (line, member):
         row, count = _Row(reader, node, line, member, size), code.index(length).astype(x.dtype)
-        mean = code.let((row.fold("sum", row.fill) / count).expr, x.dtype)
+        mean = code.kept(row.fold("sum", row.fill) / count)
         variance = row.fold("sum", lambda position: _squared(row[position] - mean)) / count
-        inverse = code.let((1 / code.function("sqrt", variance + node.params["epsilon"])).expr, x.dtype)
+        inverse = code.kept(1 / code.function("sqrt", variance + node.params["epsilon"]))
         for position in code.strided(length, member, size):
             normal = (row[position] - mean) * inverse
             row.set(position, arithmetic.fma(normal, reader.at(scale, (position,)), reader.at(bias, (position,))))

@@ -49,12 +49,15 @@ class KernelSource:
     text: str
 
 
-def print_kernel(prefix: str, statements: Iterable[Any], threads: int) -> tuple[KernelSource, list[Any]]:
+def print_kernel(
+    prefix: str, statements: Iterable[Any], threads: int, *, restrict: bool
+) -> tuple[KernelSource, list[Any]]:
     """A kernel, and the variables that it takes: all that the statements use without defining them."""
     printer = _Printer()
     body = "".join(f"  {line}\n" for statement in statements for line in printer.lines(statement))
+    pointer = "char *__restrict__" if restrict else "char *"
     parameters = ", ".join(
-        f"{'char *__restrict__' if is_pointer(variable) else 'long long'} {printer.expression(variable)}"
+        f"{pointer if is_pointer(variable) else 'long long'} {printer.expression(variable)}"
         for variable in printer.free
     )
     rest = f"({parameters}) {{\n{body}}}\n"
@@ -94,7 +97,7 @@ class _Printer:
             case "DeclBuffer":
                 element = _TYPES[str(statement.buffer.ty.dtype.dtype)]
                 address = self.expression(statement.data)
-                yield f"{element} *{self._declare(statement.buffer, 'a')} = ({element} *){address};"
+                yield f"{element} *{self._declare(statement.buffer, 'a')} = {address};"
             case "BufferStore":
                 yield f"{self._element(statement.buffer, statement.indices)} = {self.expression(statement.value)};"
             case "For":
@@ -185,7 +188,7 @@ class _Printer:
             case "tirx.handle_add_byte_offset":
                 return f"((char *){self.expression(first)} + {self.expression(rest[0])})"
             case "tirx.reinterpret" if is_pointer(call):
-                return f"(char *){self.expression(first)}"
+                return f"({_TYPES.get(str(call.ty.element_type.dtype), 'char')} *){self.expression(first)}"
             case "tirx.reinterpret":
                 source = "char *" if is_pointer(first) else _TYPES[_dtype(first)]
                 return f"bit_cast<{_TYPES[_dtype(call)]}, {source}>({self.expression(first)})"

@@ -33,6 +33,8 @@ UNARY(tanh) BINARY(fmod) BINARY(pow)
 
 static inline void __syncthreads() { current.synchronize(); }
 
+static inline void atomicMax(long long *place, long long value) { *place = *place < value ? value : *place; }
+
 template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance) {
   if (mask != 0xFFFFFFFF) __builtin_trap();
   uint64_t bits = 0;

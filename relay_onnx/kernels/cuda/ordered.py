@@ -1,0 +1,102 @@
+"""What seems serial, in parallel: running totals, sorting, and scatters in which the last update wins."""
+
+from tvm import tirx
+
+from relay_onnx.core import Node, TensorType, Value, dims, ops
+from relay_onnx.core.dtypes import INT64
+from relay_onnx.core.primitive import Primitive
+from relay_onnx.kernels import arithmetic, portable
+from relay_onnx.kernels.code import Term, pointer_type
+from relay_onnx.kernels.cuda.grid import THREADS, WARP, on_gpu
+from relay_onnx.kernels.fusion import Need, Template, estimate
+from relay_onnx.kernels.reader import Reader, flatten
+
+LAST_UPDATE = Primitive("last_update", lambda rows, height: TensorType((height,), INT64))
+"""For each of `height` rows, the last position at which the operand names it, or -1."""
+
+
+def scatter_set(x: Value, rows: Value, updates: Value) -> Value:
+    last = LAST_UPDATE(rows, height=x.shape[0])
+    return ops.where((last < 0)[:, None], x, ops.take(updates, last, 0))
+
+
+def _write_last_update(reader: Reader, node: Node) -> None:
+    code, (rows,), height = reader.code, node.inputs, node.output.size
+    with code.parallel([height], 1) as (place,):
+        reader.output[place] = -1
+    with code.parallel(rows.shape, 1) as (update,):
+        row = reader.at(rows, (update,))
+        with code.when((row >= 0) & (row < code.index(height))):
+            address = tirx.reinterpret(pointer_type(INT64), reader.output.address(code.opaque(row, height)))
+            code.emit(tirx.Evaluate(tirx.call_extern("int64", "atomicMax", address, code.index(update).expr)))
+
+
+def _write_cumulative(reader: Reader, node: Node) -> None:
+    """A block goes along each line, a position for each thread at a time."""
+    code, (x,), op, axis = on_gpu(reader), node.inputs, node.params["op"], node.params["axis"]
+    lines, length = ops.replaced(x.shape, axis, 1), x.shape[axis]
+    if dims.le(length, WARP) or estimate(dims.product(lines[axis:])) >= THREADS:
+        portable.TEMPLATES["cumulative"].write(reader, node)
+        return
+    identity = code.literal(ops.identity_element(op, x.dtype), x.dtype)
+
+    def combine(a: Term, b: Term) -> Term:
+        return code.kept(arithmetic.COMBINERS[op](a, b))
+
+    with code.teams(lines, THREADS) as (line, member):
+        totals, carried = code.local(THREADS // WARP, x.dtype, "shared"), code.variable(identity)
+        with code.loop(dims.ceildiv(length, THREADS)) as turn:
+            index = ops.replaced(line, axis, turn * THREADS + member)
+            exists = code.within([index[axis]], [length])
+            running = total = reader.guarded(x, index, exists, identity)
+            for distance in (1, 2, 4, 8, 16):  # groups of lanes double, and the upper half adds the lower's total
+                other, is_lower = code.exchanged(total, distance), (code.index(member) & distance).equals(0)
+                running, total = code.kept(is_lower.select(running, combine(other, running))), combine(total, other)
+            with code.when(code.index(member % WARP).equals(0)):
+                totals[member // WARP] = total
+            code.barrier()
+            with code.loop(THREADS // WARP) as warp:
+                with code.when(code.index(warp).equals(code.index(member // WARP)) & exists):
+                    reader.output[flatten(index, x.shape)] = combine(carried.get(), running)
+                carried.set(combine(carried.get(), totals[warp]))
+            code.barrier()
+
+
+def _write_argsort(reader: Reader, node: Node) -> None:
+    """A block sorts each line with a bitonic network.
+
+    Every comparison puts the lesser first, so the line behaves as if it were padded to a power of two with infinities.
+    """
+    code, (x,) = on_gpu(reader), node.inputs
+    length = x.shape[-1]
+    if dims.le(length, WARP // 2):
+        portable.TEMPLATES["argsort"].write(reader, node)
+        return
+    with code.teams(x.shape[:-1], THREADS) as (line, member):
+        order, count = reader.output.shifted(flatten((*line, 0), x.shape)), code.index(length)
+        for position in code.strided(length, member, THREADS):
+            order[position] = code.index(position)
+        half, distance = (code.variable(code.literal(1, INT64)) for _ in range(2))
+        goes_on = code.variable(count > 1)
+        with code.while_(goes_on):
+            code.barrier(for_tensors=True)
+            gap = distance.get()
+            is_first = gap.equals(half.get())  # the first round of a merge compares its halves in mirror image
+            for position in code.strided(length, member, THREADS):
+                partner = code.index(position) ^ is_first.select(gap * 2 - 1, gap)
+                with code.when((partner > code.index(position)) & (partner < count)):
+                    other = code.opaque(partner, length)
+                    i, j = order[position], order[other]
+                    a, b = (reader.at(x, (*line, code.opaque(k, length))) for k in (i, j))
+                    with code.when(portable.sorts_before(b, a, j, i)):
+                        order[position], order[other] = j, i
+            half.set(gap.equals(1).select(half.get() * 2, half.get()))
+            distance.set(gap.equals(1).select(half.get(), gap >> 1))
+            goes_on.set(half.get() < count)
+
+
+TEMPLATES = {
+    "last_update": Template(_write_last_update, (Need.ONCE,)),
+    "cumulative": Template(_write_cumulative, (Need.ONCE,)),
+    "argsort": Template(_write_argsort, (Need.STRIDED,)),
+}

@@ -1,0 +1,125 @@
+"""Pack prebuilt libraries, their answers, the runtime and one script, for a machine with a GPU and no network."""
+
+import argparse
+import importlib.metadata
+import multiprocessing
+import pickle
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import relay_onnx
+from benchmarks.models import model_path, sample_inputs
+from relay_onnx.runtime.engine import tvm_folder
+from relay_onnx.testing import comparison
+from relay_onnx.testing.oracle import OnnxRuntime
+from tests.support.recording import covering, recorded
+
+MAX_BYTES = 60 << 20
+TIMED = ("resnet50", "minilm")
+_PACKAGES = ("apache-tvm-ffi", "ml_dtypes", "numpy", "typing_extensions")
+_THIS_PYTHON = "{}.{}".format(*sys.version_info)
+_PERIOD = 1021
+
+
+def add_case(folder, number, check, target):
+    warnings.simplefilter("ignore")
+    model = relay_onnx.compile(onnx.load_from_string(check.model), target, **check.options)
+    names = [port.name for port in model.inputs]
+    datasets = [(dict(zip(names, inputs, strict=True)), outputs) for inputs, outputs in check.datasets]
+    fields = {name: getattr(check, name) for name in ("name", "operators", "oracle", "rtol", "atol")}
+    _store(folder / "cases" / f"{number:03}", model, fields | {"datasets": datasets})
+
+
+def add_timed(folder, name, source, feeds, target):
+    source = with_seeded_weights(source)
+    model = relay_onnx.compile(source, target, shape={key: x.shape for key, x in feeds.items()})
+    _store(folder / "timed" / name, model, {"feeds": feeds, "expected": OnnxRuntime(source).run(feeds)})
+
+
+def _add_real_model(folder, name, target):
+    add_timed(folder, name, onnx.load(model_path(name)), sample_inputs(name), target)
+
+
+def _store(stem, model, fields):
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    model.export(stem.with_suffix(".so"))
+    stem.with_suffix(".pickle").write_bytes(pickle.dumps(fields))
+
+
+def with_seeded_weights(model):
+    """Large weights become a short seeded pattern, repeated. The archive holds little more than the pattern."""
+    pattern = np.random.default_rng(0).standard_normal(_PERIOD, np.float32)
+    pattern -= pattern.mean()
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT and np.prod(tensor.dims) > 4 * _PERIOD:
+            weights = onnx.numpy_helper.to_array(tensor)
+            seeded = np.resize(pattern * weights.std(), weights.shape)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(seeded, tensor.name))
+    return model
+
+
+def add_runtime(folder, python=_THIS_PYTHON):
+    """The script, and all that it imports. Of TVM, that is one library."""
+    packages, here = folder / "packages", Path(__file__).parent
+    if python == _THIS_PYTHON:
+        for name in _PACKAGES:
+            _copy_installed(name, packages, lambda file: not {"..", "tests", "__pycache__"} & set(file.parts))
+    else:
+        pinned = [f"{name}=={importlib.metadata.version(name)}" for name in _PACKAGES]
+        options = ["--quiet", "--no-compile", "--no-deps", "--only-binary=:all:", f"--python-version={python}"]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, f"--target={packages}", *pinned], check=True)
+    _copy_installed("apache-tvm", packages, lambda file: file.parent.suffix == ".dist-info" and file.name == "METADATA")
+    (packages / "tvm/lib").mkdir(parents=True)
+    (packages / "tvm/__init__.py").touch()
+    for name in ("lib/libtvm_runtime.so", "LICENSE", "NOTICE"):
+        shutil.copy(tvm_folder() / name, packages / "tvm" / name)
+    ours = Path(relay_onnx.__file__).parent
+    shutil.copytree(ours, packages / "relay_onnx", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(comparison.__file__, packages)  # its own package needs onnx
+    shutil.copy(here / "on_gpu/peers.py", packages)
+    shutil.copy(here / "on_gpu/run.py", folder)
+
+
+def _copy_installed(name, packages, is_wanted):
+    for file in filter(is_wanted, importlib.metadata.files(name)):
+        (packages / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file.locate(), packages / file)
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.cuda.bundle", description=__doc__)
+    parser.add_argument("checks", type=Path, help="the folder that RELAY_TEST_RECORD has filled")
+    parser.add_argument("archive", type=Path, help="the .tar.gz to write")
+    parser.add_argument("--target", default="cuda -arch=sm_80,sm_90")
+    parser.add_argument("--python", default="3.12", help="the version on the other machine")
+    parser.add_argument("--workers", type=int, default=2)
+    args = parser.parse_args()
+    checks = covering(recorded(args.checks))
+    if not checks:
+        parser.error(f"there are no checks in {args.checks}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        add_runtime(folder, args.python)
+        with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
+            jobs = [pool.submit(_add_real_model, folder, name, args.target) for name in TIMED]
+            jobs += [pool.submit(add_case, folder, number, check, args.target) for number, check in enumerate(checks)]
+            for job in jobs:
+                job.result()
+        with tarfile.open(args.archive, "w:gz", compresslevel=6) as archive:
+            archive.add(folder, "gpu-bundle")
+    size = args.archive.stat().st_size
+    print(f"{args.archive}: {len(checks)} cases and {len(TIMED)} timed models in {size / 2**20:.1f} MiB")
+    return 0 if size <= MAX_BYTES else f"that is more than {MAX_BYTES >> 20} MiB"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
