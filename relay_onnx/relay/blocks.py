@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relay
 
-from relay_onnx.core import Graph, Node, Value, dims, ops
+from relay_onnx.core import Graph, Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import INT32, INT64
 from relay_onnx.errors import UnsupportedError
 from relay_onnx.relay.expressions import Expr, Finisher, constant, name_of, type_of, unfused
@@ -35,6 +35,17 @@ class Program:
         self.all_passed = constant(len(checks), INT32)
         self.constants: dict[Value, Expr] = {}
         self.functions: dict[Expr, Expr] = {}
+        self._openers: dict[str, Expr] = {}
+
+    def opened(self, expr: Expr, tensor: TensorType) -> Expr:
+        """Give a branch's result open dims. Relay refuses branches whose sizes differ, and has no cast for types."""
+        if dims.is_static(tensor.shape):
+            return expr
+        x = relay.Var("x", type_of(tensor))
+        if (key := str(x.type_annotation)) not in self._openers:
+            self._openers[key] = relay.GlobalVar(f"open_{len(self._openers)}")
+            self.functions[self._openers[key]] = relay.Function([x], x, x.type_annotation)
+        return self._openers[key](expr)
 
 
 def _has_checks(*graphs: Graph) -> bool:
@@ -74,7 +85,7 @@ class Block:
         status = self._program.all_passed if self._status is None else self._status
         result = pack([self.read(value) for value in graph.outputs], status)
         for status in reversed(self._exits):
-            failure = pack([_placeholder(value) for value in graph.outputs], status)
+            failure = pack([self._program.opened(_placeholder(value), value.type) for value in graph.outputs], status)
             result = relay.If(relay.equal(status, self._program.all_passed), result, failure)
         return result
 
@@ -142,7 +153,11 @@ class Block:
         return fields
 
     def _cond(self, node: Node) -> list[Expr]:
-        branches = [Block(self._program, self).emit(graph, _packing(node)) for graph in node.subgraphs]
+        def pack(outputs: list[Expr], status: Expr) -> Expr:
+            pairs = zip(outputs, node.outputs, strict=True)
+            return _packing(node)([self._program.opened(expr, value.type) for expr, value in pairs], status)
+
+        branches = [Block(self._program, self).emit(graph, pack) for graph in node.subgraphs]
         return self._results(node, relay.If(self.read(node.inputs[0]), *branches))
 
     def _while(self, node: Node) -> list[Expr]:

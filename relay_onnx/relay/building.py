@@ -14,7 +14,7 @@ from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
 from relay_onnx.relay import session
 from relay_onnx.relay.expressions import Expr, constant
 from relay_onnx.relay.legalize import legalize
-from relay_onnx.relay.module import CHECKS_ATTRIBUTE
+from relay_onnx.relay.module import CHECKS_ATTRIBUTE, typed
 from relay_onnx.relay.shape_functions import register_shape_functions
 from relay_onnx.runtime import Artifact, Model
 from relay_onnx.runtime.relay_engine import input_name
@@ -39,7 +39,7 @@ def build(mod: Any, target: Any, params: dict[str, Any]) -> Model:
         raise InputError("`build` takes an IRModule from relay_onnx.from_onnx, with the attributes that it was given")
     signature = Signature.from_json(str(attributes[ATTRIBUTE]))
     messages = json.loads(str(attributes[CHECKS_ATTRIBUTE]))
-    mod = session.on_deep_stack(lambda: relay.transform.InferType()(mod))
+    mod = typed(mod)
     if messages and not _has_status(mod["main"].body):
         warnings.warn("a pass has removed the module's run-time checks, so bad inputs go unreported", stacklevel=3)
         messages = []

@@ -9,6 +9,7 @@ from tvm import relay
 from relay_onnx.core import Graph, dtypes
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.signature import ATTRIBUTE, Signature
+from relay_onnx.errors import UnsupportedError
 
 # Importing these fills the table of rules.
 from relay_onnx.relay import elementwise, layers, movement, quantized, reductions  # noqa: F401
@@ -47,4 +48,11 @@ def emit(
     module = tvm.IRModule({relay.GlobalVar("main"): main, **program.functions})
     module = module.with_attr(ATTRIBUTE, signature.to_json()).with_attr(CHECKS_ATTRIBUTE, json.dumps(program.messages))
     arrays = {name: tvm.nd.array(array.view(dtypes.storage(array.dtype))) for name, array in params.items()}
-    return on_deep_stack(lambda: relay.transform.InferType()(module)), arrays
+    return typed(module), arrays
+
+
+def typed(module: Any) -> Any:
+    try:
+        return on_deep_stack(lambda: relay.transform.InferType()(module))
+    except tvm.TVMError as error:
+        raise UnsupportedError("Relay's type checker refuses this model, for the reason printed above") from error

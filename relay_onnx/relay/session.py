@@ -21,8 +21,8 @@ T = TypeVar("T")
 _STACK_BYTES = 1 << 30
 """Address space only: pages are not backed until they are used."""
 
-_FALSE_ALARMS = re.compile(rb"letlist not used|not in feed graph")
-"""TVM prints the first for any branch, and the second for any argmax."""
+_FALSE_ALARMS = re.compile(rb"letlist not used|not in feed graph|generating an empty TVM module")
+"""TVM prints these for any branch, for any argmax, and for a model that needs no kernel."""
 
 _lock = threading.Lock()
 

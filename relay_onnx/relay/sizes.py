@@ -99,7 +99,7 @@ class Sizes:
 
     def zeros(self, shape: Shape, dtype: DType) -> Expr:
         seed = tuple(size if size == 0 else 1 for size in shape)
-        return self.broadcast(constant(np.zeros(seed, dtype), dtype), seed, shape)  # type: ignore[arg-type]
+        return self.broadcast(constant(np.zeros(seed, dtype), dtype), seed, shape)
 
     def _atom(self, atom: Atom) -> Expr:
         if not isinstance(atom, Apply):

@@ -153,6 +153,14 @@ def test_a_value_outlives_nested_branches_that_use_it():
     agree(function, *([np.arange(3), np.array(a), np.array(b)] for a in (True, False) for b in (True, False)))
 
 
+def test_branches_may_differ_in_size():
+    def function(x, flag):
+        (picked,) = ops.cond(flag, lambda: [x], lambda: [ops.constant([7, 8])])
+        return [picked * 2, x + 1]
+
+    agree(function, *([np.arange(3), np.array(flag)] for flag in (True, False)))
+
+
 def test_a_long_chain_of_reused_values_compiles():
     def function(x):
         for _ in range(40):
