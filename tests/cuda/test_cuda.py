@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 pytest.importorskip("tvm.tirx")
@@ -18,8 +19,10 @@ from relay_onnx.kernels.cuda import grid, nvcc, tiles
 from relay_onnx.runtime import gpu
 from relay_onnx.runtime.gpu import GpuTensor
 from relay_onnx.testing import ctx_list
+from relay_onnx.testing.oracle import Answer
 from tests.cuda import emulator
 from tests.support.checking import assert_same, oracle, parse, random, runner
+from tests.support.recording import record
 
 LOOKUP = parse("""
     g (float[n, 3] x, int64[2] at) => (float[2, 3] y, float[n, 3] same) <float[3] w = {1, 2, 3}> {
@@ -63,10 +66,12 @@ def library(compiler, tmp_path_factory):
     return path
 
 
-def agrees(model, *datasets, rtol=1e-4, atol=1e-4):
-    run = runner(model, "cuda")
-    for inputs in datasets:
-        assert_same(run(inputs), oracle(model, inputs), rtol, atol)
+def agrees(model, *datasets, expected=None, tolerance=1e-4):
+    """The tiers replay these too, since the operators' own tests are too small for some kernels."""
+    run, expected = runner(model, "cuda"), expected or [oracle(model, inputs) for inputs in datasets]
+    for inputs, outputs in zip(datasets, expected, strict=True):
+        assert_same(run(inputs), outputs, tolerance, tolerance)
+    record(model, {}, datasets, [Answer(outputs, "onnxruntime") for outputs in expected], tolerance, tolerance)
 
 
 def test_a_library_runs_with_the_driver_alone(library, driver):
@@ -151,7 +156,7 @@ def test_failures_on_the_gpu_are_reported(emulated, monkeypatch):
 @pytest.mark.parametrize("tiling", [(128, 128, 1), (64, 32, 2), (16, 64, 4)])
 def test_products_and_convolutions(emulated, monkeypatch, tiling):
     for module in ("gemm", "windows"):
-        monkeypatch.setattr(f"relay_onnx.kernels.cuda.{module}.choose_tiling", lambda *_: tiles.Tiling(*tiling))
+        monkeypatch.setattr(f"relay_onnx.kernels.cuda.{module}.choose_tiling", lambda *_: tiles.Tiling(*tiling, False))
     monkeypatch.setattr(grid, "MAX_BLOCKS", 3)
     model = parse("""
         g (float[2, m, k] a, float[2, 70, k] b, float[70] c, float[n, 6, 13, 12] x, float[10, 3, 3, 2] w)
@@ -169,6 +174,26 @@ def test_products_and_convolutions(emulated, monkeypatch, tiling):
             for m, k, n in [(131, 75, 2), (1, 1, 1)]
         ),
     )
+
+
+@pytest.mark.parametrize(("dtype", "tile"), [("float16", (128, 64)), ("bfloat16", (32, 32))])
+def test_halves_are_multiplied_on_tensor_cores(emulated, monkeypatch, dtype, tile):
+    """The sums are small integers, so every way to add them up gives the same."""
+    monkeypatch.setattr(tiles, "_TILES", (tile,))
+    sources, fatbin = [], nvcc.fatbin
+    monkeypatch.setattr(nvcc, "fatbin", lambda source, targets: sources.append(source) or fatbin(source, targets))
+    text = """
+        g (T[m, 21] a, T[70, 21] b, T[1, 3, 6, 7] x) => (T[m, 70] y, T[1, 5, 6, 7] z) <T[5, 3, 3, 3] w = {W}> {
+            y = Gemm<transB = 1>(a, b)
+            z = Conv<pads = [1, 1, 1, 1]>(x, w)
+        }""".replace("W", ", ".join("0" * 135))
+    a, b, x, w = (random(*shape).round() for shape in [(131, 21), (70, 21), (1, 3, 6, 7), (5, 3, 3, 3)])
+    exact, narrow = (parse(text.replace("T[", f"{name}["), 22) for name in ("float", dtype))
+    for model, weights in ((exact, w), (narrow, w.astype(dtype))):
+        model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weights, "w"))
+    expected = [y.astype(dtype) for y in oracle(exact, [a, b, x])]
+    agrees(narrow, [operand.astype(dtype) for operand in (a, b, x)], expected=[expected], tolerance=0)
+    assert sources[0].count("  mma_") == 2
 
 
 @pytest.mark.parametrize("width", ["n", 700])

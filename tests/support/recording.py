@@ -40,8 +40,9 @@ def recorded(folder):
 
 
 def covering(checks):
-    """Few of the checks, which between them have every operator: always the one that adds the most."""
-    missing, chosen = {name for check in checks for name in check.operators}, []
+    """Those of CUDA's own tests, and then, until every operator is there, always the one that adds the most."""
+    chosen = list({check.model: check for check in checks if check.name.startswith("tests/cuda/")}.values())
+    missing = {name for check in checks for name in check.operators}.difference(*(c.operators for c in chosen))
     while missing:
         chosen.append(max(checks, key=lambda check: (len(missing.intersection(check.operators)), -len(check.model))))
         missing.difference_update(chosen[-1].operators)

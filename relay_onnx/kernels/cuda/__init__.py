@@ -25,7 +25,7 @@ class Cuda:
         self.kernels: dict[KernelSource, int] = {}
 
     def lower(self, graph: Graph) -> Graph:
-        return lower(graph)
+        return lower(graph, has_tensor_cores=nvcc.generation(self.architectures[0]) >= 80)
 
     def new_code(self) -> CudaCode:
         return CudaCode(self.kernels)

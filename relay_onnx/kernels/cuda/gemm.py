@@ -1,25 +1,27 @@
 """Matrix products of any dtype."""
 
-from relay_onnx.core import Node, TensorType, Value, dims, ops
+from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
+from relay_onnx.kernels.code import Term
 from relay_onnx.kernels.cuda.grid import on_gpu
-from relay_onnx.kernels.cuda.tiles import Operand, Tiling, choose_tiling, write_product
+from relay_onnx.kernels.cuda.halves import narrowed
+from relay_onnx.kernels.cuda.tiles import Operand, choose_tiling, write_product
 from relay_onnx.kernels.fusion import Need, Template
-from relay_onnx.kernels.reader import Reader, broadcast_index
+from relay_onnx.kernels.reader import Index, Reader, broadcast_index
 
 _THIN = 4
 """A product with no more rows or columns than this, or no deeper, would leave most of a tile empty."""
 
 
-def _shape(a: Value, b: Value) -> tuple[dims.Dim, ...]:
+def _shape(a: Value, b: Value) -> Shape:
     return (*ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
-GEMM = Primitive("gemm", lambda a, b, tiling: TensorType((tiling.parts, *_shape(a, b)), a.dtype))
+GEMM = Primitive("gemm", lambda a, b, tiling: TensorType((tiling.parts, *_shape(a, b)), tiling.sum_dtype(a.dtype)))
 """MATMUL, with a leading axis for the parts of the depth."""
 
 
-def gemm(a: Value, b: Value) -> Value:
+def gemm(a: Value, b: Value, has_tensor_cores: bool) -> Value:
     shape = _shape(a, b)
     if dims.product(b.shape[:-2]) == 1:
         a, b = a.reshape(dims.product(a.shape[:-1]), a.shape[-1]), b.reshape(*b.shape[-2:])
@@ -28,8 +30,9 @@ def gemm(a: Value, b: Value) -> Value:
         transposed = ops.moveaxis(b, -1, -2)
         products = ops.ELEMENTWISE["mul"](a[..., None, :], transposed[..., None, :, :])
         return ops.reduce("sum", products, -1).reshape(*shape)
-    tiling = choose_tiling(dims.product(batch), rows, columns, a.shape[-1], a.dtype)
-    return ops.reduce("sum", GEMM(a, b, tiling=tiling), 0).reshape(*shape)
+    halves = narrowed(a, b) if has_tensor_cores else None
+    tiling = choose_tiling(dims.product(batch), rows, columns, a.shape[-1], a.dtype, bool(halves))
+    return ops.reduce("sum", GEMM(*halves or (a, b), tiling=tiling), 0).reshape(*shape)
 
 
 def _is_row_major(matrix: Value) -> bool:
@@ -41,18 +44,19 @@ def _is_row_major(matrix: Value) -> bool:
 
 def _write(reader: Reader, node: Node) -> None:
     (a, b), (_, *batch, rows, columns) = node.inputs, node.output.shape
-    tiling: Tiling = node.params["tiling"]
+
+    def left(at: Index, row: Dim, position: Dim) -> Term:
+        return reader.at(a, (*broadcast_index(at, a.shape[:-2]), row, position))
+
+    def right(at: Index, column: Dim, position: Dim) -> Term:
+        return reader.at(b, (*broadcast_index(at, b.shape[:-2]), position, column))
+
     write_product(
         on_gpu(reader),
-        tiling,
-        a.dtype,
+        node.params["tiling"],
         batch,
-        Operand(lambda at, row, k: reader.at(a, (*broadcast_index(at, a.shape[:-2]), row, k)), rows, _is_row_major(a)),
-        Operand(
-            lambda at, column, k: reader.at(b, (*broadcast_index(at, b.shape[:-2]), k, column)),
-            columns,
-            not _is_row_major(b),
-        ),
+        Operand(left, a.dtype, rows, is_along_depth=_is_row_major(a)),
+        Operand(right, b.dtype, columns, is_along_depth=not _is_row_major(b)),
         a.shape[-1],
         lambda part, at, row, column, total: reader.finish((part, *at, row, column), total),
     )

@@ -1,6 +1,7 @@
 """From the core's primitives to those that have CUDA kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from relay_onnx.core import Graph, Node, Value, ops
 from relay_onnx.core.rewrite import decompose, force, rewrite
@@ -12,9 +13,9 @@ from relay_onnx.kernels.layout import channels_first, channels_last, drop_idle_t
 _WINDOWED = (ops.CONV, ops.MAX_POOL, ops.AVG_POOL)
 
 
-def lower(graph: Graph) -> Graph:
+def lower(graph: Graph, has_tensor_cores: bool) -> Graph:
     graph = decompose(graph, lambda node: node.op in (*_WINDOWED, ops.softmax, ops.MEAN) or _stays(node))
-    graph = rewrite(graph, _to_kernel)
+    graph = rewrite(graph, partial(_to_kernel, has_tensor_cores))
     graph = decompose(graph, _stays)
     return rewrite(graph, drop_idle_transpose)
 
@@ -25,9 +26,9 @@ def _stays(node: Node) -> bool:
     return node.op.name in RULES or node.op in (ops.PAD, ops.layer_norm)
 
 
-def _to_kernel(node: Node, inputs: Sequence[Value]) -> Value | None:
+def _to_kernel(has_tensor_cores: bool, node: Node, inputs: Sequence[Value]) -> Value | None:
     if node.op is ops.MATMUL:
-        return gemm(inputs[0], _as_constant(inputs[1]))
+        return gemm(inputs[0], _as_constant(inputs[1]), has_tensor_cores)
     if node.op is ops.SCATTER and node.params["op"] == "set":
         return ordered.scatter_set(*inputs)
     if node.op not in _WINDOWED:
@@ -35,7 +36,7 @@ def _to_kernel(node: Node, inputs: Sequence[Value]) -> Value | None:
     x, (batch, channels, *sizes) = channels_last(inputs[0]), node.output.shape
     shape = (batch, *sizes, channels)
     if node.op is ops.CONV:
-        return channels_first(windows.conv(x, _as_constant(inputs[1]), shape, **node.params))
+        return channels_first(windows.conv(x, _as_constant(inputs[1]), shape, has_tensor_cores, **node.params))
     if node.op is ops.MAX_POOL:
         return channels_first(windows.WINDOW(x, op="max", shape=shape, **node.params))
     return channels_first(windows.avg_pool(x, shape, **node.params))

@@ -35,7 +35,11 @@ def architectures(option: str) -> list[str]:
     for name in names:
         if not re.fullmatch(r"sm_\d{2,3}", name):
             raise InputError(f"-arch takes names such as sm_90, with commas between them, not {name!r}")
-    return sorted(names, key=lambda name: int(name.removeprefix("sm_")))
+    return sorted(names, key=generation)
+
+
+def generation(architecture: str) -> int:
+    return int(architecture.removeprefix("sm_"))
 
 
 def fatbin(source: str, targets: Sequence[str]) -> bytes:

@@ -41,6 +41,17 @@ template <class To, class From> static __device__ __forceinline__ To bit_cast(Fr
 }
 """
 
+# Each pointer is to two neighbouring sums.
+_MMA = """\
+#ifdef __CUDACC__
+static __device__ __forceinline__ void mma_TYPE(char *upper, char *lower, unsigned a0, unsigned a1, unsigned b) {
+  float *u = (float *)upper, *l = (float *)lower;
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.TYPE.TYPE.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+f"(u[0]), "+f"(u[1]), "+f"(l[0]), "+f"(l[1]) : "r"(a0), "r"(a1), "r"(b));
+}
+#endif
+"""
+
 
 @dataclass(frozen=True)
 class KernelSource:
@@ -67,7 +78,8 @@ def print_kernel(
 
 def translation_unit(kernels: Iterable[KernelSource]) -> str:
     text = "\n".join(kernel.text for kernel in dict.fromkeys(kernels))
-    return "#include <cuda_fp16.h>\n" * ("half" in text) + _PREAMBLE + "\n" + text
+    helpers = (_MMA.replace("TYPE", half) for half in ("f16", "bf16") if f"mma_{half}(" in text)
+    return "\n".join(["#include <cuda_fp16.h>" * ("half" in text), _PREAMBLE, *helpers, text])
 
 
 def is_pointer(expr: Any) -> bool:

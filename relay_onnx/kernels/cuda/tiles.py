@@ -6,25 +6,19 @@ shared memory, a slab of the depth at a time, and the next slab is fetched while
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from relay_onnx.core import Dim, dims
-from relay_onnx.core.dtypes import DType
-from relay_onnx.kernels import arithmetic
+from relay_onnx.core.dtypes import FLOAT32, DType
 from relay_onnx.kernels.code import Term
 from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, THREADS, CudaCode
+from relay_onnx.kernels.cuda.multipliers import SIDE, SLAB, Scalars, TensorCores
 from relay_onnx.kernels.fusion import estimate
 from relay_onnx.kernels.reader import Index, unflatten
 
-_SIDE = 16
-"""A block's threads form a square of this side."""
-
-_SLAB = 16
-_SKEW = 4
-"""Padding of each line in shared memory. It spreads a column over the banks, and keeps lines aligned for vectors."""
-
 _TILES = ((128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (16, 64), (64, 16), (16, 16))
-_LEAST_PART = 8 * _SLAB
+_LEAST_PART = 8 * SLAB
 
 
 @dataclass(frozen=True)
@@ -33,22 +27,30 @@ class Tiling:
     columns: int
     parts: int
     """The depth is cut into this many, whose results are added afterwards, when there are too few tiles otherwise."""
+    on_tensor_cores: bool
+
+    def sum_dtype(self, operands: DType) -> DType:
+        return FLOAT32 if self.on_tensor_cores else operands
 
 
-def choose_tiling(batch: Dim, rows: Dim, columns: Dim, depth: Dim, dtype: DType) -> Tiling:
+def choose_tiling(batch: Dim, rows: Dim, columns: Dim, depth: Dim, dtype: DType, on_tensor_cores: bool) -> Tiling:
     """The least work for the busiest multiprocessor, by a rough count of its instructions."""
     batch, rows, columns, depth = (max(estimate(size), 1) for size in (batch, rows, columns, depth))
 
     def cost(tiling: Tiling) -> Dim:
         blocks = batch * dims.ceildiv(rows, tiling.rows) * dims.ceildiv(columns, tiling.columns) * tiling.parts
-        height, width = tiling.rows // _SIDE, tiling.columns // _SIDE
+        height, width = tiling.rows // SIDE, tiling.columns // SIDE
         step = height * width + 3 * (height + width)
-        adding_up = 0 if tiling.parts == 1 else 1000 + 20 * height * width * tiling.parts
+        adding_up = (
+            0 if tiling.parts == 1 else 3000 + batch * rows * columns * tiling.parts // 300
+        )  # a launch, and traffic
         return dims.ceildiv(blocks, BLOCKS_TO_FILL) * dims.ceildiv(depth, tiling.parts) * step + adding_up
 
     tiles = _TILES if dtype.itemsize <= 4 else _TILES[2:]  # wider sums would not fit the registers
+    tiles = tuple(tile for tile in tiles if min(tile) >= 2 * SIDE or not on_tensor_cores)
     cuts = [parts for parts in (1, 2, 4, 8, 16) if parts == 1 or parts * _LEAST_PART <= depth]
-    return min((Tiling(*tile, parts) for tile in tiles for parts in cuts), key=lambda tiling: estimate(cost(tiling)))
+    tilings = (Tiling(*tile, parts, on_tensor_cores) for tile in tiles for parts in cuts)
+    return min(tilings, key=lambda tiling: estimate(cost(tiling)))
 
 
 Element: TypeAlias = Callable[[Index, Dim, Dim], Term]
@@ -58,6 +60,7 @@ Element: TypeAlias = Callable[[Index, Dim, Dim], Term]
 @dataclass(frozen=True)
 class Operand:
     element: Element
+    dtype: DType
     extent: Dim
     """How many rows the left operand has, or how many columns the right one."""
     is_along_depth: bool
@@ -67,19 +70,18 @@ class Operand:
 class _Slab:
     """The part of an operand that a block is working on."""
 
-    def __init__(self, code: CudaCode, operand: Operand, dtype: DType, width: int, start: Dim) -> None:
-        self._code, self._operand, self._width, self._start = code, operand, width, start
-        self._fetched = code.local(width * _SLAB // THREADS, dtype)
-        self._shared = code.local(_SLAB * (width + _SKEW), dtype, "shared")
-        self.share = width // _SIDE
-        self.registers = code.local(self.share, dtype)
+    def __init__(self, multiplier: Scalars | TensorCores, operand: Operand, width: int, start: Dim) -> None:
+        self._code, self._operand, self._width, self._start = multiplier.code, operand, width, start
+        self._place = partial(multiplier.place, width)
+        self._fetched = self._code.local(width * SLAB // THREADS, operand.dtype)
+        self.shared = self._code.local(estimate(self._place(width - 1, SLAB - 1)) + 1, operand.dtype, "shared")
 
     def _places(self) -> Iterator[tuple[Dim, Dim, Dim]]:
         """Each element that this thread carries: its register, its row or column, and its depth."""
-        with self._code.unrolled(self._width * _SLAB // THREADS) as register:
+        with self._code.unrolled(self._width * SLAB // THREADS) as register:
             place = register * THREADS + self._code.thread
             if self._operand.is_along_depth:
-                yield register, place // _SLAB, place % _SLAB
+                yield register, place // SLAB, place % SLAB
             else:
                 yield register, place % self._width, place // self._width
 
@@ -95,22 +97,12 @@ class _Slab:
 
     def publish(self) -> None:
         for register, across, along in self._places():
-            self._shared[along * (self._width + _SKEW) + across] = self._fetched[register]
-
-    def line(self, member: Dim, register: Dim) -> Dim:
-        """A thread's rows or columns come in runs of up to four, so that a warp reads shared memory in one piece."""
-        run = min(self.share, 4)
-        return register // run * (_SIDE * run) + member * run + register % run
-
-    def read(self, member: Dim, along: Dim) -> None:
-        with self._code.unrolled(self.share) as register:
-            self.registers[register] = self._shared[along * (self._width + _SKEW) + self.line(member, register)]
+            self.shared[self._place(across, along)] = self._fetched[register]
 
 
 def write_product(
     code: CudaCode,
     tiling: Tiling,
-    dtype: DType,
     batch: Sequence[Dim],
     left: Operand,
     right: Operand,
@@ -119,35 +111,33 @@ def write_product(
 ) -> None:
     """`finish` takes the part, the index in the batch, the row, the column and the sum."""
     grid = (tiling.parts, *batch, dims.ceildiv(left.extent, tiling.rows), dims.ceildiv(right.extent, tiling.columns))
-    slabs = dims.ceildiv(depth, _SLAB * tiling.parts)
+    slabs = dims.ceildiv(depth, SLAB * tiling.parts)
     with code.blocks(dims.product(grid)) as block:
         part, *outer, down, across = map(code.opaque, unflatten(block, grid), grid)
         index, top, side = tuple(outer), down * tiling.rows, across * tiling.columns
-        a, b = _Slab(code, left, dtype, tiling.rows, top), _Slab(code, right, dtype, tiling.columns, side)
-        y, x = (code.opaque(place, _SIDE) for place in unflatten(code.thread, (_SIDE, _SIDE)))
-        sums = code.local(a.share * b.share, dtype)
-        with code.unrolled(a.share * b.share) as place:
+        multiplier = (TensorCores if tiling.on_tensor_cores else Scalars)(code, tiling.rows, tiling.columns)
+        a, b = _Slab(multiplier, left, tiling.rows, top), _Slab(multiplier, right, tiling.columns, side)
+        height, width = tiling.rows // SIDE, tiling.columns // SIDE
+        sums = code.local(height * width, tiling.sum_dtype(left.dtype))
+        with code.unrolled(height * width) as place:
             sums[place] = 0
 
         # Turn n fetches slab n and multiplies slab n - 1.
         with code.loop(slabs + 1) as turn:
             with code.when(code.index(turn) < code.index(slabs)):
-                start = (part * slabs + code.opaque(turn, slabs)) * _SLAB
+                start = (part * slabs + code.opaque(turn, slabs)) * SLAB
                 a.fetch(index, start, depth)
                 b.fetch(index, start, depth)
-            with code.when(code.index(turn) > 0), code.unrolled(_SLAB) as along:
-                a.read(y, along)
-                b.read(x, along)
-                with code.unrolled(a.share) as i, code.unrolled(b.share) as j:
-                    sums[i * b.share + j] = arithmetic.fma(a.registers[i], b.registers[j], sums[i * b.share + j])
+            with code.when(code.index(turn) > 0):
+                multiplier.multiply(a.shared, b.shared, sums)
             code.barrier()
             with code.when(code.index(turn) < code.index(slabs)):
                 a.publish()
                 b.publish()
             code.barrier()
 
-        with code.unrolled(a.share) as i, code.unrolled(b.share) as j:
-            row, column = top + a.line(y, i), side + b.line(x, j)
+        with code.unrolled(height) as i, code.unrolled(width) as j:
+            row, column = top + multiplier.row(i), side + multiplier.column(j)
             with code.when(code.within([row, column], [left.extent, right.extent])):
                 row, column = code.opaque(row, left.extent), code.opaque(column, right.extent)
-                finish(part, index, row, column, sums[i * b.share + j])
+                finish(part, index, row, column, sums[i * width + j])

@@ -9,13 +9,14 @@ from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.code import Code, Term
 from relay_onnx.kernels.cuda.gemm import gemm
 from relay_onnx.kernels.cuda.grid import on_gpu
+from relay_onnx.kernels.cuda.halves import narrowed
 from relay_onnx.kernels.cuda.tiles import Operand, Tiling, choose_tiling, write_product
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Index, Reader, unflatten
 
 
 def _product_type(x: Value, _w: Value, *, shape: Shape, tiling: Tiling, **_: Any) -> TensorType:
-    return TensorType((tiling.parts, dims.product(shape[:-1]), shape[-1]), x.dtype)
+    return TensorType((tiling.parts, dims.product(shape[:-1]), shape[-1]), tiling.sum_dtype(x.dtype))
 
 
 IMPLICIT_GEMM = Primitive("implicit_gemm", _product_type)
@@ -25,7 +26,7 @@ WINDOW = Primitive("window", lambda x, *_, shape, **_params: TensorType(shape, x
 """The sum or max over each window of each channel. A second operand, [*kernel, channels], weights a sum."""
 
 
-def conv(x: Value, w: Value, shape: Shape, *, groups: int, **geometry: Any) -> Value:
+def conv(x: Value, w: Value, shape: Shape, has_tensor_cores: bool, *, groups: int, **geometry: Any) -> Value:
     """x and `shape` are channels-last, and the weights are as ONNX has them."""
     outputs, channels, *kernel = w.shape
     if (outputs, channels) == (groups, 1):
@@ -37,9 +38,10 @@ def conv(x: Value, w: Value, shape: Shape, *, groups: int, **geometry: Any) -> V
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
         w = w.reshape(groups, depth, outputs // groups)
     if groups == 1 and set(kernel) == set(geometry["strides"]) == {1} and set(geometry["pads"]) == {(0, 0)}:
-        return gemm(x, w[0])
-    tiling = choose_tiling(groups, dims.product(shape[:-1]), outputs // groups, depth, x.dtype)
-    parts = IMPLICIT_GEMM(x, w, shape=shape, tiling=tiling, kernel=tuple(kernel), **geometry)
+        return gemm(x, w[0], has_tensor_cores)
+    halves = narrowed(x, w) if has_tensor_cores else None
+    tiling = choose_tiling(groups, dims.product(shape[:-1]), outputs // groups, depth, x.dtype, bool(halves))
+    parts = IMPLICIT_GEMM(*halves or (x, w), shape=shape, tiling=tiling, kernel=tuple(kernel), **geometry)
     return ops.reduce("sum", parts, 0).reshape(*shape)
 
 
@@ -74,10 +76,9 @@ def _write_product(reader: Reader, node: Node) -> None:
     write_product(
         code,
         params["tiling"],
-        x.dtype,
         [groups],
-        Operand(patch, node.output.shape[1], is_along_depth=True),
-        Operand(lambda group, column, position: reader.at(w, (*group, position, column)), columns, False),
+        Operand(patch, x.dtype, node.output.shape[1], is_along_depth=True),
+        Operand(lambda group, column, position: reader.at(w, (*group, position, column)), w.dtype, columns, False),
         depth,
         lambda part, group, row, column, total: reader.finish((part, row, group[0] * columns + column), total),
     )

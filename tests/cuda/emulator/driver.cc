@@ -85,7 +85,7 @@ void *compile(const char *source) {
   const char *scratch = getenv("TMPDIR");
   std::string path = std::string(scratch ? scratch : "/tmp") + "/emulated-XXXXXX";
   close(mkstemp(path.data()));
-  std::string command = "g++ -std=c++17 -O1 -ffp-contract=off -w -shared -fPIC -I'" HEADERS "' -include device.h -x c++ - -o '" + path + "'";
+  std::string command = "g++ -std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -w -shared -fPIC -I'" HEADERS "' -include device.h -x c++ - -o '" + path + "'";
   FILE *compiler = popen(command.c_str(), "w");
   fputs(source, compiler);
   void *library = pclose(compiler) == 0 ? dlopen(path.c_str(), RTLD_NOW) : nullptr;
