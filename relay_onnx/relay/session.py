@@ -1,6 +1,7 @@
 """The conditions under which TVM's compiler is run: a deep stack, no network and no noise."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import os
@@ -48,7 +49,15 @@ def on_deep_stack(work: Callable[[], T]) -> T:
             thread.start()
         finally:
             threading.stack_size(usual)
-        thread.join()
+        try:
+            result.exception()
+        except KeyboardInterrupt:
+            # Left running, the compiler would crash the interpreter's exit. This stops it when it next calls Python.
+            identity = ctypes.c_ulong(thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(InterruptedError))
+            raise
+        finally:
+            thread.join()
     return result.result()
 
 
