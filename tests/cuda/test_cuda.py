@@ -214,3 +214,35 @@ def test_rows(emulated, monkeypatch, width):
         }}""")
     shapes = [(9, 700), (0, 700)] if width == 700 else [(9, 300), (2, 33), (3, 1)]
     agrees(model, *([random(m, n), random(n), np.array([n]), random(m, n, dtype="int64") % n] for m, n in shapes))
+
+
+def test_the_emulator_notices_a_missing_barrier(emulated, monkeypatch):
+    fatbin = nvcc.fatbin
+    monkeypatch.setattr(
+        nvcc, "fatbin", lambda source, targets: fatbin(source.replace("__syncthreads();", "", 1), targets)
+    )
+    model = parse("g (float[16, 40] a, float[40, 16] b) => (float[16, 16] y) { y = MatMul(a, b) }")
+    with pytest.raises(AssertionError, match="Not equal"):
+        agrees(model, [random(16, 40), random(40, 16)])
+
+
+def test_other_dtypes_and_axes(emulated):
+    model = parse("""
+        g (int8[3, 40, 2] small, int64[3, 40, 2] large, double[6, 300] wide, int32[9, 9] square, float[2, 70] odd)
+            => (int8[3, 1, 2] least, int64[1, 40, 1] total, int64[3, 40, 2] running, double[6, 300] soft,
+                double[6, 6] gram, int32[9, 9] power, int64[2, n] found, float[2, 1] peak)
+            <int64[1] middle = {1}, int64[2] outer = {0, 2}, int64 one = {1}> {
+            least = ReduceMin(small, middle)
+            total = ReduceSum(large, outer)
+            running = CumSum<reverse = 1>(large, one)
+            soft = Softmax(wide)
+            gram = Gemm<transB = 1>(wide, wide)
+            power = MatMul(square, square)
+            positive = Relu(wide)
+            found = NonZero(positive)
+            peak = ReduceMax(odd, middle)
+        }""")
+    odd = random(2, 70)
+    odd[0], odd[1, 45] = -np.inf, np.inf
+    integers = [random(3, 40, 2, dtype=dtype) for dtype in ("int8", "int64")]
+    agrees(model, [*integers, random(6, 300, dtype="float64"), random(9, 9, dtype="int32"), odd], tolerance=1e-12)

@@ -46,8 +46,8 @@ def choose_tiling(batch: Dim, rows: Dim, columns: Dim, depth: Dim, dtype: DType,
         )  # a launch, and traffic
         return dims.ceildiv(blocks, BLOCKS_TO_FILL) * dims.ceildiv(depth, tiling.parts) * step + adding_up
 
-    tiles = _TILES if dtype.itemsize <= 4 else _TILES[2:]  # wider sums would not fit the registers
-    tiles = tuple(tile for tile in tiles if min(tile) >= 2 * SIDE or not on_tensor_cores)
+    fitting = _TILES if dtype.itemsize <= 4 else _TILES[2:]  # wider sums would not fit the registers
+    tiles = [tile for tile in fitting if min(tile) >= 2 * SIDE or not on_tensor_cores]
     cuts = [parts for parts in (1, 2, 4, 8, 16) if parts == 1 or parts * _LEAST_PART <= depth]
     tilings = (Tiling(*tile, parts, on_tensor_cores) for tile in tiles for parts in cuts)
     return min(tilings, key=lambda tiling: estimate(cost(tiling)))

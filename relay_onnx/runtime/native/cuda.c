@@ -19,22 +19,23 @@
 typedef unsigned long long Address;
 enum { OUT_OF_MEMORY = 2, LEAST_BLOCK = 256, LARGEST_STEP = 16 << 20 };
 
-#define DRIVER(F)                                    \
-  F(cuCtxPopCurrent_v2, void **)                     \
-  F(cuCtxPushCurrent_v2, void *)                     \
-  F(cuDeviceGet, int *, int)                         \
-  F(cuDevicePrimaryCtxRetain, void **, int)          \
-  F(cuGetErrorName, int, const char **)              \
-  F(cuMemAlloc_v2, Address *, size_t)                \
-  F(cuMemFree_v2, Address)                           \
-  F(cuMemcpyDtoD_v2, Address, Address, size_t)       \
-  F(cuMemcpyDtoH_v2, void *, Address, size_t)        \
-  F(cuMemcpyHtoD_v2, Address, const void *, size_t)  \
+#define XYZ unsigned, unsigned, unsigned
+#define DRIVER(F)                                       \
+  F(cuCtxPopCurrent_v2, void **)                        \
+  F(cuCtxPushCurrent_v2, void *)                        \
+  F(cuDeviceGet, int *, int)                            \
+  F(cuDevicePrimaryCtxRetain, void **, int)             \
+  F(cuGetErrorName, int, const char **)                 \
+  F(cuMemAlloc_v2, Address *, size_t)                   \
+  F(cuMemFree_v2, Address)                              \
+  F(cuMemcpyDtoD_v2, Address, Address, size_t)          \
+  F(cuMemcpyDtoH_v2, void *, Address, size_t)           \
+  F(cuMemcpyHtoD_v2, Address, const void *, size_t)     \
   F(cuModuleGetFunction, void **, void *, const char *) \
-  F(cuModuleLoadData, void **, const void *)         \
-  F(cuModuleUnload, void *)                          \
-  F(cuStreamSynchronize, void *)                     \
-  F(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **)
+  F(cuModuleLoadData, void **, const void *)            \
+  F(cuModuleUnload, void *)                             \
+  F(cuStreamSynchronize, void *)                        \
+  F(cuLaunchKernel, void *, XYZ, XYZ, unsigned, void *, void **, void **)
 
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 DRIVER(DECLARE)

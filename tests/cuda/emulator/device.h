@@ -19,10 +19,10 @@ extern __attribute__((visibility("hidden"))) char __start_shared_memory[], __sto
 __shared__ __attribute__((used)) char so_that_the_section_exists;
 
 // The builtins spare each module the time that math.h takes.
-#define UNARY(name)                                                  \
+#define UNARY(name)                                                       \
   static inline float name##f(float x) { return __builtin_##name##f(x); } \
   static inline double name(double x) { return __builtin_##name(x); }
-#define BINARY(name)                                                             \
+#define BINARY(name)                                                                  \
   static inline float name##f(float x, float y) { return __builtin_##name##f(x, y); } \
   static inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(acos) UNARY(acosh) UNARY(asin) UNARY(asinh) UNARY(atan) UNARY(atanh) UNARY(ceil) UNARY(cos) UNARY(cosh)
@@ -59,7 +59,7 @@ template <class Decode> static void mma(char *upper, char *lower, unsigned a0, u
   }
 }
 #define mma_f16(...) mma(__VA_ARGS__, [](unsigned short bits) { return (float)__builtin_bit_cast(_Float16, bits); })
-#define mma_bf16(...) mma(__VA_ARGS__, [](unsigned short bits) { return __builtin_bit_cast(float, (unsigned)bits << 16); })
+#define mma_bf16(...) mma(__VA_ARGS__, [](unsigned bits) { return __builtin_bit_cast(float, bits << 16); })
 
 template <auto kernel> struct Signature;
 template <class... Parameters, void (*kernel)(Parameters...)> struct Signature<kernel> {
@@ -68,6 +68,6 @@ template <class... Parameters, void (*kernel)(Parameters...)> struct Signature<k
   static void run(const uint64_t *words) { call<__integer_pack(unsigned(sizeof...(Parameters)))...>(words); }
 };
 
-#define ENTRY(kernel, threads)                                                                  \
+#define ENTRY(kernel, threads)                                                                                    \
   extern "C" const Entry entry_##kernel = {Signature<kernel>::run, Signature<kernel>::letters, threads, &current, \
                                            __start_shared_memory, __stop_shared_memory};

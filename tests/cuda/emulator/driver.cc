@@ -16,6 +16,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "threads.h"
 
@@ -34,7 +35,7 @@ size_t used, uploaded;
 CUresult pending;
 thread_local int contexts;
 
-#define ENTER                                             \
+#define ENTER                                        \
   std::lock_guard<std::recursive_mutex> lock(mutex); \
   if (!contexts) return CUDA_ERROR_INVALID_CONTEXT
 
@@ -85,7 +86,8 @@ void *compile(const char *source) {
   const char *scratch = getenv("TMPDIR");
   std::string path = std::string(scratch ? scratch : "/tmp") + "/emulated-XXXXXX";
   close(mkstemp(path.data()));
-  std::string command = "g++ -std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -w -shared -fPIC -I'" HEADERS "' -include device.h -x c++ - -o '" + path + "'";
+  std::string command = "g++ -std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -w -shared -fPIC";
+  command += " -I'" HEADERS "' -include device.h -x c++ - -o '" + path + "'";
   FILE *compiler = popen(command.c_str(), "w");
   fputs(source, compiler);
   void *library = pclose(compiler) == 0 ? dlopen(path.c_str(), RTLD_NOW) : nullptr;
@@ -115,7 +117,10 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
   return *name = nullptr, CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuDeviceGet(CUdevice *device, int ordinal) { return (*device = ordinal) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+  *device = 0;
+  return ordinal == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice) { return snprintf(name, length, "emulator"), CUDA_SUCCESS; }
 
@@ -202,7 +207,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
                         unsigned threads_y, unsigned threads_z, unsigned, CUstream, void **parameters, void **) {
   ENTER;
   const Entry &entry = *(const Entry *)function;
-  if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > entry.most_threads) return CUDA_ERROR_INVALID_VALUE;
+  if (blocks == 0 || blocks > INT32_MAX) return CUDA_ERROR_INVALID_VALUE;
+  if (threads == 0 || threads % kWarp || threads > entry.most_threads) return CUDA_ERROR_INVALID_VALUE;
   if (blocks_y * blocks_z * threads_y * threads_z != 1) return CUDA_ERROR_INVALID_VALUE;
   std::vector<uint64_t> words;
   for (const char *kind = entry.parameters; *kind; kind++) {

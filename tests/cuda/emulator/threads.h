@@ -8,7 +8,6 @@
 
 #include <cstdlib>
 #include <cstring>
-#include <vector>
 
 #include "entry.h"
 

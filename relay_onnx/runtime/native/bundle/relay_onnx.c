@@ -66,6 +66,10 @@ static bool check_machine(const char *path, Value description) {
     return relay_onnx_fail("%s was built with TVM %s, and this runtime is TVM " TVM_RELEASE "x", path,
                            as_text(&version));
   }
+  Value kind = field(field(description, "target"), "kind");
+  if (strcmp(as_text(&kind), "llvm") != 0) {
+    return relay_onnx_fail("%s was compiled for %s, and the C interface runs only CPU models", path, as_text(&kind));
+  }
   Value cpu = field(description, "cpu"), architecture = field(cpu, "architecture"), features = field(cpu, "features");
   if (strcmp(as_text(&architecture), ARCHITECTURE) != 0) {
     return relay_onnx_fail("%s was compiled for %s, and this machine is " ARCHITECTURE, path, as_text(&architecture));
