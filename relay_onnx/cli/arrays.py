@@ -98,7 +98,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     if path.suffix == ".npy":
         if len(arrays) != 1:
             raise InputError(f"there are {len(arrays)} outputs, and a .npy file holds one; use .npz")
-        np.save(path, *arrays.values())
+        np.save(path, next(iter(arrays.values())))
         return
     # np.savez takes names as keywords, where `file` means something else.
     with zipfile.ZipFile(path, "w") as archive:

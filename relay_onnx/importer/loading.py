@@ -77,7 +77,9 @@ def _path(source: str | os.PathLike[str]) -> Path:
 def _parse(data: bytes, what: str) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(data)
-    except (DecodeError, UnicodeError):
+    except (DecodeError, UnicodeError) as error:
+        if "MaxDepth" in str(error):
+            raise ModelError(f"{what} nests subgraphs more deeply than protobuf can read, which is about 30") from None
         model = onnx.ModelProto()
     if not model.HasField("graph"):
         for pattern, diagnosis in _MISTAKEN_FOR_MODELS.items():

@@ -64,6 +64,15 @@ def test_what_is_no_model_is_named(tmp_path, data, message):
         load_model(tmp_path / "model.onnx")
 
 
+def test_subgraphs_nested_beyond_protobufs_limit():
+    model = onnx.ModelProto()
+    graph = model.graph
+    for _ in range(40):
+        graph = graph.node.add().attribute.add().g
+    with pytest.raises(ModelError, match="nests subgraphs more deeply"):
+        load_model(model.SerializeToString())
+
+
 def test_every_truncation_is_noticed():
     for size in range(1, len(BINARY)):
         with pytest.raises(ModelError, match="truncated"):

@@ -1,12 +1,14 @@
 """What would crash or hang raw TVM. Each test has a process of its own."""
 
 import collections
+import subprocess
 from pathlib import Path
 
 import onnx
 import pytest
 
 import relay_onnx
+from relay_onnx.runtime import linking
 from relay_onnx.runtime.engine import installed_dialect
 from tests.support.checking import parse
 from tests.support.deployed import dense, python, relax_only
@@ -65,7 +67,8 @@ def test_a_result_too_large_for_memory_is_an_error(tmp_path):
         import relay_onnx
 
         model = relay_onnx.load(sys.argv[1])
-        resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36))
+        limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 2**32
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         for size in (2**19, 2**31 - 1):
             try:
                 model.run({"shape": [size, size], "x": [1]})
@@ -209,3 +212,14 @@ def test_damaged_models_give_a_result_or_an_error():
     said = python(f"from tests.runtime.mutations import main; main(0, 600, {compiled})", cwd=Path(__file__).parents[2])
     outcomes = collections.Counter(line.split()[1] for line in said.splitlines())
     assert outcomes.total() == 600 and outcomes["refused"] > 100 and outcomes["imported"] > 100 and outcomes["ran"]
+
+
+@relax_only
+def test_the_thread_pool_under_contention(tmp_path):
+    from tvm_ffi import libinfo
+
+    includes = [f"-I{folder}" for folder in (linking.NATIVE, *linking.ffi_include_folders())]
+    ffi, source = Path(libinfo.find_libtvm_ffi()), Path(__file__).with_name("pool_stress.c")
+    linked = [ffi, f"-Wl,-rpath,{ffi.parent}", "-pthread"]
+    subprocess.run(["cc", "-O2", *includes, source, *linked, "-o", tmp_path / "stress"], check=True)
+    subprocess.run([tmp_path / "stress"], check=True, timeout=240)
