@@ -111,14 +111,18 @@ def _library(name: str) -> Callable[..., Term]:
     return lambda *operands: operands[0].code.function(name, *operands[0].code.alike(*operands))
 
 
+def _exact(combine: Callable[[Term, Term], Term]) -> Callable[[Term, Term], Term]:
+    return lambda a, b: combine(a, b) if a.dtype.kind == "f" else a.code.wrapping(combine, a, b)
+
+
 def _negative(x: Term) -> Term:
-    return x * -1.0 if x.dtype.kind == "f" else 0 - x
+    return x * -1.0 if x.dtype.kind == "f" else x.code.wrapping(operator.sub, x.code.literal(0, x.dtype), x)
 
 
 RULES: dict[str, Callable[..., Term]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
+    "add": _exact(operator.add),
+    "sub": _exact(operator.sub),
+    "mul": _exact(operator.mul),
     "div": operator.truediv,
     "rem": lambda a, b: _library("fmod")(a, b) if a.dtype.kind == "f" else a % b,
     "neg": _negative,

@@ -217,6 +217,10 @@ class Code:
         """`fma`, or a function of C's math library."""
         raise NotImplementedError
 
+    def wrapping(self, combine: Callable[[Term, Term], Term], a: Term, b: Term) -> Term:
+        """Integer arithmetic that wraps around on overflow."""
+        raise NotImplementedError
+
     def kernel_scope(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Surrounds the whole body of a kernel."""
         return contextlib.nullcontext()

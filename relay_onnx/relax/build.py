@@ -64,9 +64,8 @@ def _bound_params(mod: Any, signature: Signature, params: Mapping[str, Any]) -> 
     for name, array in arrays.items():
         stored = dtypes.storage(np.dtype(wanted[name].dtype))
         if array.shape != wanted[name].shape or dtypes.storage(array.dtype) != stored:
-            raise InputError(
-                f"the param {name!r} must be {wanted[name].dtype}{list(wanted[name].shape)}, not {array.dtype}{list(array.shape)}"
-            )
+            expected, given = (f"{item.dtype}{list(item.shape)}" for item in (wanted[name], array))
+            raise InputError(f"the param {name!r} must be {expected}, not {given}")
         arrays[name] = array.view(stored)
     return arrays
 

@@ -159,7 +159,9 @@ class _Function:
 
         step, _, results = start()
         step_body = step.block(body, relax.Tuple, [*body.inputs, *captures])
-        step_name = self.builder.add_func(step.close(step_body, body, results), f"{name}_body")
+        # Passes leave the signature of a function alone only if it is public.
+        public = step.close(step_body, body, results).with_attr("global_symbol", f"{name}_body")
+        step_name = self.builder.add_func(public, f"{name}_body")
 
         loop, sizes, results = start()
         own_state, own_captures = ([loop.param(value) for value in values] for values in (body.inputs, captures))
@@ -185,7 +187,7 @@ class _Function:
             )
 
         function = loop.close(loop.scoped(run, is_top=True), body, results)
-        self.builder.update_func(loop_name, function.with_attr(LOOP_BODY, step_name.name_hint))
+        self.builder.update_func(loop_name, function.with_attr({LOOP_BODY: step_name.name_hint, "global_symbol": name}))
         arguments = [self.size.shape(outer), *state, *map(self.use, captures), relax.const(_DOUBLINGS, "int64")]
         return relax.Call(loop_name, arguments)
 

@@ -176,8 +176,7 @@ class _Frame:
     def _foreign(self, call: Any) -> Any:
         variables = [variable for variable in relax.analysis.free_vars(call) if variable in self.values]
         known = [variable for variable in self.size.known if isinstance(variable, tvm.ir.Var)]
-        params, replacements = [relax.Var("sizes", relax.ShapeType(known))], {}
-        operands = []
+        params, operands = [relax.Var("sizes", relax.ShapeType(known))], []
 
         def parameter(item: Any, ty: Any) -> Any:
             if isinstance(item, list):
@@ -188,24 +187,12 @@ class _Frame:
             params.append(relax.Var("operand", ty))
             return params[-1]
 
-        for variable in variables:
-            replacements[variable] = parameter(self.values[variable], variable.ty)
-        fields = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
-        types = tuple(map(self.tensor_type, fields))
-        result = relax.DataflowVar("result", call.ty)
-        outputs = relax.Var("outputs", relax.TupleType(list(fields)))
-        parts = (
-            [relax.TupleGetItem(result, i) for i in range(len(fields))]
-            if isinstance(call.ty, relax.TupleType)
-            else [result]
-        )
-        bindings = [
-            relax.VarBinding(result, relax.utils.bind(call, replacements)),
-            relax.VarBinding(outputs, relax.Tuple(parts)),
-        ]
-        function = relax.utils.copy_with_new_vars(
-            relax.Function(params, relax.SeqExpr([relax.DataflowBlock(bindings)], outputs), outputs.ty)
-        )
+        fields = list(call.ty.fields) if isinstance(call.ty, relax.TupleType) else [call.ty]
+        types, result = tuple(map(self.tensor_type, fields)), relax.Var("result", call.ty)
+        bindings = [relax.VarBinding(variable, parameter(self.values[variable], variable.ty)) for variable in variables]
+        outputs = result if isinstance(call.ty, relax.TupleType) else relax.Tuple([result])
+        body = relax.SeqExpr([relax.DataflowBlock([*bindings, relax.VarBinding(result, call)])], outputs)
+        function = relax.utils.copy_with_new_vars(relax.Function(params, body, relax.TupleType(fields)))
         sizes = tuple(map(self.size, known))
         return _shaped_like(
             call.ty, list(FOREIGN.apply(operands, {"function": function, "sizes": sizes, "types": types}))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
@@ -84,6 +84,17 @@ class CpuCode(Code):
             return self.per_lane(lambda: self.function(name, *(array[self.lane] for array in spilled)))
         symbol = name + "f" * (dtype == FLOAT32)
         return self.let(tirx.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
+
+    def wrapping(self, combine: Callable[[Term, Term], Term], a: Term, b: Term) -> Term:
+        """TVM promises LLVM that integers of 32 bits or more never overflow. At twice the width that is true, and
+        LLVM narrows the operation again without the promise."""
+        if a.dtype.itemsize < 4:
+            return combine(a, b)
+        a, b = self.alike(a, b)
+        name = f"{'u' * (a.dtype.kind == 'u')}int{16 * a.dtype.itemsize}"
+        wide = tvm.ir.PrimType(name if a.lanes == 1 else f"{name}x{a.lanes}")
+        result = combine(*(replace(term, expr=tirx.Cast(wide, term.expr), nodes=0) for term in (a, b)))
+        return self.pure(tirx.Cast(prim_type(a.dtype, a.lanes), result.expr), a.dtype, a.lanes, a, b)
 
     def intrinsic(self, name: str, like: Term, *operands: Term) -> Term:
         call = tirx.call_llvm_pure_intrin(prim_type(like.dtype, like.lanes), name, *(term.expr for term in operands))

@@ -140,6 +140,11 @@ class CudaCode(Code):
         symbol = name + "f" * (dtype == FLOAT32)
         return self.let(tirx.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
 
+    def wrapping(self, combine: Callable[[Term, Term], Term], a: Term, b: Term) -> Term:
+        """C defines overflow for unsigned types only."""
+        unsigned = UINT64 if a.dtype.itemsize == 8 else UINT32
+        return combine(a.astype(unsigned), b.astype(unsigned)).astype(a.dtype)
+
     def _builtin(self, name: str) -> Term:
         return Term(self, tirx.call_pure_extern("uint32", name), UINT32).astype(INT64)
 

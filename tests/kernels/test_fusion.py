@@ -1,0 +1,54 @@
+"""Which nodes share a kernel, and how their values share memory."""
+
+import onnx
+import pytest
+
+pytest.importorskip("tvm.tirx")
+
+from relay_onnx.core import TensorType, Value, dtypes
+from relay_onnx.importer import import_model
+from relay_onnx.kernels.cpu import Cpu
+from relay_onnx.kernels.fusion import Kernel, fuse
+from relay_onnx.kernels.segment import plan_arena
+from relay_onnx.targets import parse_target
+from tests.support.checking import parse, random
+
+
+def kernels(text, **weights):
+    model, device = parse(text), Cpu(parse_target("llvm"))
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(random(*shape), name) for name, shape in weights.items()
+    )
+    steps = fuse(device.lower(import_model(model).graph), device.templates)
+    return [[n.op.name for n in step.members if n.op.name != "reshape"] for step in steps if isinstance(step, Kernel)]
+
+
+def test_a_residual_block_stays_channels_last_and_has_one_kernel_for_each_convolution():
+    text = """g(float[1,16,8,8] x) => (float[1,16,1,1] y) {
+        a = Conv<pads=[1,1,1,1]>(x, u, b) r = Relu(a) c = Conv(r, v, b) s = Add(c, r) t = Relu(s)
+        y = GlobalAveragePool(t) }"""
+    assert kernels(text, u=(16, 16, 3, 3), v=(16, 16, 1, 1), b=(16,)) == [
+        ["transpose"],
+        ["direct_conv", "add", "relu"],
+        ["gemm"],
+        ["add", "add", "relu", "reduce", "div"],
+    ]
+
+
+def test_what_is_broadcast_is_computed_once():
+    text = "g(float[64,64] x, float[64] v) => (float[64,64] y) { e = Exp(v) y = Mul(x, e) }"
+    assert kernels(text) == [["exp"], ["mul"]]
+
+
+def test_attention_whose_weights_are_wanted_too_is_not_fused():
+    text = (
+        "g(float[16,16] q, float[16,16] k) => (float[16,16] y{}) {{ s = MatMul(q, k) p = Softmax(s) y = MatMul(p, k) }}"
+    )
+    assert ["attention"] in kernels(text.format(""))
+    assert ["attention"] not in kernels(text.format(", float[16,16] p"))
+
+
+def test_a_chain_alternates_between_two_places_in_the_arena():
+    values = [Value(TensorType((100,), dtypes.FLOAT32)) for _ in range(5)]
+    offsets, total = plan_arena({value: (step, step + 1) for step, value in enumerate(values)})
+    assert ([offsets[value] for value in values], total) == ([0, 448, 0, 448, 0], 896)
