@@ -41,7 +41,7 @@ def call(
     keywords = {name: value for name, value in defaults.items() if name in parameters}
     for name, value in attributes.items():
         if takes_any or (name in parameters and name != "node"):
-            keywords[name] = value
+            keywords[name] = _integral(name, value) if _takes_integers(schema, name) else value
         elif name not in _IGNORED_ATTRIBUTES:
             raise ModelError(f"unknown attribute {name!r}")
     positional = [name for name, parameter in parameters.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
@@ -64,6 +64,20 @@ def call(
     if not converter.widen:
         return results
     return [_narrowed(result, position, arguments, schema) for position, result in enumerate(results)]
+
+
+def _takes_integers(schema: onnx.defs.OpSchema | None, name: str) -> bool:
+    spec = schema.attributes.get(name) if schema else None
+    return spec is not None and spec.type.name in ("INT", "INTS")
+
+
+def _integral(name: str, value: Any) -> Any:
+    """A whole number that was stored as a float is unambiguous. Anything else would fail only within TVM."""
+    if isinstance(value, list | tuple):
+        return type(value)(_integral(name, item) for item in value)
+    if isinstance(value, float) and not value.is_integer():
+        raise ModelError(f"the attribute {name!r} must be an integer, not {value}")
+    return int(value) if isinstance(value, float) else value
 
 
 def _check_arguments(

@@ -73,6 +73,14 @@ def test_subgraphs_nested_beyond_protobufs_limit():
         load_model(model.SerializeToString())
 
 
+def test_an_integer_attribute_that_is_stored_as_a_float():
+    graph = "g (float[2, 3] x) => (float[2, 3] y) {{ y = Softmax<axis = {}>(x) }}"
+    (node,) = import_model(parse(graph.format(0.0))).graph.nodes
+    assert repr(node.params["axis"]) == "0"
+    with pytest.raises(ModelError, match="'axis' must be an integer"):
+        import_model(parse(graph.format(0.5)))
+
+
 def test_every_truncation_is_noticed():
     for size in range(1, len(BINARY)):
         with pytest.raises(ModelError, match="truncated"):
