@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import importlib.util
 import os
 from collections.abc import Mapping
 from types import ModuleType
@@ -11,13 +10,13 @@ from typing import Any
 from relay_onnx.importer import ModelSource, import_model
 from relay_onnx.importer.renaming import export_renamed
 from relay_onnx.runtime import Model
+from relay_onnx.runtime.engine import installed_dialect
 
 _LARGE_BYTES = 1 << 25
 
 
 def _dialect() -> ModuleType:
-    """relay_onnx.relay where the installed TVM has Relay, otherwise relay_onnx.relax."""
-    return importlib.import_module("relay_onnx.relay" if importlib.util.find_spec("tvm.relay") else "relay_onnx.relax")
+    return importlib.import_module(f"relay_onnx.{installed_dialect()}")
 
 
 def from_onnx(

@@ -12,10 +12,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from relay_onnx.cli import check, compile, inspect, run, terminal
+from relay_onnx.cli import bench, check, compile, inspect, run, terminal
 from relay_onnx.errors import Error
 
-COMMANDS = {"compile": compile, "run": run, "check": check, "inspect": inspect}
+COMMANDS = {"compile": compile, "run": run, "check": check, "inspect": inspect, "bench": bench}
 
 _ERROR = 2
 

@@ -130,15 +130,14 @@ def _warn_if_stale(library: Any, source: "Source") -> None:
         warnings.warn(f"{library} was compiled from other bytes than those of {source.path}", stacklevel=1)
 
 
-def _time(milliseconds: float | None) -> str:
-    return "-" if milliseconds is None else f"{milliseconds:.{3 if milliseconds < 1 else 2}f} ms"
-
-
 def _print_details(outcome: Outcome, per_node: bool) -> None:
     terminal.table((d.name, d.type, "ok" if d.matches else "MISMATCH", d) for d in outcome.outputs)
     terminal.say()
     terminal.table(
-        [("relay-onnx", _time(outcome.milliseconds)), (outcome.reference, _time(outcome.reference_milliseconds))]
+        [
+            ("relay-onnx", terminal.duration(outcome.milliseconds)),
+            (outcome.reference, terminal.duration(outcome.reference_milliseconds)),
+        ]
     )
     terminal.say()
     matches = all(difference.matches for difference in outcome.outputs)
@@ -158,7 +157,13 @@ def _print_table(outcomes: list[Outcome]) -> None:
     def row(outcome: Outcome) -> tuple[str, ...]:
         errors = [d.relative_error for d in outcome.outputs if d.relative_error is not None]
         worst = f"{max(errors):.1e}" if errors and len(errors) == len(outcome.outputs) else "-"
-        return outcome.target, outcome.status, worst, _time(outcome.milliseconds), _time(outcome.reference_milliseconds)
+        return (
+            outcome.target,
+            outcome.status,
+            worst,
+            terminal.duration(outcome.milliseconds),
+            terminal.duration(outcome.reference_milliseconds),
+        )
 
     reference = next((outcome.reference for outcome in outcomes if outcome.reference), "onnxruntime")
     terminal.table([("target", "result", "relative error", "relay-onnx", reference), *map(row, outcomes)])

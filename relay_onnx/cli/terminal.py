@@ -39,6 +39,10 @@ def tensor_type(dtype: object, shape: Iterable[object]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
+def duration(milliseconds: float | None) -> str:
+    return "-" if milliseconds is None else f"{milliseconds:.{3 if milliseconds < 1 else 2}f} ms"
+
+
 def scaled(amount: float, unit: str) -> str:
     """Such as `25.6 MB`."""
     for prefix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):

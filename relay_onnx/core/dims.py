@@ -181,7 +181,10 @@ def is_static(dims: Iterable[Dim]) -> bool:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return functools.reduce(lambda a, b: a * b, dims, 1)  # type: ignore[arg-type]
+    total: Dim = 1
+    for dim in dims:
+        total *= dim
+    return total
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:

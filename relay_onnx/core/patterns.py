@@ -93,12 +93,14 @@ def _layer_norm(centred: Value, deviation: Value) -> Value | None:
     """(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon), over the last axis."""
     last = centred.rank - 1
     match _operands(centred, "sub"), _operands(deviation, "sqrt"):
-        case (x, centre), (padded,) if _reduction(centre, "mean") == (x, last) and isinstance(x.shape[last], int):
+        case (x, centre), (padded,) if _reduction(centre, "mean") == (x, last) and isinstance(
+            length := x.shape[last], int
+        ):
             for variance, epsilon in either_order(padded, "add"):
                 squares, axis = _reduction(variance, "mean") or (variance, None)
                 if axis == last and _operands(squares, "mul") == (centred, centred) and scalar(epsilon) is not None:
-                    ones = np.ones(x.shape[last], x.dtype)
-                    return ops.layer_norm(x, ops.constant(ones), ops.constant(0 * ones), epsilon=scalar(epsilon))
+                    ones, zeros = (ops.constant(np.full(length, fill, x.dtype)) for fill in (1, 0))
+                    return ops.layer_norm(x, ones, zeros, epsilon=scalar(epsilon))
     return None
 
 

@@ -151,7 +151,7 @@ class Primitive:
         if not self.is_repeatable or not isinstance(size, int) or not dims.is_static(result.shape):
             return None
         if size == 0:
-            return known(np.empty(result.shape, result.dtype), result.dtype)  # type: ignore[type-var]
+            return known(np.empty(result.shape, result.dtype), result.dtype)
         if not all(value.is_known for value in inputs) or _mentions_symbol(tuple(params.values())):
             return None
         arrays = [value.const for value in inputs if value.const is not None]

@@ -68,7 +68,7 @@ def call(
 
 def _takes_integers(schema: onnx.defs.OpSchema | None, name: str) -> bool:
     spec = schema.attributes.get(name) if schema else None
-    return spec is not None and spec.type.name in ("INT", "INTS")
+    return spec is not None and spec.type in (onnx.defs.OpSchema.AttrType.INT, onnx.defs.OpSchema.AttrType.INTS)
 
 
 def _integral(name: str, value: Any) -> Any:

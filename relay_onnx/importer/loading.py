@@ -137,7 +137,7 @@ def _names(model: onnx.ModelProto) -> Iterator[str | bytes]:
         yield info.name
         yield from (dim.dim_param for dim in info.type.tensor_type.shape.dim)
     yield from (tensor.name for tensor in model.graph.initializer)
-    pending = [model.graph, *model.functions]
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
     while pending:
         for node in pending.pop().node:
             yield from (node.name, node.op_type, node.domain, *node.output)

@@ -24,7 +24,11 @@ def reads(node: onnx.NodeProto) -> set[str]:
     """The names of a node's inputs, and of what its subgraphs capture."""
     names = set(node.input)
     for graph in subgraphs(node):
-        own = {item.name for item in (*graph.input, *graph.initializer)} | {o for n in graph.node for o in n.output}
+        own = (
+            {info.name for info in graph.input}
+            | {tensor.name for tensor in graph.initializer}
+            | {o for n in graph.node for o in n.output}
+        )
         names |= {output.name for output in graph.output}.union(*map(reads, graph.node)) - own
     return names - {""}
 

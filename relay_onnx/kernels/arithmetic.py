@@ -153,7 +153,8 @@ RULES: dict[str, Callable[..., Term]] = {
     "clip": lambda x, low, high: at_most(at_least(x, low), high),
     "sigmoid": lambda x: 1 / (1 + exp(_negative(x))),
     "gelu": lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
-    "gelu_tanh": lambda x: 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * x * fma(x * x, 0.044715, 1.0))),
+    # (1 + tanh(u)) / 2 as a sigmoid, which does not cancel for negative x.
+    "gelu_tanh": lambda x: x / (1 + exp(-math.sqrt(8 / math.pi) * x * fma(x * x, 0.044715, 1.0))),
 }
 """For each elementwise primitive, its result from its operands and parameters."""
 

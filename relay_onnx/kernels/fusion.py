@@ -72,6 +72,8 @@ class Kernel:
     """The node whose template gives the loops, if there is one."""
     members: list[Node] = field(default_factory=list)
     """Producers first."""
+    is_nested: bool = False
+    """It is in a loop or a branch."""
 
     @property
     def inputs(self) -> list[Value]:

@@ -257,7 +257,7 @@ def write_steps(
             started = _clock(code) if library.timed is not None else None
             status = code.let(tvm.ir.Call(library.kernel(step), arguments, ret_ty=prim_type(INT32)), INT32)
             code.require(status.equals(0), "a kernel could not be started")
-            if library.timed is not None:
+            if library.timed is not None and started:
                 times = code.memory(host.address("times"), INT64)
                 times[len(library.timed)] += _clock(code) - started
                 library.timed.append(step)

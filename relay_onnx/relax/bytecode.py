@@ -55,7 +55,7 @@ class Program:
         self._call("ffi.ArrayGetItem", self._register("all weights"), 0, to="weights")
         for value in graph.inputs:
             self._learn_sizes(value)
-        self._write(graph)
+        self._write(graph, is_nested=False)
         outputs = [self._shaped(value) for value in graph.outputs]
         outputs += [] if library.timed is None else [self._register("times")]
         self._instructions.append(("return", self._call("vm.builtin.make_tuple", *outputs)))
@@ -127,7 +127,8 @@ class Program:
         symbols = {size: dims.as_symbol(size) or dims.Symbol("extent") for size in shape if not isinstance(size, int)}
         self._assign({symbol: size for size, symbol in symbols.items() if symbol.dim != size})
         pairs = [
-            (_FROM_SIZES, self.library.slot(symbols[size])) if size in symbols else (_IMMEDIATE, size) for size in shape
+            (_IMMEDIATE, size) if isinstance(size, int) else (_FROM_SIZES, self.library.slot(symbols[size]))
+            for size in shape
         ]
         return self._call("vm.builtin.make_shape", self._register("sizes"), len(shape), *itertools.chain(*pairs))
 
@@ -148,32 +149,35 @@ class Program:
                 "",
             )
 
-    def _write(self, graph: Graph) -> None:
+    def _write(self, graph: Graph, is_nested: bool = True) -> None:
         steps = fuse(graph, self.library.device.templates)
         for step in steps:
+            if isinstance(step, Kernel):
+                step.is_nested = is_nested
             node = _node_of(step)
             if node.op is ops.WRITE_ROW or (step is node and node.op in ALIASES):
                 self._owners[node.output] = self._owner(node.inputs[0])
         last_use = {self._owner(value): position for position, step in enumerate(steps) for value in reads(step)}
         last_use |= {self._owner(value): len(steps) for value in graph.outputs}
 
+        control = {ops.COND: self._write_cond, ops.WHILE: self._write_loop, FOREIGN: self._write_foreign}
         alive: list[Value] = []
         start = 0
-        for position, step in enumerate([*steps, None]):
-            is_control = step is None or (isinstance(step, Node) and (step.subgraphs or step.op is FOREIGN))
-            if is_control or (isinstance(step, Node) and step.op is ops.BIND_DIM):
-                stop = position if is_control else position + 1
-                alive += self._write_stretch(steps, range(start, stop), last_use)
-                start = position + 1
-                if is_control and isinstance(step, Node):
-                    {ops.COND: self._write_cond, ops.WHILE: self._write_loop, FOREIGN: self._write_foreign}[step.op](
-                        step
-                    )
-                    alive += step.outputs
-                for value in alive:
-                    if last_use.get(value, -1) <= position < len(steps):
-                        self._call("vm.builtin.null_value", to=value)
-                alive = [value for value in alive if last_use.get(value, -1) > position]
+        for position, node in enumerate(map(_node_of, steps)):
+            if node.op in control:
+                alive += self._write_stretch(steps, range(start, position), last_use)
+                control[node.op](node)
+                alive += node.outputs
+            elif node.op is ops.BIND_DIM:  # what follows may need its size to be allocated
+                alive += self._write_stretch(steps, range(start, position + 1), last_use)
+            else:
+                continue
+            start = position + 1
+            for value in alive:
+                if last_use.get(value, -1) <= position:
+                    self._call("vm.builtin.null_value", to=value)
+            alive = [value for value in alive if last_use.get(value, -1) > position]
+        self._write_stretch(steps, range(start, len(steps)), last_use)
 
     def _write_stretch(
         self, steps: Sequence[Kernel | Node], positions: range, last_use: dict[Value, int]

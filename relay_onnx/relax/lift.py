@@ -143,7 +143,7 @@ class _Frame:
             )
         if name == "relax.call_tir" and intrinsics.ATTRIBUTE in (attributes := self.module[call.args[0]].attrs):
             primitive, result = intrinsics.PRIMITIVES[str(attributes[intrinsics.ATTRIBUTE])], self.tensor_type(call.ty)
-            params = {
+            params: dict[Primitive, dict[str, Any]] = {
                 ops.BITCAST: {"dtype": result.dtype},
                 ops.ALLOCATE: {"shape": result.shape, "dtype": result.dtype},
             }

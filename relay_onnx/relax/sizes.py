@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm
@@ -46,7 +46,7 @@ class SizeWriter:
         return functools.reduce(tirx.Min if atom.op == "min" else tirx.Max, args)
 
 
-_OPERATORS = {
+_OPERATORS: dict[Any, Callable[[Dim, Dim], Dim]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,
@@ -90,7 +90,7 @@ class SizeReader:
         ):
             return self(expr.a) // self(expr.b.a)  # floordiv guards against zero by itself
         if type(expr) in _OPERATORS:
-            return _OPERATORS[type(expr)](self(expr.a), self(expr.b))  # type: ignore[no-any-return, operator]
+            return _OPERATORS[type(expr)](self(expr.a), self(expr.b))
         if isinstance(expr, tirx.Cast):
             return self(expr.value)
         if isinstance(expr, tirx.Select):

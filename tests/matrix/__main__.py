@@ -35,7 +35,7 @@ def official(args):
     failed = sum(counts[outcome] for outcome in results.FAILURES)
     print(", ".join(f"{outcome} {count}" for outcome, count in sorted(counts.items())))
     print(f"official: {counts['pass'] + counts['frozen']} passed, {failed} failed", end="")
-    print(f", {counts['refused'] + counts['exempt']} skipped")
+    print(f", {counts['refused'] + counts['exempt'] + counts['differs']} skipped")
     return 1 if failed else 0
 
 

@@ -4,6 +4,7 @@ import multiprocessing
 import tempfile
 import warnings
 from concurrent.futures import TimeoutError, as_completed
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ import relay_onnx
 from relay_onnx.core import dtypes
 from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import TARGETS
-from relay_onnx.testing.oracle import by_name
+from relay_onnx.testing.oracle import by_name, consult
+from tests.matrix.cases import DIFFERENCES
 from tests.matrix.results import Result, dialect, one_line, operators_in
 from tests.support.processes import share_cores
 
@@ -26,9 +28,19 @@ def judge(case, target):
     warnings.simplefilter("ignore")
     try:
         with tempfile.TemporaryDirectory() as folder:
-            outcome, run = _prepare(onnx.load_from_string(case.model), target, Path(folder))
+            model = onnx.load_from_string(case.model)
+            outcome, run = _prepare(model, target, Path(folder))
             for inputs, expected in case.datasets:
-                _compare(case, list(run(inputs)), expected)
+                actual = list(run(inputs))
+                try:
+                    _compare(case, actual, expected)
+                except AssertionError:
+                    if case.name not in DIFFERENCES:
+                        raise
+                    reason, tolerance = DIFFERENCES[case.name]
+                    expected = expected if tolerance else consult(model, by_name(model, inputs)).outputs
+                    _compare(replace(case, **tolerance or {}), actual, expected)
+                    return "differs", reason
     except relay_onnx.UnsupportedError as error:
         return "refused", one_line(error)
     except AssertionError as error:

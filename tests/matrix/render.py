@@ -22,6 +22,7 @@ These are onnx's node cases and its "simple" models, at the suite's tolerances, 
 - **Frozen**: passes through `relay_onnx.backend`, which compiles at the first run and freezes the operands that must
   be constant.
 - **Refused**: an `UnsupportedError` that gives the reason.
+- **Differs**: a known miss of the expected values. `tests/matrix/cases.py` lists each with its reason.
 - **Exempt**: only shapes and dtypes are checked. The outputs are random, or the case's expanded graph cannot reach
   the accuracy that it asks for.
 - **Failed**: a wrong answer, any other error, a crash or a hang.
@@ -48,7 +49,9 @@ def markdown(matrix):
     return _PAGE.format(
         onnx=matrix["onnx"],
         hardware=f"CUDA has run on {', '.join(gpus)}." if gpus else "CUDA has not yet run on hardware.",
-        totals=_table(["Column", "Suite", "Cases", "Pass", "Frozen", "Refused", "Exempt", "Failed"], _totals(matrix)),
+        totals=_table(
+            ["Column", "Suite", "Cases", "Pass", "Frozen", "Refused", "Exempt", "Differs", "Failed"], _totals(matrix)
+        ),
         operators=_table(
             ["Operator", *map(_title, columns), "Oracle"],
             [
@@ -84,9 +87,9 @@ def _table(header, rows):
 def _totals(matrix):
     for column in matrix["columns"]:
         if column not in matrix["official"]:
-            yield [_title(column), "not run", *[""] * 6]
+            yield [_title(column), "not run", *[""] * 7]
         for suite, counts in matrix["official"].get(column, {}).items():
-            shown = [counts.get(outcome, 0) for outcome in ("pass", "frozen", "refused", "exempt")]
+            shown = [counts.get(outcome, 0) for outcome in ("pass", "frozen", "refused", "exempt", "differs")]
             yield [_title(column), suite, sum(counts.values()), *shown, sum(counts.get(kind, 0) for kind in FAILURES)]
 
 

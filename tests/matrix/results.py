@@ -25,7 +25,7 @@ class Result:
     case: str
     operators: list[str]
     outcome: str
-    """One of PASSES or FAILURES, refused, or exempt."""
+    """One of PASSES or FAILURES, refused, exempt, or differs."""
     oracle: str = ""
     reason: str = ""
     gpu: str = ""

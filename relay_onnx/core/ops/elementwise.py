@@ -36,10 +36,9 @@ def _promoted(*operands: Operand) -> list[Value]:
     given = list(dict.fromkeys(operand.dtype for operand in operands if isinstance(operand, Value)))
     if not given:
         given = [FLOAT32 if any(isinstance(operand, float) for operand in operands) else INT64]
-    dtype = given[0]
-    if len(given) > 1:
-        if any(other.kind not in "iu" for other in given) or (dtype := np.result_type(*given)).kind == "f":
-            raise ModelError(f"the operands must have one dtype, but have {' and '.join(d.name for d in given)}")
+    dtype = np.result_type(*given) if all(other.kind in "iu" for other in given) else given[0]
+    if len(given) > 1 and any(other.kind not in "iu" for other in (*given, dtype)):
+        raise ModelError(f"the operands must have one dtype, but have {' and '.join(d.name for d in given)}")
     return [cast(as_value(operand, dtype), dtype) for operand in operands]
 
 

@@ -1,6 +1,6 @@
 """Convolutions of channels-last tensors, as matrix products whose rows are read straight from the image."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -54,7 +54,9 @@ def conv(
     return CONV(x, panels, zeros, shape=shape, tile=tile, **geometry).reshape(*shape)
 
 
-def conv_transpose(x: Value, w: Value, shape: Shape, convolve: Any, *, groups: int, strides: Any, pads: Any) -> Value:
+def conv_transpose(
+    x: Value, w: Value, shape: Shape, convolve: Callable[..., Value], *, groups: int, strides: Any, pads: Any
+) -> Value:
     """An undilated transposed convolution: each position within a stride is a plain convolution with its own taps.
 
     x and `shape` are channels-last, as are the argument and the result of `convolve`.

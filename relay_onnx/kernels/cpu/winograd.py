@@ -93,8 +93,8 @@ def _transformed(
     halfway = code.local(edge * edge * code.lanes, FLOAT32)
     with code.loop(edge) as row:
         results = transform([read(row, column) for column in range(edge)])
-        for column, result in enumerate(results):
-            halfway[(column * edge + row) * code.lanes + code.lane] = result
+        for place, result in enumerate(results):
+            halfway[(place * edge + row) * code.lanes + code.lane] = result
     with code.loop(len(results)) as column:
         yield transform([halfway[(column * edge + row) * code.lanes + code.lane] for row in range(edge)]), column
 
@@ -130,8 +130,8 @@ def _write_from_tiles(reader: Reader, node: Node) -> None:
         for channel in code.vectors(channels, lanes=CACHE_LINE // 4):
             for results, column in _transformed(code, edge, _transform_output, partial(read, channel)):
                 spilled = code.local(size * code.lanes, x.dtype)
-                for row, result in enumerate(results):
-                    spilled[row * code.lanes + code.lane] = result
+                for place, result in enumerate(results):
+                    spilled[place * code.lanes + code.lane] = result
                 with code.loop(size) as row:
                     pixel = [tile[0] * size + row, tile[1] * size + column]
                     with code.when(code.within(pixel, [height, width])):
