@@ -1,5 +1,6 @@
 """Reading a library. Nothing in it runs until all that can be checked has been."""
 
+import fcntl
 import itertools
 import mmap
 import os
@@ -135,7 +136,8 @@ def load_code(pieces: Iterable[tuple[int, bytes]], dialect: Dialect, what: str) 
                 file.seek(offset)
                 file.write(piece)
             file.flush()
-            return engine.load_module(_unique_name(file.fileno()))
+            with _seldom_reused(file) as alias:
+                return engine.load_module(_unique_name(alias.fileno()))
     except Exception as error:  # the type differs between versions of TVM
         raise LibraryError(f"cannot load {what}: {str(error).strip().splitlines()[-1]}") from error
 
@@ -145,6 +147,12 @@ def _anonymous_file() -> IO[bytes]:
         return open(os.memfd_create("relay_onnx"), "wb")
     except (AttributeError, OSError):  # some builds of Python lack it, and some sandboxes forbid it
         return tempfile.TemporaryFile()
+
+
+def _seldom_reused(file: IO[bytes]) -> IO[bytes]:
+    """The file under a high descriptor. TVM's backtraces reopen libraries by name, and crash on another file there."""
+    lowest = min(os.sysconf("SC_OPEN_MAX"), 1 << 14) * 7 // 8
+    return open(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest), "rb")
 
 
 def _unique_name(descriptor: int) -> str:

@@ -142,6 +142,24 @@ def test_losing_the_checks_to_a_pass_is_not_silent():
     assert model.run(lookup_feeds(1, 2))[0].tolist() == [1, 2]
 
 
+LOAD_THEN_COMPILE = """
+import sys, numpy as np, relay_onnx
+model, library = sys.argv[1:]
+for shape in ({"n": 3}, None):
+    relay_onnx.compile(model, shape=shape).export(library)
+    loaded = relay_onnx.load(library)
+    print(loaded.run({"x": np.arange(3), "i": np.array([-1])})[0])
+"""
+
+
+def test_both_executors_export_and_a_loaded_library_does_not_upset_the_compiler(tmp_path):
+    """In a process of its own, since TVM reads the loaded libraries at its first backtrace."""
+    onnx.save(parse("g (int64[n] x, int64[1] i) => (int64[1] y) { y = Gather(x, i) }"), tmp_path / "model.onnx")
+    command = [sys.executable, "-c", LOAD_THEN_COMPILE, tmp_path / "model.onnx", tmp_path / "model.so"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert (run.returncode, run.stdout.split()) == (0, ["[2]", "[2]"]), run.stderr
+
+
 def test_dnnl_finds_the_convolutions_of_a_residual_block():
     text = """g (float[1, 8, 6, 6] x) => (float[1, 8, 6, 6] y) {
         c1 = Conv(x, w1)
