@@ -8,6 +8,8 @@ RELAY := .venv-relay/bin
 PYTEST := -m pytest --numprocesses=$(JOBS) --dist=worksteal --results=$(RESULTS) $(ARGS)
 OFFICIAL := -m tests.matrix official --workers=$(JOBS) --results=$(RESULTS)
 export PIP_CONSTRAINT := .ci/constraints.txt
+# Packages are installed without bytecode, so Python must be free to cache it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-relay official cuda gpu-bundle lint package gate matrix bench accuracy clean
 .NOTPARALLEL:
