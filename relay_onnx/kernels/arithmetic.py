@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from relay_onnx.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
-from relay_onnx.kernels.code import Number, Term
+from relay_onnx.kernels.terms import Number, Term
 
 # Minimax fits of the relative error, lowest power first. In float32 each function is within 4e-7 of the truth.
 _EXP = (1.0, 1.0, 0.499999934, 0.166665201, 0.0416683942, 0.00836878082, 0.00138144665)  # on [-ln 2 / 2, ln 2 / 2]

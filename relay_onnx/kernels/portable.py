@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from relay_onnx.core import Dim, Node, Shape, dims, ops
 from relay_onnx.core.dtypes import BOOL, DType
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Code, Term
+from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Index, Reader, flatten, unflatten
+from relay_onnx.kernels.terms import Term
 
 _TASK_ELEMENTS = 1024
 

@@ -5,8 +5,9 @@ from typing import TypeAlias
 
 from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Code, Memory, Term
+from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.fusion import Kernel, is_literal
+from relay_onnx.kernels.terms import Memory, Term
 
 Index: TypeAlias = tuple[Dim, ...]
 

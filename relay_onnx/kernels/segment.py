@@ -13,11 +13,12 @@ from tvm import tirx
 
 from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT64, INT32, INT64, UINT8, Array
-from relay_onnx.kernels.code import Code, Memory, Term, int32, pointer_type, prim_type
+from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.device import Device
 from relay_onnx.kernels.fusion import Kernel, estimate
 from relay_onnx.kernels.portable import write_elementwise
 from relay_onnx.kernels.reader import Reader
+from relay_onnx.kernels.terms import Memory, Term, int32, pointer_type, prim_type
 
 ALIGNMENT = 64
 MAX_BYTES = 2**46

@@ -10,7 +10,7 @@ from tvm import relax, tirx
 
 from relay_onnx.core import Dim, TensorType, dims, dtypes
 from relay_onnx.errors import UnsupportedError
-from relay_onnx.kernels.code import int64
+from relay_onnx.kernels.terms import int64
 
 
 class SizeWriter:

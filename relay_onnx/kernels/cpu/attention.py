@@ -11,12 +11,12 @@ from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.patterns import scalar
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Term
 from relay_onnx.kernels.cpu.machine import CACHE_BYTES, CpuCode, Machine
 from relay_onnx.kernels.cpu.rows import exponentiate
 from relay_onnx.kernels.cpu.tiles import Product, Steps, Tile, choose_tile, pack
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader, broadcast_index, flatten
+from relay_onnx.kernels.terms import Term
 
 _MAX_KEYS = CACHE_BYTES // (4 * 12)
 """Past this, too few rows of scores fit the cache to make good tiles."""

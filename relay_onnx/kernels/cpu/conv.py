@@ -8,12 +8,12 @@ import numpy as np
 
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive, folding_everything
-from relay_onnx.kernels.code import Memory, Term
 from relay_onnx.kernels.cpu.gemm import gemm
 from relay_onnx.kernels.cpu.machine import CpuCode, Machine
 from relay_onnx.kernels.cpu.tiles import Product, Steps, choose_tile, pack
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader, flatten, unflatten
+from relay_onnx.kernels.terms import Memory, Term
 
 _FEW_CHANNELS = 16
 

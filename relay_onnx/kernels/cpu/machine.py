@@ -12,9 +12,10 @@ from tvm import tirx
 
 from relay_onnx.core import Dim, dims
 from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, UINT32
-from relay_onnx.kernels.code import Code, Memory, Term, int32, prim_type
+from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.fusion import estimate
 from relay_onnx.kernels.reader import unflatten
+from relay_onnx.kernels.terms import Memory, Term, int32, prim_type
 
 CACHE_LINE = 64
 CACHE_BYTES = 256 << 10

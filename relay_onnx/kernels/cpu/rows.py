@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from relay_onnx.core import Dim, Node
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Code, Memory, Term
+from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.portable import fold_row
 from relay_onnx.kernels.reader import Index, Reader, flatten
+from relay_onnx.kernels.terms import Memory, Term
 
 
 def _stored(row: Memory, index: Index, value: Term) -> Term:

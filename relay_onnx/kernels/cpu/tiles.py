@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from relay_onnx.core import Dim, Value, dims, ops
-from relay_onnx.kernels.code import Memory, Term
 from relay_onnx.kernels.cpu.machine import CACHE_BYTES, CACHE_LINE, CpuCode, Machine
 from relay_onnx.kernels.fusion import estimate
+from relay_onnx.kernels.terms import Memory, Term
 
 _LATENCY = 9
 """How many independent multiply-adds keep the vector units busy."""

@@ -14,11 +14,12 @@ from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels.arithmetic import fma
-from relay_onnx.kernels.code import Code, Term
+from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.cpu.gemm import gemm
 from relay_onnx.kernels.cpu.machine import CACHE_LINE, Machine
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Reader, flatten
+from relay_onnx.kernels.terms import Term
 
 _MIN_CHANNELS = 32
 """With fewer, the transforms cost more than the product saves."""

@@ -2,12 +2,12 @@
 
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
-from relay_onnx.kernels.code import Term
 from relay_onnx.kernels.cuda.grid import on_gpu
 from relay_onnx.kernels.cuda.halves import narrowed
 from relay_onnx.kernels.cuda.tiles import Operand, choose_tiling, write_product
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Index, Reader, broadcast_index
+from relay_onnx.kernels.terms import Term
 
 _THIN = 4
 """A product with no more rows or columns than this, or no deeper, would leave most of a tile empty."""

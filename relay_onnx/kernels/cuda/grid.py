@@ -8,9 +8,10 @@ from tvm import tirx
 
 from relay_onnx.core import Dim, dims
 from relay_onnx.core.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64
-from relay_onnx.kernels.code import Code, Term, int32, prim_type
+from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.cuda.source import KernelSource, is_pointer, print_kernel
 from relay_onnx.kernels.reader import Index, Reader, unflatten
+from relay_onnx.kernels.terms import Term, int32, prim_type
 
 WARP = 32
 THREADS = 256

@@ -7,8 +7,8 @@ from tvm import tirx
 from relay_onnx.core import Dim
 from relay_onnx.core.dtypes import FLOAT16, UINT32
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Memory
 from relay_onnx.kernels.cuda.grid import WARP, CudaCode
+from relay_onnx.kernels.terms import Memory
 
 SLAB = 16
 """The depth of a slab."""

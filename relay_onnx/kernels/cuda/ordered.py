@@ -6,10 +6,10 @@ from relay_onnx.core import Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import INT64
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels import arithmetic, portable
-from relay_onnx.kernels.code import Term, pointer_type
 from relay_onnx.kernels.cuda.grid import THREADS, WARP, on_gpu
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Reader, flatten
+from relay_onnx.kernels.terms import Term, pointer_type
 
 LAST_UPDATE = Primitive("last_update", lambda rows, height: TensorType((height,), INT64))
 """For each of `height` rows, the last position at which the operand names it, or -1."""

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from relay_onnx.core import Dim, Node, dims, ops
 from relay_onnx.core.dtypes import DType
 from relay_onnx.kernels import arithmetic, portable
-from relay_onnx.kernels.code import Term
 from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, THREADS, WARP, CudaCode, on_gpu
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Reader, flatten, unflatten
+from relay_onnx.kernels.terms import Term
 
 _SHORT_ROW = 16
 """A thread reduces fewer elements than this by itself."""

@@ -11,11 +11,11 @@ from typing import TypeAlias
 
 from relay_onnx.core import Dim, dims
 from relay_onnx.core.dtypes import FLOAT32, DType
-from relay_onnx.kernels.code import Term
 from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, THREADS, CudaCode
 from relay_onnx.kernels.cuda.multipliers import SIDE, SLAB, Scalars, TensorCores
 from relay_onnx.kernels.fusion import estimate
 from relay_onnx.kernels.reader import Index, unflatten
+from relay_onnx.kernels.terms import Term
 
 _TILES = ((128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (16, 64), (64, 16), (16, 16))
 _LEAST_PART = 8 * SLAB

@@ -6,13 +6,14 @@ from typing import Any
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Code, Term
+from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.cuda.gemm import gemm
 from relay_onnx.kernels.cuda.grid import on_gpu
 from relay_onnx.kernels.cuda.halves import narrowed
 from relay_onnx.kernels.cuda.tiles import Operand, Tiling, choose_tiling, write_product
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Index, Reader, unflatten
+from relay_onnx.kernels.terms import Term
 
 
 def _product_type(x: Value, _w: Value, *, shape: Shape, tiling: Tiling, **_: Any) -> TensorType:
