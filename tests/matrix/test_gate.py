@@ -8,7 +8,7 @@ from tests.matrix.results import Log, Result, operators_in, read
 from tests.matrix.table import summarise
 from tests.support.checking import parse
 
-OPERATORS = {"Add": "converter", "Mish": "function body", "TfIdfVectorizer": None}
+OPERATORS = {"Add": "converter", "Mish": "function body", "ImageDecoder": None}
 
 
 def own(operator, outcome="pass", column="relax/llvm", reason=""):
@@ -51,10 +51,10 @@ def test_the_gate_complains(results, complaint):
 
 def test_the_page_has_every_row_and_column():
     page = render.markdown(PUBLISHED).splitlines()
-    assert "| Relax, llvm | node | 3 | 1 | 1 | 1 | 0 | 0 |" in page
+    assert "| Relax, llvm | node | 3 | 1 | 1 | 1 | 0 | 0 | 0 |" in page
     assert f"| Add | pass; some refused |{' not run |' * 4} pass |{' not run |' * 2} official, onnxruntime |" in page
     assert f"| Mish | pass |{' not run |' * 4} refused |{' not run |' * 2} onnxruntime |" in page
-    assert f"| TfIdfVectorizer |{' not run |' * 8}  |" in page
+    assert f"| ImageDecoder |{' not run |' * 8}  |" in page
     assert "| Mish | Relay, llvm | no &#124; softplus |" in page
 
 
