@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 from tvm import relax
@@ -27,16 +27,31 @@ class _Register:
     number: int
 
 
-@dataclass(eq=False)
 class _Label:
-    position: int = -1
+    """A place in the program to jump to."""
 
 
 _VM = object()
 
+_Block: TypeAlias = tuple[Hashable, Dim, Sequence[Value]]
+"""Memory to allocate: its holder, its size in bytes, and the values that it is for."""
+
 
 def _node_of(step: Kernel | Node) -> Node:
     return step.root if isinstance(step, Kernel) else step
+
+
+def _keeps_nothing_for_long(body: Graph) -> bool:
+    """Whether a loop's body is one stretch, whose results are dead once the next iteration is over."""
+
+    def source(value: Value) -> Value:
+        while node := value.made_by("reshape", "write_row"):
+            value = node.inputs[0]
+        return value
+
+    is_straight = not any(node.subgraphs or node.op in (ops.BIND_DIM, FOREIGN) for node in body.nodes)
+    pairs = zip(body.inputs, map(source, body.outputs), strict=True)
+    return is_straight and all(after is before or after not in body.inputs for before, after in pairs)
 
 
 class Program:
@@ -50,6 +65,8 @@ class Program:
         self._numbers = itertools.count()
         self._registers: dict[Hashable, _Register] = {}
         self._owners: dict[Value, Value] = {}
+        self._recycled: list[_Block] | None = None
+        """Within a loop that allocates only once, what its body needs."""
         self._parameters = [self._register(item) for item in (*graph.inputs, "all weights")]
 
         self._call("ffi.ArrayGetItem", self._register("all weights"), 0, to="weights")
@@ -68,6 +85,14 @@ class Program:
             self._call("vm.builtin.alloc_shape_heap", _VM, len(self.library.timed), to="times")
             self._run(self.library.clear_times())
 
+        instructions: list[tuple[Any, ...]] = []
+        positions: dict[_Label, int] = {}
+        for instruction in (*self._instructions, *body):
+            if instruction[0] == "label":
+                positions[instruction[1]] = len(instructions)
+            else:
+                instructions.append(instruction)
+
         def encode(argument: Any) -> Any:
             if argument is _VM:
                 return builder.vm_state()
@@ -80,15 +105,15 @@ class Program:
         for name in self.foreign:
             builder.declare_function(name, relax.exec_builder.VMFuncKind.VM_FUNC)
         with builder.function("main", num_inputs=len(self._parameters)):
-            for position, (kind, *fields) in enumerate([*self._instructions, *body], -len(self._instructions)):
+            for position, (kind, *fields) in enumerate(instructions):
                 if kind == "call":
                     builder.emit_call(
                         fields[0], [encode(argument) for argument in fields[1]], fields[2] and encode(fields[2])
                     )
                 elif kind == "unless":
-                    builder.emit_if(encode(fields[0]), fields[1].position - position)
+                    builder.emit_if(encode(fields[0]), positions[fields[1]] - position)
                 elif kind == "goto":
-                    builder.emit_goto(fields[0].position - position)
+                    builder.emit_goto(positions[fields[0]] - position)
                 else:
                     builder.emit_ret(encode(fields[0]))
 
@@ -111,9 +136,8 @@ class Program:
         arguments = [self._register(argument) for argument in host.arguments]
         self._instructions.append(("call", host.close(), arguments, None))
 
-    def _mark(self, label: _Label) -> _Label:
-        label.position = len(self._instructions)
-        return label
+    def _mark(self, label: _Label) -> None:
+        self._instructions.append(("label", label))
 
     def _assign(self, assignments: dict[dims.Symbol, Dim]) -> None:
         if assignments:
@@ -188,18 +212,22 @@ class Program:
         kept = [value for value in births if last_use.get(value, -1) >= positions.stop]
         lifetimes = {value: (birth, last_use.get(value, birth)) for value, birth in births.items() if value not in kept}
         offsets, total = plan_arena(lifetimes)
-        blocks: list[tuple[Hashable, Dim, Sequence[Value]]] = [(value, byte_size(value), [value]) for value in kept]
-        self._allocate(blocks + ([("arena", total, list(offsets))] if offsets else []))
+        blocks: list[_Block] = [(value, byte_size(value), [value]) for value in kept]
+        blocks += [("arena", total, list(offsets))] if offsets else []
+        is_recycled = self._recycled is not None and all(isinstance(size, int) for _, size, _ in blocks)
+        if self._recycled is not None and is_recycled:
+            self._recycled += blocks
+        else:
+            self._allocate(blocks)
         if any(isinstance(steps[position], Kernel) or node.op not in ALIASES for position, node in nodes.items()):
             host = HostFunction(self.library, "run")
             write_steps(host, steps[positions.start : positions.stop], self._owner, offsets)
             self._run(host)
-        if offsets:
+        if offsets and not is_recycled:
             self._call("vm.builtin.null_value", to="arena")
         return kept
 
-    def _allocate(self, blocks: Sequence[tuple[Hashable, Dim, Sequence[Value]]]) -> None:
-        """Each block has a holder, a size in bytes, and the values that it is for."""
+    def _allocate(self, blocks: Sequence[_Block]) -> None:
         reserved = {holder: dims.Symbol("capacity") for holder, size, _ in blocks if not isinstance(size, int)}
         if reserved:
             host = HostFunction(self.library, "measure")
@@ -249,13 +277,30 @@ class Program:
         self._mark(end)
 
     def _write_loop(self, node: Node) -> None:
-        body, end, bound = node.params["body"], _Label(), ops.symbols_bound_by(node)
+        """Where it can, a loop allocates before it starts, and alternates between two blocks for each result."""
+        body, bound = node.params["body"], ops.symbols_bound_by(node)
+        start, end = _Label(), _Label()
         self._hand_over(node.inputs, body.inputs, bound)
-        start = self._mark(_Label())
+        before, self._instructions = self._instructions, []
+        self._mark(start)
         self._unless(body.inputs[0], end)
+        self._recycled = [] if _keeps_nothing_for_long(body) else None
         self._write(body)
+        blocks, self._recycled = self._recycled or [], None
         self._hand_over(body.outputs, body.inputs, bound)
+        results = [holder for holder, _, _ in blocks if holder != "arena"]
+        for holder in results:
+            used = self._call("vm.builtin.copy", self._register(holder))
+            self._call("vm.builtin.copy", self._register(("spare", holder)), to=holder)
+            self._call("vm.builtin.copy", used, to=("spare", holder))
         self._instructions.append(("goto", start))
+
+        iteration, self._instructions = self._instructions, before
+        self._allocate([block for block in blocks if block[0] != "arena"])
+        for holder in results:
+            self._call("vm.builtin.copy", self._register(holder), to=("spare", holder))
+        self._allocate(blocks)
+        self._instructions += iteration
         self._mark(end)
         self._hand_over(body.inputs, node.outputs, bound)
 

@@ -115,7 +115,8 @@ class _Function:
         self.variables[value] = variable
 
     def _write(self, node: Node) -> None:
-        operands, name = [self.use(value) for value in node.inputs], node.origin or "t"
+        operands = [self.use(value) for value in node.inputs]
+        name = f"{node.origin}_"  # Relax appends digits to tell variables apart
         if node.op is ops.CHECK:
             ok = operands[0]
             if node.inputs[0].rank:

@@ -111,7 +111,7 @@ class _Frame:
             return tuple(map(self.size, expr.values))
         if isinstance(expr, relax.SeqExpr):
             for binding in (binding for block in expr.blocks for binding in block.bindings):
-                with originating(binding.var.name):
+                with originating(binding.var.name.rpartition("_")[0]):
                     item = self.read(binding.value)
                     self.values[binding.var] = (
                         self.match(item, binding.ty) if isinstance(binding, relax.MatchCast) else item

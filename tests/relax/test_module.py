@@ -101,6 +101,14 @@ def test_build_refuses_what_from_onnx_did_not_make():
         relay_onnx.build(tvm.IRModule())
 
 
+def test_state_that_moves_between_slots_outlives_the_next_iteration():
+    model = parse("""g(float[3] x, int64 count) => (float[3] a, float[3] b, float[3] c) {
+        a, b, c = Loop(count, "", x, x, x) <body = step(int64 i, bool go, float[3] p, float[3] q, float[3] r)
+            => (bool go, float[3] s, float[3] t, float[3] u) {
+            m = Neg(r) s = Add(p, m) t = Identity(p) u = Identity(q) }> }""")
+    check_built(relay_onnx.from_onnx(model)[0], model, [random(3), np.array(7)])
+
+
 def test_a_size_that_would_overflow_is_an_error():
     model = relay_onnx.compile(parse("g(int64[3] s) => (float[a,b,c] y) { y = ConstantOfShape(s) }"))
     with pytest.raises(relay_onnx.InputError, match="too large"):

@@ -49,8 +49,9 @@ def choose_tile(machine: Machine, rows: Dim, columns: Dim, group: int = 1) -> Ti
     """The cheapest tile that fits the registers."""
     height, width = (max(size, 1) if isinstance(size, int) else _DIVISIBLE for size in (rows, columns))
     spare = 1 if group == 2 or (group == 1 and not machine.has_fma) else 0  # holds a product until it is added
+    # One row uses each vector of the panel once, so it needs no registers for them.
     shapes = [(r, v) for r in range(1, min(height, 14) + 1) for v in range(1, 9 if r == 1 else 5)]
-    tiles = [Tile(r, v, machine.lanes, group) for r, v in shapes if (r + 1) * v + spare < machine.registers]
+    tiles = [Tile(r, v, machine.lanes, group) for r, v in shapes if (r + (r > 1)) * v + spare < machine.registers]
     return min(tiles, key=lambda tile: tile.cost(height, width))
 
 
