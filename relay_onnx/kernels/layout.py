@@ -24,6 +24,8 @@ def sink_transpose(node: Node, inputs: Sequence[Value]) -> Value | None:
     if not inputs or len(node.outputs) != 1:
         return None
     rank = node.output.rank
+    if name == "transpose":
+        return ops.transpose(inputs[0], params["axes"])
     if name == "reshape":
         return _through_reshape(inputs[0], node.output)
     leaders = (

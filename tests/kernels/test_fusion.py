@@ -35,6 +35,12 @@ def test_a_residual_block_stays_channels_last_and_has_one_kernel_for_each_convol
     ]
 
 
+def test_tokens_from_a_convolution_are_not_transposed_again():
+    text = """g(float[1,16,9] x, float[1,9,16] p) => (float[1,9,16] y) {
+        c = Conv(x, w) t = Transpose<perm=[0,2,1]>(c) y = Add(t, p) }"""
+    assert kernels(text, w=(16, 16, 1))[-1][-2:] == ["gemm", "add"]
+
+
 def test_what_is_broadcast_is_computed_once():
     text = "g(float[64,64] x, float[64] v) => (float[64,64] y) { e = Exp(v) y = Mul(x, e) }"
     assert kernels(text) == [["exp"], ["mul"]]
