@@ -26,6 +26,8 @@ def name_of(dtype: DType) -> str:
 def constant(elements: Any, dtype: DType | str) -> Expr:
     """Unlike relay.const, this never narrows 64-bit types."""
     array = np.asarray(elements, dtype)
+    if array.size == 0 and array.shape[0] != 0:  # TVM 0.19 saves such a constant, but cannot load it
+        return relay.zeros(array.shape, dtypes.storage(array.dtype).name)
     return relay.Constant(tvm.nd.array(array.view(dtypes.storage(array.dtype))))
 
 

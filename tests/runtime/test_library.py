@@ -204,3 +204,12 @@ def test_large_weights_lie_beside_the_library(compiled, tmp_path, monkeypatch):
     second.unlink()
     with pytest.raises(LibraryError, match=f"{second.name}, which is missing"):
         relay_onnx.load(path)
+
+
+def test_a_model_that_may_give_an_empty_matrix_loads(tmp_path):
+    model = parse("""g (float[2, 7] x, int64[1] start) => (float[2, m] y) <int64[1] end = {7}, int64[1] axis = {1}>
+        { y = Slice(x, start, end, axis) }""")
+    relay_onnx.compile(model).export(tmp_path / "model.so")
+    x = np.arange(14, dtype=np.float32).reshape(2, 7)
+    (y,) = relay_onnx.load(tmp_path / "model.so").run({"x": x, "start": np.array([-3])})
+    np.testing.assert_array_equal(y, x[:, -3:])
