@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from relay_onnx.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
 from relay_onnx.kernels.terms import Number, Term
 
-# Minimax fits of the relative error, lowest power first. In float32 each function is within 4e-7 of the truth.
+# Minimax fits of the relative error, lowest power first. In float32 each function is within 5e-7 of the truth.
 _EXP = (1.0, 1.0, 0.499999934, 0.166665201, 0.0416683942, 0.00836878082, 0.00138144665)  # on [-ln 2 / 2, ln 2 / 2]
 _ERF_LIMIT = 3.85
 _ERF_ODD = (1.12837911, 0.187900141, 0.0524800196, 0.00367403193, 0.000285676564, 2.10825533e-06)
