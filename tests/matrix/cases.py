@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -48,7 +49,8 @@ class Case:
 
 def load_cases(cache):
     """onnx takes long to generate its node cases, so they are kept in the folder `cache`."""
-    path = cache / f"official-onnx{onnx.__version__}-numpy{np.__version__}.pickle"
+    makers = "-".join(f"{package.__name__}{package.__version__}" for package in (onnx, np, ml_dtypes))
+    path = cache / f"official-{makers}.pickle"  # the expected values are computed, and depend on all three
     if not path.exists():
         cache.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")

@@ -121,6 +121,12 @@ def test_floats_round_to_the_nearest_even_narrow_integer():
     cross_check(casts("float32", ["int4"]), [x], expected=[[np.array([-8, -2, 0, 0, 2, 3, 7], "int4")]])
 
 
+def test_floats_beyond_a_narrow_integer_wrap_around():
+    """As in onnxruntime. The specification leaves it open, and releases of ml_dtypes disagree."""
+    x = np.array([-9, 8, 15, 100, np.nan, 1e20], "float32")
+    cross_check(casts("float32", ["int4"]), [x], expected=[[np.array([7, -8, -1, 4, 0, 0], "int4")]])
+
+
 def test_narrow_types_convert_among_themselves_and_as_constants():
     model = parse("""g (int4[3] x) => (y, z, truth) <float[3] c = {0.3, -1000, 17}> {
         y = Cast<to=17>(x)  eight = Cast<to=17>(c)  z = Cast<to=16>(eight)  truth = Cast<to=9>(x)

@@ -56,11 +56,11 @@ def _decode(x: Value) -> Value:
 
 
 def _encode_integer(x: Value, dtype: DType) -> Value:
-    """Integers wrap around. Floats round to nearest even; out of range they are undefined, and 0 as in ml_dtypes."""
+    """Floats round to nearest even. Out of range, where ONNX leaves them undefined, they wrap around as integers do."""
     least, greatest = dtypes.extremes(dtype)
     if dtypes.is_float(x.dtype):
-        whole = rint(x)
-        x = where((whole >= least) & (whole <= greatest), whole, 0)
+        whole = rint(x.astype(FLOAT64 if x.dtype == FLOAT64 else FLOAT32))
+        x = where(abs(whole) < 2**31, whole, 0)  # beyond int32, each processor would give something else
     return bitcast((x.astype(INT32) & (greatest - least)).astype(UINT8), dtype)
 
 
