@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
+from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims
 from relay_onnx.core.dtypes import FLOAT32
-from relay_onnx.core.patterns import scalar
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels import arithmetic
+from relay_onnx.kernels.attention import apply_steps, find_attention
 from relay_onnx.kernels.cpu.machine import CACHE_BYTES, CpuCode, Machine
 from relay_onnx.kernels.cpu.rows import exponentiate
 from relay_onnx.kernels.cpu.tiles import Product, Steps, Tile, choose_tile, pack
@@ -27,73 +27,30 @@ def _type(*_: Value, shape: Shape, **_params: Any) -> TensorType:
 
 
 ATTENTION = Primitive("attention", _type)
-"""(Q, packed K, packed V, *others). Each of `steps` is an elementwise primitive's name, its number of operands and the
-place of the scores among them; its other operands are the next `others`."""
+"""(Q, packed K, packed V, *others), with the `steps` and `clears_nan` of an `Attention`."""
 
 
 def fuse_attention(machine: Machine, uses: Counter[Value], node: Node, inputs: Sequence[Value]) -> Value | None:
-    """A rewrite rule. It follows the old graph to see that nothing else uses the scores, and the new one to build."""
-    if node.op is not ops.MATMUL or node.output.dtype != FLOAT32:
+    """A rewrite rule."""
+    found = find_attention(uses, node, inputs)
+    if found is None:
         return None
-    old, (weights, v) = node.inputs[0], inputs
-    clears_nan = _is_nan_cleared(old) and uses[old] == 1
-    if clears_nan:
-        old, weights = _operand(old, 2), _operand(weights, 2)
-    softmax = old.made_by("softmax")
-    if not softmax or softmax.params["axis"] != old.rank - 1 or uses[old] != 1 + clears_nan:
-        return None
-    old, scores = _operand(old, 0), _operand(weights, 0)
-    steps: list[tuple[str, int, int]] = []
-    others: list[Value] = []
-    while uses[old] == 1 and (step := old.made_by("add", "sub", "mul", "div", "where", "tanh")) and scores.node:
-        place = next((place for place, value in enumerate(step.inputs) if _leads_to_product(value, old.shape)), None)
-        if place is None:
-            return None
-        name, operands = step.op.name, [value for other, value in enumerate(scores.node.inputs) if other != place]
-        if name == "div" and place == 0 and (divisor := scalar(operands[0])):
-            name, operands = "mul", [ops.constant(1 / divisor, FLOAT32)]
-        steps.insert(0, (name, len(step.inputs), place))
-        others[:0] = operands
-        old, scores = step.inputs[place], _operand(scores, place)
-    product = scores.made_by("matmul")
-    queries, keys, width = *scores.shape[-2:], v.shape[-1]
-    if not product or uses[old] != 1 or scores.shape[:-1] != node.output.shape[:-1]:
-        return None
+    (queries, width), keys = node.output.shape[-2:], found.k.shape[-1]
     if not (isinstance(queries, int) and isinstance(keys, int) and isinstance(width, int)) or not 0 < keys <= _MAX_KEYS:
         return None
     if 0 in (queries, width):
         return None
     block, tiles = _choose_block(machine, queries, keys, width)
     with folding_everything():
-        packed = pack(product.inputs[1], tiles[0]), pack(v, tiles[1])
+        packed = pack(found.k, tiles[0]), pack(found.v, tiles[1])
     params = {
         "shape": node.output.shape,
-        "steps": tuple(steps),
-        "clears_nan": clears_nan,
+        "steps": found.steps,
+        "clears_nan": found.clears_nan,
         "block": block,
         "tiles": tiles,
     }
-    return ATTENTION(product.inputs[0], *packed, *others, **params)
-
-
-def _operand(value: Value, place: int) -> Value:
-    return value.node.inputs[place] if value.node else value
-
-
-def _is_nan_cleared(weights: Value) -> bool:
-    """where(isnan(p), 0, p), by which torch zeroes the rows that are masked entirely."""
-    where = weights.made_by("where")
-    test = where and where.inputs[0].made_by("isnan")
-    return bool(where and test and scalar(where.inputs[1]) == 0 and test.inputs[0] is where.inputs[2])
-
-
-def _leads_to_product(value: Value, shape: Shape, depth: int = 6) -> bool:
-    if value.shape != shape or value.dtype != FLOAT32 or value.node is None or depth == 0:
-        return False
-    is_elementwise = value.node.op.name in arithmetic.RULES
-    return value.node.op is ops.MATMUL or (
-        is_elementwise and any(_leads_to_product(v, shape, depth - 1) for v in value.node.inputs)
-    )
+    return ATTENTION(found.q, *packed, *found.others, **params)
 
 
 def _choose_block(machine: Machine, queries: int, keys: int, width: int) -> tuple[int, tuple[Tile, Tile]]:
@@ -146,11 +103,8 @@ def _write(reader: Reader, node: Node) -> None:
             line = scores.shifted(row * pitch)
 
             def score(column: Dim) -> Term:
-                term = line[column]
-                rest = iter([reader.at(x, broadcast_index((*index, start + row, column), x.shape)) for x in others])
-                for name, count, place in node.params["steps"]:
-                    term = arithmetic.RULES[name](*(term if at == place else next(rest) for at in range(count)))
-                return term
+                rest = [reader.at(x, broadcast_index((*index, start + row, column), x.shape)) for x in others]
+                return apply_steps(node.params["steps"], line[column], rest)
 
             total = exponentiate(code, line, keys, score)
             scales[row] = 1 / total
