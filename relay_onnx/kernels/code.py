@@ -10,6 +10,7 @@ import contextlib
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -56,8 +57,18 @@ class Code:
         raise NotImplementedError
 
     def wrapping(self, combine: Callable[[Term, Term], Term], a: Term, b: Term) -> Term:
-        """Integer arithmetic that wraps around on overflow."""
-        raise NotImplementedError
+        """Integer arithmetic that wraps around on overflow.
+
+        TVM promises LLVM that integers of 32 bits or more never overflow. At twice the width that is true, and LLVM
+        narrows the operation again without the promise.
+        """
+        if a.dtype.itemsize < 4:
+            return combine(a, b)
+        a, b = self.alike(a, b)
+        name = f"{'u' * (a.dtype.kind == 'u')}int{16 * a.dtype.itemsize}"
+        wide = tvm.ir.PrimType(name if a.lanes == 1 else f"{name}x{a.lanes}")
+        result = combine(*(replace(term, expr=tirx.Cast(wide, term.expr), nodes=0) for term in (a, b)))
+        return self.pure(tirx.Cast(prim_type(a.dtype, a.lanes), result.expr), a.dtype, a.lanes, a, b)
 
     def kernel_scope(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Surrounds the whole body of a kernel."""

@@ -230,7 +230,7 @@ def _give_nodes_to_known_values(graph: Graph, templates: Mapping[str, Template])
         return made(COPY, (value,), value.type) if value.const is not None and is_handed_over else value
 
     for node in graph.nodes:
-        if node.op not in (ops.CHECK, ops.BIND_DIM):
+        if not node.op.has_effect:  # those are for the host
             is_kernel = node.op.name in _INLINED or node.op.name in templates
             node.inputs = tuple(placed(value, not is_kernel or node.op is ops.WRITE_ROW) for value in node.inputs)
         nodes.append(node)

@@ -13,11 +13,13 @@ from tvm import tirx
 
 from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT64, INT32, INT64, UINT8, Array
+from relay_onnx.kernels.arithmetic import RULES
 from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.device import Device
 from relay_onnx.kernels.fusion import Kernel, estimate
 from relay_onnx.kernels.portable import write_elementwise
 from relay_onnx.kernels.reader import Reader
+from relay_onnx.kernels.scalars import SET_SYMBOL
 from relay_onnx.kernels.terms import Memory, Term, int32, pointer_type, prim_type
 
 ALIGNMENT = 64
@@ -162,6 +164,12 @@ class HostFunction:
                 self.code.define(symbol, self.sizes()[self.library.slot(symbol)])
         return self.code.index(dim)
 
+    def set(self, symbol: dims.Symbol, value: Term) -> None:
+        """Give a value to a symbol that this function has not used yet."""
+        self.sizes()[self.library.slot(symbol)] = value
+        self._loaded.add(symbol)
+        self.code.define(symbol, value)
+
     def assign(self, assignments: dict[dims.Symbol, Dim]) -> None:
         """Give values to symbols, all at once."""
         for symbol, term in [(symbol, self.size(dim)) for symbol, dim in assignments.items()]:
@@ -266,8 +274,10 @@ def write_steps(
             code.require(scalar(step.inputs[0]), step.params["message"])
         elif step.op is ops.BIND_DIM:
             (symbol,) = dims.symbols(step.params["dim"])
-            size = scalar(step.inputs[0])
-            host.sizes()[library.slot(symbol)] = size
+            host.set(symbol, scalar(step.inputs[0]))
+        elif step.op is SET_SYMBOL:
+            result = RULES[step.params["rule"]](*map(scalar, step.inputs), **step.params["params"])
+            host.set(step.params["symbol"], code.let(result.astype(INT64).expr, INT64))
         elif step.op is ops.ENTROPY:
             seed = code.local(1, INT64).address() if library.device.has_own_memory else address(step.output)
             code.let(tirx.call_extern("int32", "getentropy", seed, code.index(8).expr), INT32)

@@ -6,7 +6,7 @@ The machine only allocates and jumps. Each stretch of kernels between two such e
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,7 +18,7 @@ from relay_onnx.kernels.fusion import ALIASES, Kernel, fuse
 from relay_onnx.kernels.segment import HostFunction, Library, byte_size, plan_arena, reads, write_steps
 from relay_onnx.relax.lift import FOREIGN
 
-_IMMEDIATE, _FROM_SIZES = 0, 1  # how vm.builtin.make_shape gets a dim
+_IMMEDIATE, _FROM_SIZES = 0, 1  # how vm.builtin.make_shape and make_prim_value get a number
 _STORE, _IGNORE = 1, 2  # what vm.builtin.match_shape does with one
 
 
@@ -250,24 +250,35 @@ class Program:
             )
             self._call("vm.builtin.alloc_tensor", storage, 0, capacity, tvm.DataType(dtype.name), to=holder)
 
-    def _hand_over(self, sources: Sequence[Value], targets: Sequence[Value], bound: Sequence[dims.Symbol]) -> None:
-        """Give the targets the memory and the sizes of the sources, all at once."""
+    def _hand_over(
+        self,
+        sources: Sequence[Value],
+        targets: Sequence[Value],
+        bound: Sequence[dims.Symbol],
+        counters: Mapping[dims.Symbol, Dim] | None = None,
+    ) -> None:
+        """Give the targets the memory and the sizes of the sources, and any counters their values, all at once."""
         pairs = list(zip(sources, targets, strict=True))
         sizes = ((dims.as_symbol(new), old) for a, b in pairs for old, new in zip(a.shape, b.shape, strict=True))
-        self._assign({symbol: size for symbol, size in sizes if symbol is not None and symbol in bound})
+        self._assign({symbol: size for symbol, size in sizes if symbol and symbol in bound} | dict(counters or {}))
         overwritten = {self._register(target) for target in targets}
         moves = [(self._register(a), b) for a, b in pairs if self._register(a) != self._register(b)]
         moves = [(self._call("vm.builtin.copy", a) if a in overwritten else a, b) for a, b in moves]
         for register, target in moves:
             self._call("vm.builtin.copy", register, to=target)
 
-    def _unless(self, condition: Value, label: _Label) -> None:
-        read = "device_condition" if self.library.device.has_own_memory else "vm.builtin.read_if_cond"
-        self._instructions.append(("unless", self._call(read, self._register(condition)), label))
+    def _unless(self, node: Node, state: Sequence[Value], label: _Label) -> None:
+        """The condition is the first of the state, unless `keep_scalars_on_host` has made a symbol of it."""
+        if symbol := node.params.get("condition"):
+            slot = self.library.slot(symbol)
+            truth = self._call("vm.builtin.make_prim_value", self._register("sizes"), _FROM_SIZES, slot)
+        else:
+            truth = self._call("vm.builtin.read_if_cond", self._register(state[0]))
+        self._instructions.append(("unless", truth, label))
 
     def _write_cond(self, node: Node) -> None:
         otherwise, end, bound = _Label(), _Label(), ops.symbols_bound_by(node)
-        self._unless(node.inputs[0], otherwise)
+        self._unless(node, node.inputs, otherwise)
         self._write(node.params["then"])
         self._hand_over(node.params["then"].outputs, node.outputs, bound)
         self._instructions.append(("goto", end))
@@ -279,15 +290,15 @@ class Program:
     def _write_loop(self, node: Node) -> None:
         """Where it can, a loop allocates before it starts, and alternates between two blocks for each result."""
         body, bound = node.params["body"], ops.symbols_bound_by(node)
-        start, end = _Label(), _Label()
-        self._hand_over(node.inputs, body.inputs, bound)
+        start, end, counters = _Label(), _Label(), node.params.get("counters", ())
+        self._hand_over(node.inputs, body.inputs, bound, {symbol: first.dim for symbol, first, _ in counters})
         before, self._instructions = self._instructions, []
         self._mark(start)
-        self._unless(body.inputs[0], end)
+        self._unless(node, body.inputs, end)
         self._recycled = [] if _keeps_nothing_for_long(body) else None
         self._write(body)
         blocks, self._recycled = self._recycled or [], None
-        self._hand_over(body.outputs, body.inputs, bound)
+        self._hand_over(body.outputs, body.inputs, bound, {symbol: after.dim for symbol, _, after in counters})
         results = [holder for holder, _, _ in blocks if holder != "arena"]
         for holder in results:
             used = self._call("vm.builtin.copy", self._register(holder))

@@ -7,16 +7,21 @@ import tvm
 
 from relay_onnx.core import Graph
 from relay_onnx.kernels import portable
-from relay_onnx.kernels.cuda import gemm, nvcc, ordered, rows, windows
+from relay_onnx.kernels.cuda import attention, gemm, nvcc, ordered, rows, windows
 from relay_onnx.kernels.cuda.grid import CudaCode
 from relay_onnx.kernels.cuda.lower import lower
 from relay_onnx.kernels.cuda.source import KernelSource, translation_unit
+from relay_onnx.kernels.fusion import Template
 
 
 class Cuda:
     """See `device.Device`."""
 
-    templates = portable.TEMPLATES | gemm.TEMPLATES | windows.TEMPLATES | rows.TEMPLATES | ordered.TEMPLATES
+    templates: Mapping[str, Template] = {
+        name: template
+        for family in (portable, attention, gemm, ordered, rows, windows)
+        for name, template in family.TEMPLATES.items()
+    }
     has_own_memory = True
 
     def __init__(self, target: Any) -> None:

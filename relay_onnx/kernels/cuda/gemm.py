@@ -9,7 +9,7 @@ from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Index, Reader, broadcast_index
 from relay_onnx.kernels.terms import Term
 
-_THIN = 4
+THIN = 4
 """A product with no more rows or columns than this, or no deeper, would leave most of a tile empty."""
 
 
@@ -26,7 +26,7 @@ def gemm(a: Value, b: Value, has_tensor_cores: bool) -> Value:
     if dims.product(b.shape[:-2]) == 1:
         a, b = a.reshape(dims.product(a.shape[:-1]), a.shape[-1]), b.reshape(*b.shape[-2:])
     *batch, rows, columns = _shape(a, b)
-    if any(dims.le(size, _THIN) for size in (rows, columns, a.shape[-1])):
+    if any(dims.le(size, THIN) for size in (rows, columns, a.shape[-1])):
         transposed = ops.moveaxis(b, -1, -2)
         products = ops.ELEMENTWISE["mul"](a[..., None, :], transposed[..., None, :, :])
         return ops.reduce("sum", products, -1).reshape(*shape)
@@ -42,21 +42,28 @@ def _is_row_major(matrix: Value) -> bool:
     return transpose is None or bool(transpose.params["axes"][-1] == matrix.rank - 1)
 
 
+def left_operand(reader: Reader, a: Value) -> Operand:
+    def element(batch: Index, row: Dim, position: Dim) -> Term:
+        return reader.at(a, (*broadcast_index(batch, a.shape[:-2]), row, position))
+
+    return Operand(element, a.dtype, a.shape[-2], is_along_depth=_is_row_major(a))
+
+
+def right_operand(reader: Reader, b: Value) -> Operand:
+    def element(batch: Index, column: Dim, position: Dim) -> Term:
+        return reader.at(b, (*broadcast_index(batch, b.shape[:-2]), position, column))
+
+    return Operand(element, b.dtype, b.shape[-1], is_along_depth=not _is_row_major(b))
+
+
 def _write(reader: Reader, node: Node) -> None:
-    (a, b), (_, *batch, rows, columns) = node.inputs, node.output.shape
-
-    def left(at: Index, row: Dim, position: Dim) -> Term:
-        return reader.at(a, (*broadcast_index(at, a.shape[:-2]), row, position))
-
-    def right(at: Index, column: Dim, position: Dim) -> Term:
-        return reader.at(b, (*broadcast_index(at, b.shape[:-2]), position, column))
-
+    a, b = node.inputs
     write_product(
         on_gpu(reader),
         node.params["tiling"],
-        batch,
-        Operand(left, a.dtype, rows, is_along_depth=_is_row_major(a)),
-        Operand(right, b.dtype, columns, is_along_depth=not _is_row_major(b)),
+        node.output.shape[1:-2],
+        left_operand(reader, a),
+        right_operand(reader, b),
         a.shape[-1],
         lambda part, at, row, column, total: reader.finish((part, *at, row, column), total),
     )

@@ -7,11 +7,11 @@ from typing import Any
 from tvm import tirx
 
 from relay_onnx.core import Dim, dims
-from relay_onnx.core.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64
+from relay_onnx.core.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64, DType
 from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.cuda.source import KernelSource, is_pointer, print_kernel
 from relay_onnx.kernels.reader import Index, Reader, unflatten
-from relay_onnx.kernels.terms import Term, int32, prim_type
+from relay_onnx.kernels.terms import Memory, Number, Term, int32, prim_type
 
 WARP = 32
 THREADS = 256
@@ -41,8 +41,9 @@ class CudaCode(Code):
         yield
 
     @contextlib.contextmanager
-    def blocks(self, count: Dim) -> Iterator[Dim]:
-        """A launch, in which all threads of a block share each of `count` tasks."""
+    def blocks(self, extents: Sequence[Dim]) -> Iterator[Index]:
+        """A launch, in which all threads of a block share the work of each index."""
+        count = dims.product(extents)
         grid = dims.minimum(count, MAX_BLOCKS)
         launched = self.index(grid)
         has_work = launched > 0
@@ -51,11 +52,9 @@ class CudaCode(Code):
         with self.block(lambda body: body):
             self.thread = self.opaque(self._builtin("threadIdx.x"), THREADS)
             block = self.opaque(self._builtin("blockIdx.x"), grid)
-            if dims.le(count, MAX_BLOCKS):
-                yield block
-            else:
-                with self.loop(dims.ceildiv(count - block, MAX_BLOCKS)) as turn:
-                    yield self.opaque(block + turn * MAX_BLOCKS, count)
+            with self.loop(1 if dims.le(count, MAX_BLOCKS) else dims.ceildiv(count - block, MAX_BLOCKS)) as turn:
+                task = self.opaque(block + turn * MAX_BLOCKS, count)
+                yield tuple(map(self.opaque, unflatten(task, extents), extents))
         statements = [*prologue, self._statements.pop()]
         source, variables = print_kernel(self._name, statements, THREADS, restrict=not self._shares_tensors)
         self._launches.add(len(self._statements))
@@ -82,7 +81,7 @@ class CudaCode(Code):
     def teams(self, extents: Sequence[Dim], size: int) -> Iterator[tuple[Index, Dim]]:
         """A launch with `size` neighbouring threads for each index. It gives the index, and the place in the team."""
         tasks, per_block = dims.product(extents), THREADS // size
-        with self.blocks(dims.ceildiv(tasks, per_block)) as block:
+        with self.blocks([dims.ceildiv(tasks, per_block)]) as (block,):
             task = block * per_block + self.thread // size
             with self.when(per_block == 1 or self.within([task], [tasks])):
                 yield unflatten(self.opaque(task, tasks), extents), self.opaque(self.thread % size, size)
@@ -103,6 +102,12 @@ class CudaCode(Code):
         """Arrays stay in registers only if every loop over them is unrolled."""
         return self.loop(extent, kind=tirx.ForKind.UNROLLED)
 
+    def registers(self, size: int, dtype: DType, initial: Number) -> Memory:
+        array = self.local(size, dtype)
+        with self.unrolled(size) as place:
+            array[place] = initial
+        return array
+
     def barrier(self, *, for_tensors: bool = False) -> None:
         """Every thread of the block must get here.
 
@@ -121,10 +126,11 @@ class CudaCode(Code):
         return self.let(tirx.call_extern(prim_type(value.dtype), "__shfl_xor_sync", *arguments), value.dtype)
 
     def across_team(self, combine: Callable[[Term, Term], Term], value: Term, size: int) -> Term:
-        """Combine the values of a warp or of a whole block, and give each of its threads the result."""
+        """Combine the values of a whole block, or of up to a warp, and give each of those threads the result."""
         for distance in (16, 8, 4, 2, 1):
-            value = self.kept(combine(value, self.exchanged(value, distance)))
-        if size == WARP:
+            if distance < size:
+                value = self.kept(combine(value, self.exchanged(value, distance)))
+        if size <= WARP:
             return value
         totals = self.local(THREADS // WARP, value.dtype, "shared")
         with self.when(self.index(self.thread % WARP).equals(0)):

@@ -1,6 +1,7 @@
 """How a block multiplies two slabs that are in shared memory, and which results each of its threads then holds."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tvm import tirx
 
@@ -92,3 +93,6 @@ class TensorCores:
                 code.emit(
                     tirx.Evaluate(tirx.call_extern("void", instruction, *results, upper.expr, lower.expr, pair.expr))
                 )
+
+
+Multiplier: TypeAlias = Scalars | TensorCores

@@ -1,4 +1,4 @@
-"""The loops of a matrix product, which matmul and convolution share.
+"""The loops of a matrix product, which matmul, convolution and attention share.
 
 A block computes one tile of the result, and each thread a small part of that in registers. The operands pass through
 shared memory, a slab of the depth at a time, and the next slab is fetched while the current one is multiplied.
@@ -12,13 +12,14 @@ from typing import TypeAlias
 from relay_onnx.core import Dim, dims
 from relay_onnx.core.dtypes import FLOAT32, DType
 from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, THREADS, CudaCode
-from relay_onnx.kernels.cuda.multipliers import SIDE, SLAB, Scalars, TensorCores
+from relay_onnx.kernels.cuda.multipliers import SIDE, SLAB, Multiplier, Scalars, TensorCores
 from relay_onnx.kernels.fusion import estimate
-from relay_onnx.kernels.reader import Index, unflatten
-from relay_onnx.kernels.terms import Term
+from relay_onnx.kernels.reader import Index
+from relay_onnx.kernels.terms import Memory, Term
 
 _TILES = ((128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (16, 64), (64, 16), (16, 16))
 _LEAST_PART = 8 * SLAB
+_LAUNCH_COST, _SUMS_PER_STEP = 3000, 300  # of the kernel that adds up the parts
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ def choose_tiling(batch: Dim, rows: Dim, columns: Dim, depth: Dim, dtype: DType,
         blocks = batch * dims.ceildiv(rows, tiling.rows) * dims.ceildiv(columns, tiling.columns) * tiling.parts
         height, width = tiling.rows // SIDE, tiling.columns // SIDE
         step = height * width + 3 * (height + width)
-        adding_up = (
-            0 if tiling.parts == 1 else 3000 + batch * rows * columns * tiling.parts // 300
-        )  # a launch, and traffic
+        adding_up = 0 if tiling.parts == 1 else _LAUNCH_COST + batch * rows * columns * tiling.parts // _SUMS_PER_STEP
         return dims.ceildiv(blocks, BLOCKS_TO_FILL) * dims.ceildiv(depth, tiling.parts) * step + adding_up
 
     fitting = _TILES if dtype.itemsize <= 4 else _TILES[2:]  # wider sums would not fit the registers
@@ -67,11 +66,14 @@ class Operand:
     """Whether neighbours in memory are neighbours in the depth. Neighbouring threads fetch them."""
 
 
-class _Slab:
-    """The part of an operand that a block is working on."""
+class Slab:
+    """The part of an operand that a block is working on: some depth of `width` rows or columns, from `start` on."""
 
-    def __init__(self, multiplier: Scalars | TensorCores, operand: Operand, width: int, start: Dim) -> None:
-        self._code, self._operand, self._width, self._start = multiplier.code, operand, width, start
+    def __init__(
+        self, multiplier: Multiplier, operand: Operand, width: int, batch: Index, start: Dim, depth: Dim
+    ) -> None:
+        self._code, self._operand, self._width = multiplier.code, operand, width
+        self._batch, self._start, self._depth = batch, start, depth
         self._place = partial(multiplier.place, width)
         self._fetched = self._code.local(width * SLAB // THREADS, operand.dtype)
         self.shared = self._code.local(estimate(self._place(width - 1, SLAB - 1)) + 1, operand.dtype, "shared")
@@ -85,19 +87,55 @@ class _Slab:
             else:
                 yield register, place % self._width, place // self._width
 
-    def fetch(self, batch: Index, start: Dim, depth: Dim) -> None:
+    def fetch(self, start: Dim) -> None:
         """What lies outside the operand is zero."""
-        code, extent = self._code, self._operand.extent
+        code, extent, depth = self._code, self._operand.extent, self._depth
         for register, across, along in self._places():
             line, position = self._start + across, start + along
             self._fetched[register] = 0
             with code.when(code.within([line, position], [extent, depth])):
                 line, position = code.opaque(line, extent), code.opaque(position, depth)
-                self._fetched[register] = self._operand.element(batch, line, position)
+                self._fetched[register] = self._operand.element(self._batch, line, position)
 
     def publish(self) -> None:
         for register, across, along in self._places():
             self.shared[self._place(across, along)] = self._fetched[register]
+
+
+def each_slab(code: CudaCode, slabs: Sequence[Slab], start: Dim, count: Dim) -> Iterator[Dim]:
+    """Bring `count` slabs of each operand into shared memory in turn, from the depth `start` on, and give their number.
+
+    A barrier comes before the first and after the last.
+    """
+    with code.loop(count + 1) as turn:  # turn n fetches slab n while slab n - 1 is in use
+        has_next = code.index(turn) < code.index(count)
+        with code.when(has_next):
+            for slab in slabs:
+                slab.fetch(start + code.opaque(turn, count) * SLAB)
+        with code.when(code.index(turn) > 0):
+            yield code.opaque(turn - 1, count)
+        code.barrier()
+        with code.when(has_next):
+            for slab in slabs:
+                slab.publish()
+        code.barrier()
+
+
+def product_tile(multiplier: Multiplier, a: Slab, b: Slab, start: Dim, count: Dim, dtype: DType) -> Memory:
+    """This thread's sums over `count` slabs."""
+    sums = multiplier.code.registers(multiplier.rows * multiplier.columns // THREADS, dtype, 0)
+    for _ in each_slab(multiplier.code, (a, b), start, count):
+        multiplier.multiply(a.shared, b.shared, sums)
+    return sums
+
+
+def each_result(multiplier: Multiplier, corner: Index, extents: Index) -> Iterator[tuple[Dim, Dim, Dim]]:
+    """Those of this thread's sums that are within the result: the place among the sums, the row and the column."""
+    code, width = multiplier.code, multiplier.columns // SIDE
+    with code.unrolled(multiplier.rows // SIDE) as i, code.unrolled(width) as j:
+        row, column = corner[0] + multiplier.row(i), corner[1] + multiplier.column(j)
+        with code.when(code.within([row, column], extents)):
+            yield i * width + j, code.opaque(row, extents[0]), code.opaque(column, extents[1])
 
 
 def write_product(
@@ -112,32 +150,11 @@ def write_product(
     """`finish` takes the part, the index in the batch, the row, the column and the sum."""
     grid = (tiling.parts, *batch, dims.ceildiv(left.extent, tiling.rows), dims.ceildiv(right.extent, tiling.columns))
     slabs = dims.ceildiv(depth, SLAB * tiling.parts)
-    with code.blocks(dims.product(grid)) as block:
-        part, *outer, down, across = map(code.opaque, unflatten(block, grid), grid)
+    with code.blocks(grid) as (part, *outer, down, across):
         index, top, side = tuple(outer), down * tiling.rows, across * tiling.columns
         multiplier = (TensorCores if tiling.on_tensor_cores else Scalars)(code, tiling.rows, tiling.columns)
-        a, b = _Slab(multiplier, left, tiling.rows, top), _Slab(multiplier, right, tiling.columns, side)
-        height, width = tiling.rows // SIDE, tiling.columns // SIDE
-        sums = code.local(height * width, tiling.sum_dtype(left.dtype))
-        with code.unrolled(height * width) as place:
-            sums[place] = 0
-
-        # Turn n fetches slab n and multiplies slab n - 1.
-        with code.loop(slabs + 1) as turn:
-            with code.when(code.index(turn) < code.index(slabs)):
-                start = (part * slabs + code.opaque(turn, slabs)) * SLAB
-                a.fetch(index, start, depth)
-                b.fetch(index, start, depth)
-            with code.when(code.index(turn) > 0):
-                multiplier.multiply(a.shared, b.shared, sums)
-            code.barrier()
-            with code.when(code.index(turn) < code.index(slabs)):
-                a.publish()
-                b.publish()
-            code.barrier()
-
-        with code.unrolled(height) as i, code.unrolled(width) as j:
-            row, column = top + multiplier.row(i), side + multiplier.column(j)
-            with code.when(code.within([row, column], [left.extent, right.extent])):
-                row, column = code.opaque(row, left.extent), code.opaque(column, right.extent)
-                finish(part, index, row, column, sums[i * width + j])
+        a = Slab(multiplier, left, tiling.rows, index, top, depth)
+        b = Slab(multiplier, right, tiling.columns, index, side, depth)
+        sums = product_tile(multiplier, a, b, part * slabs * SLAB, slabs, tiling.sum_dtype(left.dtype))
+        for place, row, column in each_result(multiplier, (top, side), (left.extent, right.extent)):
+            finish(part, index, row, column, sums[place])

@@ -7,7 +7,7 @@ from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.code import Code
-from relay_onnx.kernels.cuda.gemm import gemm
+from relay_onnx.kernels.cuda.gemm import gemm, right_operand
 from relay_onnx.kernels.cuda.grid import on_gpu
 from relay_onnx.kernels.cuda.halves import narrowed
 from relay_onnx.kernels.cuda.tiles import Operand, Tiling, choose_tiling, write_product
@@ -79,7 +79,7 @@ def _write_product(reader: Reader, node: Node) -> None:
         params["tiling"],
         [groups],
         Operand(patch, x.dtype, node.output.shape[1], is_along_depth=True),
-        Operand(lambda group, column, position: reader.at(w, (*group, position, column)), w.dtype, columns, False),
+        right_operand(reader, w),
         depth,
         lambda part, group, row, column, total: reader.finish((part, row, group[0] * columns + column), total),
     )

@@ -186,14 +186,6 @@ PACKED(device_copy) {
   return checked(IN_CONTEXT(cuMemcpyDtoD_v2((Address)start_of(to), (Address)start_of(from), size)), "copying");
 }
 
-/* (tensor): its first element, a boolean. */
-PACKED(device_condition) {
-  uint8_t truth;
-  if (device_read(&truth, start_of(as_tensor(&arguments[0])), 1)) return -1;
-  *result = (TVMFFIAny){.type_index = kTVMFFIBool, .v_int64 = truth != 0};
-  return 0;
-}
-
 /* Every parameter of a kernel is an address or an int64. */
 INTERNAL int device_launch(int32_t kernel, int64_t blocks, int32_t threads, uint64_t *words, int32_t count) {
   void *parameters[count + 1];

@@ -27,7 +27,8 @@ def build_driver(folder):
 def load_driver(path):
     """From now on, this is what the name libcuda.so.1 opens in this process."""
     driver = ctypes.CDLL(str(path))
-    driver.emulated_bytes_in_use.restype = driver.emulated_bytes_uploaded.restype = ctypes.c_size_t
+    for counter in ("bytes_in_use", "bytes_uploaded", "downloads", "launches"):
+        getattr(driver, f"emulated_{counter}").restype = ctypes.c_size_t
     return driver
 
 

@@ -31,7 +31,7 @@ struct Allocation {
 
 std::recursive_mutex mutex;
 std::map<CUdeviceptr, Allocation> allocations;
-size_t used, uploaded;
+size_t used, uploaded, downloads, launches;
 CUresult pending;
 thread_local int contexts;
 
@@ -100,6 +100,8 @@ void *compile(const char *source) {
 // For tests.
 extern "C" size_t emulated_bytes_in_use() { return used; }
 extern "C" size_t emulated_bytes_uploaded() { return uploaded; }
+extern "C" size_t emulated_downloads() { return downloads; }
+extern "C" size_t emulated_launches() { return launches; }
 
 CUresult cuInit(unsigned) { return architecture() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
 
@@ -170,6 +172,7 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t size) {
 
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
   ENTER;
+  downloads++;
   return copy(to, locate(from, size), size);
 }
 
@@ -210,6 +213,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
   if (blocks == 0 || blocks > INT32_MAX) return CUDA_ERROR_INVALID_VALUE;
   if (threads == 0 || threads % kWarp || threads > entry.most_threads) return CUDA_ERROR_INVALID_VALUE;
   if (blocks_y * blocks_z * threads_y * threads_z != 1) return CUDA_ERROR_INVALID_VALUE;
+  launches++;
   std::vector<uint64_t> words;
   for (const char *kind = entry.parameters; *kind; kind++) {
     uint64_t word = *(const uint64_t *)parameters[words.size()];

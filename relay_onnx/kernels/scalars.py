@@ -1,0 +1,116 @@
+"""Keeping counters and conditions on the host, for a device that has memory of its own.
+
+Reading the device's memory waits for all its work. So an integer or a boolean of one element is computed by the host
+whenever the host has its operands. It then becomes a known value that holds a symbol, and kernels take it as they take
+sizes. Such a symbol may be any int64, so this comes after every rewrite that reasons about dims.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from relay_onnx.core import Graph, Node, Value, dims, ops
+from relay_onnx.core.primitive import Primitive
+
+SET_SYMBOL = Primitive("set_symbol", lambda *_, rule, params, symbol: (), has_effect=True)
+"""The host applies an elementwise rule to scalars, and the symbol has the result from here on."""
+
+_VIEWS = {"reshape", "transpose", "broadcast"}
+_RULES = {"add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", "equal", "less", "less_equal", "where"}
+_RULES |= {"and", "or", "xor", "not", "shift_left", "shift_right", "cast"}
+
+
+def keep_scalars_on_host(graph: Graph) -> Graph:
+    """In place. Each `cond` and `while` loses its condition operand, and has a symbol as its `condition` instead.
+
+    A `while` also gets `counters`, for the state that has left it: a symbol, its first value, and its next value.
+    """
+    _Placer({}).place(graph)
+    return graph
+
+
+def _is_scalar(value: Value) -> bool:
+    return value.size == 1 and value.dtype.kind in "iub"
+
+
+def _suits_host(node: Node) -> bool:
+    return node.op.name in _RULES | _VIEWS and all(map(_is_scalar, (*node.inputs, node.output)))
+
+
+def _holding(symbol: dims.Symbol, like: Value) -> Value:
+    return Value(like.type, dims=np.array(symbol.dim, object).reshape([1] * like.rank))
+
+
+def _counted(body: Graph) -> list[int]:
+    """The places in a loop's state that the host can advance without reading the device."""
+    places = [place for place, value in enumerate(body.inputs) if _is_scalar(value)]
+    given = [body.inputs[0], *filter(_is_scalar, body.captures())]
+    while True:
+        held = {*given, *(body.inputs[place] for place in places)}
+        for node in body.nodes:
+            if _suits_host(node) and all(value.is_known or value in held for value in node.inputs):
+                held.add(node.output)
+        kept = [place for place in places if body.outputs[place].is_known or body.outputs[place] in held]
+        if kept == places:
+            return places
+        places = kept
+
+
+class _Placer:
+    """Goes through one graph."""
+
+    def __init__(self, held: dict[Value, Value]) -> None:
+        self._held = dict(held)
+        """The known value that stands for each one that the host has."""
+        self._nodes: list[Node] = []
+
+    def place(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            node.inputs = tuple(self._held.get(value, value) for value in node.inputs)
+            if _suits_host(node) and all(value.is_known for value in node.inputs):
+                rule, params = ("copy", {}) if node.op.name in _VIEWS else (node.op.name, node.params)
+                self._held[node.output] = _holding(self._set(rule, node.inputs, params), node.output)
+                continue
+            if node.op is ops.COND:
+                self._place_cond(node)
+            elif node.op is ops.WHILE:
+                self._place_loop(node)
+            self._nodes.append(node)
+        graph.nodes, graph.outputs = self._nodes, [self._held.get(value, value) for value in graph.outputs]
+
+    def _set(self, rule: str, inputs: Iterable[Value], params: Mapping[str, Any]) -> dims.Symbol:
+        symbol = dims.Symbol("scalar")
+        self._nodes.append(Node(SET_SYMBOL, tuple(inputs), {"rule": rule, "params": params, "symbol": symbol}))
+        return symbol
+
+    def _fetch(self, value: Value) -> dims.Symbol:
+        """A symbol with a scalar's value. It is read from the device if the host does not have it."""
+        symbol = self._set("copy", [self._held.get(value, value)], {})
+        if not value.is_known:
+            self._held.setdefault(value, _holding(symbol, value))
+        return symbol
+
+    def _place_cond(self, node: Node) -> None:
+        node.params["condition"], node.inputs = self._fetch(node.inputs[0]), ()
+        for arm in node.subgraphs:
+            _Placer(self._held).place(arm)
+
+    def _place_loop(self, node: Node) -> None:
+        body = node.params["body"]
+        for value in filter(_is_scalar, body.captures()):  # once, rather than in each iteration
+            self._fetch(value)
+        counters = {place: dims.Symbol("counter") for place in (0, *_counted(body))}
+        firsts = [self._fetch(node.inputs[place]) for place in counters]
+        for place, symbol in counters.items():
+            self._held[body.inputs[place]] = self._held[node.outputs[place]] = _holding(symbol, body.inputs[place])
+        inner = _Placer(self._held)
+        inner.place(body)
+        nexts = [inner._fetch(body.outputs[place]) for place in counters]
+
+        def rest(state: Sequence[Value]) -> list[Value]:
+            return [value for place, value in enumerate(state) if place not in counters]
+
+        node.inputs, node.outputs = tuple(rest(node.inputs)), tuple(rest(node.outputs))
+        body.inputs, body.outputs = rest(body.inputs), rest(body.outputs)
+        node.params |= {"condition": counters[0], "counters": tuple(zip(counters.values(), firsts, nexts, strict=True))}

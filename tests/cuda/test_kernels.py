@@ -1,0 +1,164 @@
+"""Each CUDA kernel on awkward sizes, in the emulator. `make cuda` does that for every operator, and with nvcc."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+pytest.importorskip("tvm.tirx")
+
+from relay_onnx.kernels.cuda import attention, grid, nvcc, tiles
+from tests.cuda.checking import agrees
+from tests.support.checking import oracle, parse, random
+
+
+def kernels_in(source):
+    return re.findall(r"__launch_bounds__\(\d+\) (\w+)_", source)
+
+
+@pytest.mark.parametrize("tiling", [(128, 128, 1), (64, 32, 2), (16, 64, 4)])
+def test_products_and_convolutions(emulated, monkeypatch, tiling):
+    for module in ("gemm", "windows"):
+        monkeypatch.setattr(f"relay_onnx.kernels.cuda.{module}.choose_tiling", lambda *_: tiles.Tiling(*tiling, False))
+    monkeypatch.setattr(grid, "MAX_BLOCKS", 3)
+    model = parse("""
+        g (float[2, m, k] a, float[2, 70, k] b, float[70] c, float[n, 6, 13, 12] x, float[10, 3, 3, 2] w)
+            => (float[2, m, 70] y, float[n, 10, 7, 11] z) {
+            flipped = Transpose<perm = [0, 2, 1]>(b)
+            product = MatMul(a, flipped)
+            y = Add(product, c)
+            features = Conv<group = 2, strides = [2, 1], dilations = [1, 2], pads = [1, 0, 1, 1]>(x, w)
+            z = Relu(features)
+        }""")
+    agrees(
+        model,
+        *(
+            [random(2, m, k), random(2, 70, k, seed=1), random(70), random(n, 6, 13, 12), random(10, 3, 3, 2)]
+            for m, k, n in [(131, 75, 2), (1, 1, 1)]
+        ),
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tile"), [("float16", (128, 64)), ("bfloat16", (32, 32))])
+def test_halves_are_multiplied_on_tensor_cores(emulated, sources, monkeypatch, dtype, tile):
+    """The sums are small integers, so every way to add them up gives the same."""
+    monkeypatch.setattr(tiles, "_TILES", (tile,))
+    text = """
+        g (T[m, 21] a, T[70, 21] b, T[1, 3, 6, 7] x) => (T[m, 70] y, T[1, 5, 6, 7] z) <T[5, 3, 3, 3] w = {W}> {
+            y = Gemm<transB = 1>(a, b)
+            z = Conv<pads = [1, 1, 1, 1]>(x, w)
+        }""".replace("W", ", ".join("0" * 135))
+    a, b, x, w = (random(*shape).round() for shape in [(131, 21), (70, 21), (1, 3, 6, 7), (5, 3, 3, 3)])
+    exact, narrow = (parse(text.replace("T[", f"{name}["), 22) for name in ("float", dtype))
+    for model, weights in ((exact, w), (narrow, w.astype(dtype))):
+        model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weights, "w"))
+    expected = [y.astype(dtype) for y in oracle(exact, [a, b, x])]
+    agrees(narrow, [operand.astype(dtype) for operand in (a, b, x)], expected=[expected], tolerance=0)
+    assert sources[0].count("  mma_") == 2
+
+
+@pytest.mark.parametrize(("tile", "clears_nan"), [((64, 32), True), ((16, 128), False)])
+def test_attention_of_open_sizes(emulated, sources, monkeypatch, tile, clears_nan):
+    monkeypatch.setattr(attention, "choose_tile", lambda *_: tile)
+    monkeypatch.setattr(grid, "MAX_BLOCKS", 3)
+    model = parse(f"""
+        g (float[b, 2, m, d] q, float[b, 1, s, d] k, float[b, 1, s, e] v, float[m, s] mask) => (float[b, m, 2, e] y)
+            <float scale = {{3}}, float zero = {{0}}> {{
+            keys = Transpose<perm = [0, 1, 3, 2]>(k)
+            products = MatMul(q, keys)
+            scaled = Div(products, scale)
+            scores = Add(mask, scaled)
+            weights = Softmax(scores)
+            is_blind = IsNaN(weights)
+            cleared = Where(is_blind, zero, weights)
+            heads = MatMul({"cleared" if clears_nan else "weights"}, v)
+            y = Transpose<perm = [0, 2, 1, 3]>(heads)
+        }}""")
+
+    def dataset(b, m, s, d, e):
+        mask = np.where(random(m, s) > 1, -np.inf, random(m, s, seed=1)).astype(np.float32)
+        if s > 128:
+            mask[0], mask[1, :128], mask[2, 1:], mask[3] = -np.inf, -np.inf, -np.inf, np.finfo(np.float32).min
+            mask[4, 70], mask[5, 70], mask[6] = np.nan, np.inf, 3 * np.arange(s)
+        return [random(b, 2, m, d), random(b, 1, s, d, seed=2), random(b, 1, s, e, seed=3), mask]
+
+    def specified(q, k, v, mask):
+        """onnxruntime does not reliably give NaN for a row that holds one, or only -inf."""
+        scores = mask + q @ k.swapaxes(2, 3) / np.float32(3)
+        with np.errstate(invalid="ignore"):
+            weights = np.exp(scores - scores.max(3, keepdims=True, initial=-np.inf))
+            weights /= weights.sum(3, keepdims=True)
+        return [((np.nan_to_num(weights) if clears_nan else weights) @ v).swapaxes(1, 2)]
+
+    sizes = [(1, 67, 131, 19, 37), (2, 1, 1, 1, 130), (1, 3, 64, 0, 2), (1, 2, 0, 3, 2), (1, 0, 5, 3, 2)]
+    datasets = [dataset(*size) for size in sizes]
+    agrees(model, *datasets, expected=[specified(*inputs) for inputs in datasets])
+    assert kernels_in(sources[0]) == ["attention"]
+
+
+def test_attention_of_fixed_sizes(emulated, sources):
+    model = parse(
+        """
+        g (float[2, 21, 32] q, float[2, 70, 16] k, float[2, 70, 10] v, bool[2, 1, 21, 70] mask)
+            => (float[2, 21, 20] y) {
+            y = Attention<q_num_heads = 4, kv_num_heads = 2, is_causal = 1, softcap = 2.0>(q, k, v, mask)
+        }""",
+        23,
+    )
+    mask = random(2, 1, 21, 70) < 1
+    mask[1, 0, 4] = False
+    agrees(model, [random(2, 21, 32), random(2, 70, 16, seed=1), random(2, 70, 10, seed=2), mask])
+    assert "attention" in kernels_in(sources[0]) and not {"gemm", "softmax"} & set(kernels_in(sources[0]))
+
+
+@pytest.mark.parametrize("width", ["n", 700])
+def test_rows(emulated, monkeypatch, width):
+    """A warp takes each row of an open length, and a block each that is known to be long."""
+    monkeypatch.setattr(grid, "MAX_BLOCKS", 1)
+    model = parse(f"""
+        g (float[m, {width}] x, float[{width}] w, int64[1] k, int64[m, {width}] at)
+            => (float[m, ?] soft, float[m, ?] normal, float[m] peak, float[m, ?] running, float[m, ?] top,
+                int64[m, ?] order, float[m, ?] scattered) <int64 one = {{1}}, int64[1] last = {{1}}> {{
+            soft = Softmax(x)
+            normal = LayerNormalization(x, w, w)
+            peak = ReduceMax<keepdims = 0>(x, last)
+            running = CumSum(x, one)
+            rounded = Round(x)
+            top, order = TopK(rounded, k)
+            scattered = ScatterElements<axis = 1>(x, at, soft)
+        }}""")
+    shapes = [(9, 700), (0, 700)] if width == 700 else [(9, 300), (2, 33), (3, 1)]
+    agrees(model, *([random(m, n), random(n), np.array([n]), random(m, n, dtype="int64") % n] for m, n in shapes))
+
+
+def test_the_emulator_notices_a_missing_barrier(emulated, monkeypatch):
+    fatbin = nvcc.fatbin
+    monkeypatch.setattr(
+        nvcc, "fatbin", lambda source, targets: fatbin(source.replace("__syncthreads();", "", 1), targets)
+    )
+    model = parse("g (float[16, 40] a, float[40, 16] b) => (float[16, 16] y) { y = MatMul(a, b) }")
+    with pytest.raises(AssertionError, match="Not equal"):
+        agrees(model, [random(16, 40), random(40, 16)])
+
+
+def test_other_dtypes_and_axes(emulated):
+    model = parse("""
+        g (int8[3, 40, 2] small, int64[3, 40, 2] large, double[6, 300] wide, int32[9, 9] square, float[2, 70] odd)
+            => (int8[3, 1, 2] least, int64[1, 40, 1] total, int64[3, 40, 2] running, double[6, 300] soft,
+                double[6, 6] gram, int32[9, 9] power, int64[2, n] found, float[2, 1] peak)
+            <int64[1] middle = {1}, int64[2] outer = {0, 2}, int64 one = {1}> {
+            least = ReduceMin(small, middle)
+            total = ReduceSum(large, outer)
+            running = CumSum<reverse = 1>(large, one)
+            soft = Softmax(wide)
+            gram = Gemm<transB = 1>(wide, wide)
+            power = MatMul(square, square)
+            positive = Relu(wide)
+            found = NonZero(positive)
+            peak = ReduceMax(odd, middle)
+        }""")
+    odd = random(2, 70)
+    odd[0], odd[1, 45] = -np.inf, np.inf
+    integers = [random(3, 40, 2, dtype=dtype) for dtype in ("int8", "int64")]
+    agrees(model, [*integers, random(6, 300, dtype="float64"), random(9, 9, dtype="int32"), odd], tolerance=1e-12)
