@@ -167,8 +167,8 @@ COMBINERS: dict[str, Callable[[Term, Term], Term]] = {
 
 
 def across_lanes(combine: Callable[[Term, Term], Term], vector: Term) -> Term:
-    parts = vector.elements()
-    while len(parts) > 1:
-        half = len(parts) // 2
-        parts = [*map(combine, parts[:half], parts[half:]), *parts[2 * half :]]
-    return parts[0]
+    half = vector.lanes // 2
+    if half == 0:
+        return vector
+    result = across_lanes(combine, combine(vector.part(0, half), vector.part(half, half)))
+    return combine(result, vector.part(2 * half, 1)) if vector.lanes % 2 else result

@@ -110,10 +110,9 @@ class Term:
     def widened(self, lanes: int) -> Term:
         return self if lanes == self.lanes else replace(self, expr=tirx.Broadcast(self.expr, lanes), lanes=lanes)
 
-    def elements(self) -> list[Term]:
-        if self.lanes == 1:
-            return [self]
-        return [self.code.pure(tirx.Shuffle([self.expr], [lane]), self.dtype, 1, self) for lane in range(self.lanes)]
+    def part(self, start: int, lanes: int) -> Term:
+        """Some of a vector's lanes."""
+        return self.code.let(tirx.Shuffle([self.expr], list(range(start, start + lanes))), self.dtype, lanes)
 
 
 @dataclass(frozen=True)

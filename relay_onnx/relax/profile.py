@@ -56,9 +56,9 @@ def _describe(kernel: Kernel, milliseconds: float) -> KernelTime:
 def _multiply_adds(node: Node) -> Dim:
     match node.op.name:
         case "gemm":
-            return node.output.size * node.inputs[0].shape[-1] * int(node.params["tile"].group)
+            return node.output.size * node.inputs[0].shape[-1] * int(node.params["plan"].tile.group)
         case "direct_conv":
-            return node.output.size * dims.product(node.inputs[1].shape[2:-1]) * int(node.params["tile"].group)
+            return node.output.size * dims.product(node.inputs[1].shape[2:-1]) * int(node.params["plan"].tile.group)
         case "stencil" if node.inputs[1:]:
             return node.output.size * dims.product(node.params["kernel"])
         case "attention":

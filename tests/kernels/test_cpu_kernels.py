@@ -126,6 +126,19 @@ def test_attention_with_a_scale_and_a_row_that_is_masked_entirely(check):
     check(text, {}, [[random(2, 3, m, d), random(2, 1, d, s), random(2, 1, s, e), mask]], {"attention"})
 
 
+def test_attention_over_several_spans_of_keys_with_open_lengths(check):
+    text = """g(float[2,m,9] q, float[2,9,s] k, float[2,s,21] v, float[m,s] mask) => (float[?,?,?] y) {
+        a = MatMul(q, k) b = Add(a, mask) p = Softmax(b) y = MatMul(p, v) }"""
+    datasets = []
+    for m, s in ((1, 1), (1, 700), (0, 5), (3, 0), (101, 257), (200, 512)):
+        mask = np.zeros((m, s), np.float32)
+        mask[::2, : s - 1 - s // 4] = -np.inf  # whole spans, before any score that counts
+        mask[1::5] = np.linspace(-60, 60, s)  # each span raises the peak
+        mask[3:4], mask[5:6, -1:] = -np.inf, np.nan
+        datasets.append([random(2, m, 9), random(2, 9, s), random(2, s, 21), mask])
+    check(text, {}, datasets, {"attention"})
+
+
 def test_rows_of_any_length(check):
     text = """g(float[m,n] x, float[n] g) => (float[m,n] a, float[m,n] b, float[m,1] c, float[1,n] d)
         <int64[1] rows = {0}, int64[1] columns = {1}> {

@@ -7,6 +7,7 @@ import tvm
 
 from relay_onnx.core import Graph
 from relay_onnx.kernels import portable
+from relay_onnx.kernels.choices import Choices
 from relay_onnx.kernels.cpu import attention, conv, gemm, rows, stencil, winograd
 from relay_onnx.kernels.cpu.lower import lower
 from relay_onnx.kernels.cpu.machine import CpuCode, Machine
@@ -23,11 +24,11 @@ class Cpu:
     }
     has_own_memory = False
 
-    def __init__(self, target: Any) -> None:
-        self.target, self.machine = target, Machine.of(target)
+    def __init__(self, target: Any, choices: Choices | None = None) -> None:
+        self.target, self.machine, self.choices = target, Machine.of(target), choices or Choices()
 
     def lower(self, graph: Graph) -> Graph:
-        return lower(graph, self.machine)
+        return lower(graph, self.machine, self.choices)
 
     def new_code(self) -> CpuCode:
         return CpuCode(self.machine)

@@ -1,25 +1,34 @@
-"""softmax(f(Q K)) V in one kernel. The scores of a few queries at a time stay in the cache, and are never stored."""
+"""softmax(f(Q K)) V in one kernel, whose scores stay in the cache and are never stored.
+
+A block of queries meets one span of keys after another. Each query keeps its highest score so far, and when that rises,
+scales down what it has summed.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.attention import apply_steps, find_attention
+from relay_onnx.kernels.choices import Choices
 from relay_onnx.kernels.cpu.machine import CACHE_BYTES, CpuCode, Machine
+from relay_onnx.kernels.cpu.plans import Planner, Tile, best_tiles
 from relay_onnx.kernels.cpu.rows import exponentiate
-from relay_onnx.kernels.cpu.tiles import Product, Steps, Tile, choose_tile, pack
+from relay_onnx.kernels.cpu.tiles import Product, Steps, pack
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader, broadcast_index, flatten
-from relay_onnx.kernels.terms import Term
+from relay_onnx.kernels.terms import Memory, Term
 
-_MAX_KEYS = CACHE_BYTES // (4 * 12)
-"""Past this, too few rows of scores fit the cache to make good tiles."""
+_MAX_HEAD = 1024
+"""Wider queries or values would leave too few of them in the cache."""
 
 
 def _type(*_: Value, shape: Shape, **_params: Any) -> TensorType:
@@ -30,91 +39,175 @@ ATTENTION = Primitive("attention", _type)
 """(Q, packed K, packed V, *others), with the `steps` and `clears_nan` of an `Attention`."""
 
 
-def fuse_attention(machine: Machine, uses: Counter[Value], node: Node, inputs: Sequence[Value]) -> Value | None:
+@dataclass(frozen=True)
+class _Plan:
+    block: int
+    """How many queries go together."""
+    span: int
+    """How many keys go together: whole panels of K."""
+    score_tile: Tile
+    value_tile: Tile
+
+
+def fuse_attention(
+    machine: Machine, choices: Choices, uses: Counter[Value], node: Node, inputs: Sequence[Value]
+) -> Value | None:
     """A rewrite rule."""
     found = find_attention(uses, node, inputs)
     if found is None:
         return None
-    (queries, width), keys = node.output.shape[-2:], found.k.shape[-1]
-    if not (isinstance(queries, int) and isinstance(keys, int) and isinstance(width, int)) or not 0 < keys <= _MAX_KEYS:
+    (queries, width), (depth, keys) = node.output.shape[-2:], found.k.shape[-2:]
+    if not (isinstance(depth, int) and isinstance(width, int)):
         return None
-    if 0 in (queries, width):
+    if 0 in (queries, keys, depth, width) or max(depth, width) > _MAX_HEAD:
         return None
-    block, tiles = _choose_block(machine, queries, keys, width)
-    with folding_everything():
-        packed = pack(found.k, tiles[0]), pack(found.v, tiles[1])
-    params = {
-        "shape": node.output.shape,
-        "steps": found.steps,
-        "clears_nan": found.clears_nan,
-        "block": block,
-        "tiles": tiles,
-    }
-    return ATTENTION(found.q, *packed, *found.others, **params)
+    with choices.of("attention", found.q, found.k, found.v) as knobs:
+        plan = _plan(Planner(machine, knobs), queries, keys, depth, width)
+        with folding_everything():
+            packed = pack(found.k, plan.score_tile), pack(found.v, plan.value_tile)
+        params = {"shape": node.output.shape, "steps": found.steps, "clears_nan": found.clears_nan, "plan": plan}
+        return ATTENTION(found.q, *packed, *found.others, **params)
 
 
-def _choose_block(machine: Machine, queries: int, keys: int, width: int) -> tuple[int, tuple[Tile, Tile]]:
-    """How many queries go together, and the tiles of the two products."""
-
-    def tiles(block: int) -> tuple[Tile, Tile]:
-        return choose_tile(machine, block, keys), choose_tile(machine, block, width)
+def _plan(planner: Planner, queries: Dim, keys: Dim, depth: int, width: int) -> _Plan:
+    longest = planner.knobs.choose("keys", 256, (n for n in (512, 128, 1024) if not dims.le(keys, min(n, 256))))
+    span = math.ceil(keys / math.ceil(keys / longest)) if isinstance(keys, int) else longest
+    tallest = planner.knobs.choose("queries", 96, (n for n in (48, 192, 24) if not dims.le(queries, min(n, 96))))
+    tallest = min(tallest, CACHE_BYTES // (4 * (span + depth + 2 * width)))
 
     def cost(block: int) -> float:
-        first, second = tiles(block)
-        return math.ceil(queries / block) * (first.cost(block, keys) * width + second.cost(block, width) * keys)
+        first, second = (best_tiles(planner.machine, block, size)[0].cost(block, size) for size in (span, width))
+        return (math.ceil(queries / block) if isinstance(queries, int) else 1 / block) * (first * depth + second * span)
 
-    most = min(queries, 60, CACHE_BYTES // (4 * keys))
+    most = min(queries, tallest) if isinstance(queries, int) else tallest
     block = min(range(most, most // 3, -1), key=cost)
-    return block, tiles(block)
+    score_tile, value_tile = planner.tile(block, span, knob="score_tile"), planner.tile(block, width, knob="value_tile")
+    return _Plan(block, span + -span % score_tile.columns, score_tile, value_tile)
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """One row for each query of a block, on the stack."""
+
+    memory: Memory
+    columns: int
+
+    def __getitem__(self, row: Dim) -> Memory:
+        return self.memory.shifted(row * self.columns)
+
+
+class _Panels(NamedTuple):
+    memory: Memory
+    depth: Dim
+    columns: Dim
+
+
+class _Block:
+    """The work on one block of queries."""
+
+    def __init__(self, reader: Reader, node: Node, batch: Sequence[Dim], number: Dim) -> None:
+        assert isinstance(reader.code, CpuCode)
+        self.reader, self.code, self.node, self.batch = reader, reader.code, node, batch
+        self.plan: _Plan = node.params["plan"]
+        self.q, self.k, self.v, *self.others = node.inputs
+        code, block, (queries, width), depth = self.code, self.plan.block, node.output.shape[-2:], self.q.shape[-1]
+        assert isinstance(depth, int) and isinstance(width, int)
+        self.depth, self.width, self.keys = depth, width, self.v.shape[-2]
+        if isinstance(queries, int):  # the last block moves up to fit
+            self.start = code.opaque(dims.minimum(number * block, queries - block), queries - block + 1)
+            self.rows: Dim = block
+        else:
+            self.start = number * block
+            self.rows = code.opaque(dims.minimum(queries - self.start, block), block + 1)
+        self.queries, self.scores, self.sums = map(self._matrix, (depth, self.plan.span, width))
+        self.peaks, self.totals, self.decays = (code.local(block, FLOAT32) for _ in range(3))
+
+    def write(self) -> None:
+        code, span = self.code, self.plan.span
+        with code.loop(self.rows) as row:
+            self._begin(row)
+        with code.loop(dims.ceildiv(self.keys, span)) as number:
+            is_even = self.keys % span == 0
+            length = span if is_even else code.opaque(dims.minimum(self.keys - number * span, span), span + 1)
+            self._score(number, length)
+            with code.loop(self.rows) as row:
+                self._weigh(row, number * span, length)
+            self._sum(number * span, length)
+        with code.loop(self.rows) as row:
+            self._finish(row)
+
+    def _begin(self, row: Dim) -> None:
+        code, matrix = self.code, broadcast_index(self.batch, self.q.shape[:-2])
+        for column in code.vectors(self.depth):
+            self.queries[row][column] = self.reader.at(self.q, (*matrix, self.start + row, column))
+        for column in code.vectors(self.width):
+            self.sums[row][column] = 0
+        self.peaks[row] = float(np.finfo(FLOAT32).min)  # -inf would make NaN of a span that is masked entirely
+        self.totals[row] = code.index(self.keys).equals(0).astype(FLOAT32)  # without keys the result is 0, not 0 / 0
+
+    def _score(self, number: Dim, length: Dim) -> None:
+        span, tile = self.plan.span, self.plan.score_tile
+        panels = self._panels(self.k).shifted(number * span * self.depth)
+        columns = dims.ceildiv(length, tile.columns) * tile.columns
+        self._multiply(tile, self.queries, self.depth, _Panels(panels, self.depth, columns), self.scores)
+
+    def _weigh(self, row: Dim, first_key: Dim, length: Dim) -> None:
+        line, old_peak = self.scores[row], self.peaks[row]
+
+        def score(column: Dim) -> Term:
+            index = (*self.batch, self.start + row, first_key + column)
+            others = [self.reader.at(x, broadcast_index(index, x.shape)) for x in self.others]
+            return apply_steps(self.node.params["steps"], line[column], others)
+
+        peak, total = exponentiate(self.code, line, length, score, old_peak)
+        is_only_span = dims.le(self.keys, self.plan.span)
+        decay = self.code.literal(1, FLOAT32) if is_only_span else arithmetic.exp_of_negative(old_peak - peak)
+        self.peaks[row], self.decays[row] = peak, decay
+        self.totals[row] = arithmetic.fma(self.totals[row], decay, total)
+
+    def _sum(self, first_key: Dim, length: Dim) -> None:
+        code, tile, width = self.code, self.plan.value_tile, self.width
+        terms = self._matrix(width)
+        panels = self._panels(self.v).shifted(first_key * tile.columns)
+        self._multiply(tile, self.scores, length, _Panels(panels, self.keys, width), terms)
+        with code.loop(self.rows) as row:
+            for column in code.vectors(width):
+                self.sums[row][column] = arithmetic.fma(self.sums[row][column], self.decays[row], terms[row][column])
+
+    def _finish(self, row: Dim) -> None:
+        total, clears_nan = self.totals[row], self.node.params["clears_nan"]
+        scale = 1 / (total.equals(0).select(1, total) if clears_nan else total)
+        for column in self.code.vectors(self.width):
+            result = self.sums[row][column] * scale
+            result = arithmetic.isnan(total).select(0, result) if clears_nan else result
+            self.reader.finish((*self.batch, self.start + row, column), result)
+
+    def _panels(self, packed: Value) -> Memory:
+        matrix = broadcast_index(self.batch, packed.shape[:-3])
+        return self.reader.dense(packed).shifted(flatten((*matrix, 0, 0, 0), packed.shape))
+
+    def _matrix(self, columns: int) -> _Matrix:
+        return _Matrix(self.code.local(self.plan.block * columns, FLOAT32), columns)
+
+    def _multiply(self, tile: Tile, left: _Matrix, depth: Dim, right: _Panels, result: _Matrix) -> None:
+        def steps(_: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
+            with self.code.loop(depth) as position:
+                yield position, [partial(left[row].load, position) for row in rows]
+
+        def keep(_: Sequence[Dim], row: Dim, column: Dim, term: Term) -> None:
+            result[row][column] = term
+
+        product = Product(
+            self.code, tile, self.rows, right.columns, right.depth, right.memory, lambda _: 0, steps, keep
+        )
+        product.write_serially(())
 
 
 def _write(reader: Reader, node: Node) -> None:
-    code, (q, k, v, *others), block = reader.code, node.inputs, node.params["block"]
-    assert isinstance(code, CpuCode)
-    *batch, queries, width = node.output.shape
-    keys = v.shape[-2]
-    assert isinstance(keys, int)
-
-    def multiply(
-        index: Sequence[Dim], left: Callable[[Dim, Dim], Term], right: Value, tile: Tile, columns: Dim, finish: Any
-    ) -> None:
-        def steps(_: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
-            with code.loop(right.shape[-2]) as position:
-                yield position, [partial(left, row, position) for row in rows]
-
-        first = flatten((*broadcast_index(index, right.shape[:-3]), 0), right.shape[:-2])
-        Product(
-            code, tile, block, columns, right.shape[-2], 0, reader.dense(right), lambda _: first, steps, finish
-        ).write_serially(())
-
-    with code.parallel((*batch, dims.ceildiv(queries, block)), block * keys * width) as (*index, number):
-        start = code.opaque(dims.minimum(number * block, queries - block), queries - block + 1)
-        pitch = keys + -keys % 16
-        scores, scales = code.local(block * pitch, FLOAT32), code.local(block, FLOAT32)
-
-        def keep(_: Sequence[Dim], row: Dim, column: Dim, score: Term) -> None:
-            scores[row * pitch + column] = score
-
-        def query(row: Dim, position: Dim) -> Term:
-            return reader.at(q, (*broadcast_index(index, q.shape[:-2]), start + row, position))
-
-        multiply(index, query, k, node.params["tiles"][0], keys, keep)
-        with code.loop(block) as row:
-            line = scores.shifted(row * pitch)
-
-            def score(column: Dim) -> Term:
-                rest = [reader.at(x, broadcast_index((*index, start + row, column), x.shape)) for x in others]
-                return apply_steps(node.params["steps"], line[column], rest)
-
-            total = exponentiate(code, line, keys, score)
-            scales[row] = 1 / total
-            with code.when(node.params["clears_nan"] and arithmetic.isnan(total)), code.loop(keys) as column:
-                line[column], scales[row] = 0, 1
-
-        def finish(_: Sequence[Dim], row: Dim, column: Dim, result: Term) -> None:
-            reader.finish((*index, start + row, column), result * scales[row])
-
-        multiply(index, lambda row, position: scores[row * pitch + position], v, node.params["tiles"][1], width, finish)
+    (*batch, queries, width), block = node.output.shape, node.params["plan"].block
+    work = block * node.inputs[2].shape[-2] * width
+    with reader.code.parallel((*batch, dims.ceildiv(queries, block)), work) as (*index, number):
+        _Block(reader, node, index, number).write()
 
 
 TEMPLATES = {"attention": Template(_write, (Need.STRIDED, Need.DENSE, Need.DENSE, Need.STRIDED), has_epilogue=True)}

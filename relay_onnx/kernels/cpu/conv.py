@@ -9,8 +9,9 @@ import numpy as np
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels.cpu.gemm import gemm
-from relay_onnx.kernels.cpu.machine import CpuCode, Machine
-from relay_onnx.kernels.cpu.tiles import Product, Steps, choose_tile, pack
+from relay_onnx.kernels.cpu.machine import CpuCode
+from relay_onnx.kernels.cpu.plans import Planner
+from relay_onnx.kernels.cpu.tiles import Product, Steps, pack
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader, flatten, unflatten
 from relay_onnx.kernels.terms import Memory, Term
@@ -30,7 +31,7 @@ def conv(
     x: Value,
     w: Value,
     shape: Shape,
-    machine: Machine,
+    planner: Planner,
     group: int = 1,
     *,
     groups: int,
@@ -41,17 +42,18 @@ def conv(
     """x and `shape` are channels-last, and the weights are as ONNX has them."""
     outputs, channels, *kernel = w.shape
     if groups == 1 and set(kernel) == set(strides) == {1} and set(pads) == {(0, 0)}:
-        return gemm(x, w.reshape(outputs, channels).T, machine, group)
+        return gemm(x, w.reshape(outputs, channels).T, planner, group)
     if groups == 1 and dims.le(channels, _FEW_CHANNELS - 1):
         # Once it is padded, a row of the window is contiguous, which gives the innermost loop some length.
         x, pads = ops.pad(x, [pads[-1], (0, 0)]), (*pads[:-1], (0, 0))
-    tile = choose_tile(machine, dims.product(shape[:-1]), outputs // groups, group)
+    depth, row_bytes = channels * dims.product(kernel), 4 * channels * dims.product(strides)
+    plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, group)
     with folding_everything():
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
-        panels = pack(w, tile, len(kernel) + 1)
+        panels = pack(w, plan.tile, len(kernel) + 1)
         zeros = ops.full([channels * kernel[-1] + 1], 0, x.dtype)
     geometry = {"strides": strides, "pads": pads, "dilations": dilations}
-    return CONV(x, panels, zeros, shape=shape, tile=tile, **geometry).reshape(*shape)
+    return CONV(x, panels, zeros, shape=shape, plan=plan, **geometry).reshape(*shape)
 
 
 def conv_transpose(
@@ -112,16 +114,15 @@ def _write(reader: Reader, node: Node) -> None:
 
     Product(
         code,
-        params["tile"],
+        params["plan"].tile,
         node.output.shape[0],
         columns,
         dims.product(kernel) * run,
-        row_bytes=4 * group_channels * dims.product(params["strides"]),
         panels=reader.dense(panels),
         first_panel=lambda index: index[0] * panel_count,
         steps=steps,
         finish=lambda index, row, column, result: reader.finish((row, index[0] * columns + column), result),
-    ).write([groups])
+    ).write([groups], params["plan"])
 
 
 TEMPLATES = {"direct_conv": Template(_write, (Need.DENSE,), has_epilogue=True)}

@@ -5,13 +5,14 @@ from functools import partial
 
 from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive, folding_everything
-from relay_onnx.kernels.cpu.machine import CpuCode, Machine
-from relay_onnx.kernels.cpu.tiles import Product, Steps, Tile, choose_tile, pack
+from relay_onnx.kernels.cpu.machine import CpuCode
+from relay_onnx.kernels.cpu.plans import Plan, Planner
+from relay_onnx.kernels.cpu.tiles import Product, Steps, pack
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader, broadcast_index, flatten
 
 
-def _type(a: Value, panels: Value, *, columns: Dim, tile: Tile) -> TensorType:
+def _type(a: Value, panels: Value, *, columns: Dim, plan: Plan) -> TensorType:
     return TensorType((*ops.broadcast_shapes(a.shape[:-2], panels.shape[:-3]), a.shape[-2], columns), a.dtype)
 
 
@@ -19,14 +20,15 @@ GEMM = Primitive("gemm", _type)
 """MATMUL, with the right operand packed."""
 
 
-def gemm(a: Value, b: Value, machine: Machine, group: int = 1) -> Value:
+def gemm(a: Value, b: Value, planner: Planner, group: int = 1) -> Value:
     shape = ops.MATMUL.infer(a, b).shape  # type: ignore[union-attr]
     if dims.product(b.shape[:-2]) == 1:
         a, b = a.reshape(dims.product(a.shape[:-1]), a.shape[-1]), b.reshape(*b.shape[-2:])
-    tile = choose_tile(machine, a.shape[-2], b.shape[-1], group)
+    batch, (rows, depth) = dims.product(ops.broadcast_shapes(a.shape[:-2], b.shape[:-2])), a.shape[-2:]
+    plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, group)
     with folding_everything():
-        panels = pack(b, tile)
-    return GEMM(a, panels, columns=b.shape[-1], tile=tile).reshape(*shape)
+        panels = pack(b, plan.tile)
+    return GEMM(a, panels, columns=b.shape[-1], plan=plan).reshape(*shape)
 
 
 def _write(reader: Reader, node: Node) -> None:
@@ -42,16 +44,15 @@ def _write(reader: Reader, node: Node) -> None:
 
     Product(
         code,
-        node.params["tile"],
+        node.params["plan"].tile,
         rows,
         columns,
         depth,
-        row_bytes=4 * depth,
         panels=reader.dense(panels),
         first_panel=lambda index: flatten((*broadcast_index(index, panels.shape[:-3]), 0), panels.shape[:-2]),
         steps=steps,
         finish=lambda index, row, column, result: reader.finish((*index, row, column), result),
-    ).write(batch)
+    ).write(batch, node.params["plan"])
 
 
 TEMPLATES = {"gemm": Template(_write, (Need.STRIDED, Need.DENSE), has_epilogue=True)}

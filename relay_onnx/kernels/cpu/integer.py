@@ -13,7 +13,7 @@ from relay_onnx.core.dtypes import INT8, INT16, INT32, UINT8, DType
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.kernels.cpu import conv
 from relay_onnx.kernels.cpu.gemm import gemm
-from relay_onnx.kernels.cpu.machine import Machine
+from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.fusion import WORDS
 
 
@@ -43,24 +43,24 @@ def _words(x: Value, axis: int, dtype: DType) -> Value:
         return ops.moveaxis(WORDS(narrow), -1, axis)
 
 
-def matmul(a: Value, b: Value, machine: Machine) -> Value:
+def matmul(a: Value, b: Value, planner: Planner) -> Value:
     """Both operands are narrow."""
     difference = a.made_by("sub")
     quantised, zero = difference.inputs if difference else (a, ops.constant(0, INT32))
     stored = _bytes_of(quantised)
-    if not machine.quad_product or stored is None or zero.size != 1 or b.const is None or np.ptp(b.const) > 255:
-        return gemm(_words(a, -1, INT16), _words(b, -2, INT16), machine, 2)
+    if not planner.machine.quad_product or stored is None or zero.size != 1 or b.const is None or np.ptp(b.const) > 255:
+        return gemm(_words(a, -1, INT16), _words(b, -2, INT16), planner, 2)
     # The instruction takes uint8 by int8, so both are shifted into range and the product is corrected afterwards.
     if stored.dtype == INT8:
         quantised, zero = quantised + 128, zero + 128
     shift = max(int(b.const.max()) - 127, 0) + min(int(b.const.min()) + 128, 0)
-    product = gemm(_words(quantised, -1, UINT8), _words(b - shift, -2, INT8), machine, 4)
+    product = gemm(_words(quantised, -1, UINT8), _words(b - shift, -2, INT8), planner, 4)
     product -= zero * ops.reduce("sum", b, -2, keepdims=True)
     return product + shift * ops.reduce("sum", quantised, -1, keepdims=True) if shift else product
 
 
-def convolve(x: Value, w: Value, shape: Shape, machine: Machine, *, groups: int, **geometry: Any) -> Value:
+def convolve(x: Value, w: Value, shape: Shape, planner: Planner, *, groups: int, **geometry: Any) -> Value:
     """Both operands are narrow. x and `shape` are channels-last."""
     words = _words(x.reshape(*x.shape[:-1], groups, w.shape[1]), -1, INT16)
     words = words.reshape(*x.shape[:-1], groups * words.shape[-1])
-    return conv.conv(words, _words(w, 1, INT16), shape, machine, 2, groups=groups, **geometry)
+    return conv.conv(words, _words(w, 1, INT16), shape, planner, 2, groups=groups, **geometry)

@@ -9,21 +9,23 @@ from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.core.rewrite import decompose, force, rewrite, use_counts
 from relay_onnx.kernels.arithmetic import RULES
+from relay_onnx.kernels.choices import Choices
 from relay_onnx.kernels.cpu import conv, integer, winograd
 from relay_onnx.kernels.cpu.attention import fuse_attention
 from relay_onnx.kernels.cpu.gemm import gemm
 from relay_onnx.kernels.cpu.machine import Machine
-from relay_onnx.kernels.cpu.stencil import STENCIL
+from relay_onnx.kernels.cpu.plans import Planner
+from relay_onnx.kernels.cpu.stencil import stencil
 from relay_onnx.kernels.layout import channels_first, channels_last, drop_idle_transpose, sink_transpose
 
 _SMALL_PRODUCT = 512
 """Up to this many multiply-adds, packing an operand costs more than the product."""
 
 
-def lower(graph: Graph, machine: Machine) -> Graph:
+def lower(graph: Graph, machine: Machine, choices: Choices) -> Graph:
     graph = decompose(graph, _has_kernel)
-    graph = rewrite(graph, partial(fuse_attention, machine, use_counts(graph)))
-    graph = rewrite(graph, partial(_to_kernel, machine))
+    graph = rewrite(graph, partial(fuse_attention, machine, choices, use_counts(graph)))
+    graph = rewrite(graph, partial(_to_kernel, machine, choices))
     graph = decompose(graph, _stays)
     return rewrite(graph, drop_idle_transpose)
 
@@ -43,23 +45,28 @@ def _stays(node: Node) -> bool:
     return node.op.name in RULES or node.op in (ops.PAD, ops.layer_norm)
 
 
-def _to_kernel(machine: Machine, node: Node, inputs: Sequence[Value]) -> Value | None:
-    params = node.params
-    if node.op is ops.MATMUL:
-        return _matmul(inputs[0], _as_constant(inputs[1]), machine)
-    if node.op not in (ops.CONV, ops.CONV_TRANSPOSE, ops.MAX_POOL, ops.AVG_POOL):
+def _to_kernel(machine: Machine, choices: Choices, node: Node, inputs: Sequence[Value]) -> Value | None:
+    if node.op not in (ops.MATMUL, ops.CONV, ops.CONV_TRANSPOSE, ops.MAX_POOL, ops.AVG_POOL):
         return sink_transpose(node, inputs)
-    x, shape = channels_last(inputs[0]), _channels_last_shape(node.output.shape)
+    operands = [inputs[0], *map(_as_constant, inputs[1:])]
+    with choices.of(node.op.name, *operands, **node.params) as knobs:
+        planner = Planner(machine, knobs)
+        if node.op is ops.MATMUL:
+            return _matmul(operands[0], operands[1], planner)
+        return channels_first(_windowed(planner, node, channels_last(operands[0]), *operands[1:]))
+
+
+def _windowed(planner: Planner, node: Node, x: Value, *weights: Value) -> Value:
+    """x and the result are channels-last."""
+    params, shape = node.params, _channels_last_shape(node.output.shape)
     if node.op is ops.CONV:
-        return channels_first(_conv(machine, x, _as_constant(inputs[1]), **params))
+        return _conv(planner, x, weights[0], **params)
     if node.op is ops.CONV_TRANSPOSE:
         geometry = {name: params[name] for name in ("groups", "strides", "pads")}
-        return channels_first(
-            conv.conv_transpose(x, _as_constant(inputs[1]), shape, partial(_conv, machine), **geometry)
-        )
+        return conv.conv_transpose(x, weights[0], shape, partial(_conv, planner), **geometry)
     if node.op is ops.MAX_POOL:
-        return channels_first(STENCIL(x, op="max", shape=shape, **params))
-    return channels_first(_avg_pool(x, shape, **params))
+        return stencil(x, op="max", shape=shape, planner=planner, **params)
+    return _avg_pool(x, shape, planner, **params)
 
 
 def _channels_last_shape(shape: Shape) -> Shape:
@@ -72,30 +79,30 @@ def _as_constant(weights: Value) -> Value:
     return weights if array is None else ops.constant(array)
 
 
-def _matmul(a: Value, b: Value, machine: Machine) -> Value:
+def _matmul(a: Value, b: Value, planner: Planner) -> Value:
     if not dims.le(a.size * b.shape[-1], _SMALL_PRODUCT):
         if a.dtype == FLOAT32:
-            return gemm(a, b, machine)
+            return gemm(a, b, planner)
         if integer.is_narrow(a) and integer.is_narrow(b):
-            return integer.matmul(a, b, machine)
+            return integer.matmul(a, b, planner)
     return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None], b[..., None, :, :]), -2)
 
 
-def _conv(machine: Machine, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
+def _conv(planner: Planner, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
     shape = _channels_last_shape(ops.CONV.infer(channels_first(x), w, groups=groups, **geometry).shape)  # type: ignore[union-attr]
     if w.shape[:2] == (groups, 1):
         with folding_everything():
             taps = ops.moveaxis(w[:, 0], 0, -1)
-        return STENCIL(x, taps, op="sum", shape=shape, kernel=w.shape[2:], **geometry)
+        return stencil(x, taps, op="sum", shape=shape, planner=planner, kernel=w.shape[2:], **geometry)
     if x.dtype != FLOAT32:
-        return integer.convolve(x, w, shape, machine, groups=groups, **geometry)
-    if groups == 1 and (size := winograd.tile_size(w, shape, **geometry)):
-        return winograd.convolve(x, w, shape, machine, size, geometry["pads"])
-    return conv.conv(x, w, shape, machine, groups=groups, **geometry)
+        return integer.convolve(x, w, shape, planner, groups=groups, **geometry)
+    if groups == 1 and (size := winograd.tile_size(w, shape, planner.knobs, **geometry)):
+        return winograd.convolve(x, w, shape, planner, size, geometry["pads"])
+    return conv.conv(x, w, shape, planner, groups=groups, **geometry)
 
 
-def _avg_pool(x: Value, shape: Shape, *, count_pads: bool, **geometry: Any) -> Value:
-    totals = STENCIL(x, op="sum", shape=shape, **geometry)
+def _avg_pool(x: Value, shape: Shape, planner: Planner, *, count_pads: bool, **geometry: Any) -> Value:
+    totals = stencil(x, op="sum", shape=shape, planner=planner, **geometry)
     if count_pads or set(geometry["pads"]) == {(0, 0)}:
         return totals / dims.product(geometry["kernel"])
     with folding_everything():

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -21,10 +21,12 @@ CACHE_LINE = 64
 CACHE_BYTES = 256 << 10
 """What a kernel may expect to keep in one core's L2 cache while other data streams through."""
 
-_WORTH_THREADS = 16_000
-"""Below this many operations, waking the other threads costs more than they save."""
-
 _INTRINSICS = {"fma": "fmuladd", **{name: name for name in ("fabs", "sqrt", "floor", "ceil", "rint")}}
+
+
+def is_worth_threads(operations: Dim) -> bool:
+    """For less work, waking the other threads costs more than they save."""
+    return estimate(operations) >= 16_000
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,18 @@ class CpuCode(Code):
         # holds within a kernel but not between kernels that share an arena.
         return self.block(lambda body: tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"{name}_body"), body))
 
+    def parallel(self, extents: Sequence[Dim], work: Dim) -> contextlib.AbstractContextManager[tuple[Dim, ...]]:
+        return self.tasks(extents, is_worth_threads(dims.product(extents) * work))
+
     @contextlib.contextmanager
-    def parallel(self, extents: Sequence[Dim], work: Dim) -> Iterator[tuple[Dim, ...]]:
-        tasks = dims.product(extents)
-        if estimate(tasks * work) < _WORTH_THREADS:
+    def tasks(self, extents: Sequence[Dim], threads: bool) -> Iterator[tuple[Dim, ...]]:
+        """A loop nest. With `threads`, each takes one stretch of its iterations."""
+        if threads:
+            with self.loop(dims.product(extents), kind=tirx.ForKind.PARALLEL) as task:
+                yield tuple(map(self.opaque, unflatten(task, extents), extents))
+        else:
             with self.loops(extents) as index:
                 yield index
-        else:
-            with self.loop(tasks, kind=tirx.ForKind.PARALLEL) as task:
-                yield tuple(map(self.opaque, unflatten(task, extents), extents))
 
     def function(self, name: str, *operands: Term) -> Term:
         dtype, lanes = operands[0].dtype, operands[0].lanes
@@ -85,17 +90,6 @@ class CpuCode(Code):
             return self.per_lane(lambda: self.function(name, *(array[self.lane] for array in spilled)))
         symbol = name + "f" * (dtype == FLOAT32)
         return self.let(tirx.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
-
-    def wrapping(self, combine: Callable[[Term, Term], Term], a: Term, b: Term) -> Term:
-        """TVM promises LLVM that integers of 32 bits or more never overflow. At twice the width that is true, and
-        LLVM narrows the operation again without the promise."""
-        if a.dtype.itemsize < 4:
-            return combine(a, b)
-        a, b = self.alike(a, b)
-        name = f"{'u' * (a.dtype.kind == 'u')}int{16 * a.dtype.itemsize}"
-        wide = tvm.ir.PrimType(name if a.lanes == 1 else f"{name}x{a.lanes}")
-        result = combine(*(replace(term, expr=tirx.Cast(wide, term.expr), nodes=0) for term in (a, b)))
-        return self.pure(tirx.Cast(prim_type(a.dtype, a.lanes), result.expr), a.dtype, a.lanes, a, b)
 
     def intrinsic(self, name: str, like: Term, *operands: Term) -> Term:
         call = tirx.call_llvm_pure_intrin(prim_type(like.dtype, like.lanes), name, *(term.expr for term in operands))

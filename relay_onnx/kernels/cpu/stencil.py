@@ -7,6 +7,8 @@ from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.code import Code
+from relay_onnx.kernels.cpu.machine import CpuCode, is_worth_threads
+from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader
 
@@ -21,7 +23,25 @@ def _type(x: Value, *_: Value, shape: Shape, **_params: Any) -> TensorType:
 
 
 STENCIL = Primitive("stencil", _type)
-"""The sum or max over each window. A second operand, [*kernel, channels], weights the terms of a sum."""
+
+
+def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
+    """The sum or max over each window. Weights, if given, are [*kernel, channels] and scale the terms of a sum."""
+    _, inside = _inner_columns(x.shape[-2], shape[-2], **geometry)
+    usual = _PIXELS + 1 if isinstance(inside, int) and inside % (_PIXELS + 1) < inside % _PIXELS else _PIXELS
+    pixels = planner.knobs.choose("pixels", usual, (6, 3, 5, 4, 7, 8, 2, 10, 12))
+    work = dims.product((*shape, *geometry["kernel"])) // planner.machine.lanes
+    threads = planner.knobs.switch("threads", is_worth_threads(work))
+    return STENCIL(x, *weights, op=op, shape=shape, pixels=pixels, threads=threads, **geometry)
+
+
+def _inner_columns(
+    source: Dim, width: Dim, *, kernel: Any, strides: Any, pads: Any, dilations: Any, **_: Any
+) -> tuple[Dim, Dim]:
+    """The first column whose window lies inside a row of `source` pixels, and how many such columns there are."""
+    stride, before, span = strides[-1], pads[-1][0], ops.window_span(kernel[-1], dilations[-1])
+    first = dims.minimum(dims.ceildiv(before, stride), width)
+    return first, dims.maximum(dims.minimum((source + before - span) // stride + 1, width) - first, 0)
 
 
 def _source(node: Node, axis: int, position: Dim, tap: Dim) -> Dim:
@@ -33,14 +53,11 @@ def _source(node: Node, axis: int, position: Dim, tap: Dim) -> Dim:
 def _write(reader: Reader, node: Node) -> None:
     """Whole groups of pixels whose windows lie inside the row need no tests. The others go one at a time."""
     code, x, params = reader.code, node.inputs[0], node.params
-    *outer, width, channels = node.output.shape
-    kernel, stride, before = params["kernel"], params["strides"][-1], params["pads"][-1][0]
-    span = ops.window_span(kernel[-1], params["dilations"][-1])
-    first = dims.minimum(dims.ceildiv(before, stride), width)
-    inside = dims.maximum(dims.minimum((x.shape[-2] + before - span) // stride + 1, width) - first, 0)
-    pixels = _PIXELS + 1 if isinstance(inside, int) and inside % (_PIXELS + 1) < inside % _PIXELS else _PIXELS
-    groups = inside // pixels if kernel[-1] <= _MAX_UNROLLED_TAPS else 0
-    with code.parallel(outer, width * channels * dims.product(kernel) // code.vector_lanes) as index:
+    assert isinstance(code, CpuCode)
+    (*outer, width, _), pixels = node.output.shape, params["pixels"]
+    first, inside = _inner_columns(x.shape[-2], width, **params)
+    groups = inside // pixels if params["kernel"][-1] <= _MAX_UNROLLED_TAPS else 0
+    with code.tasks(outer, params["threads"]) as index:
         if groups != 0:
             with code.loop(groups) as group:
                 columns = [first + group * pixels + pixel for pixel in range(pixels)]

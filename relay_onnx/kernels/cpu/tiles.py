@@ -12,47 +12,12 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from relay_onnx.core import Dim, Value, dims, ops
-from relay_onnx.kernels.cpu.machine import CACHE_BYTES, CACHE_LINE, CpuCode, Machine
-from relay_onnx.kernels.fusion import estimate
+from relay_onnx.kernels.cpu.machine import CACHE_LINE, CpuCode
+from relay_onnx.kernels.cpu.plans import Plan, Tile
 from relay_onnx.kernels.terms import Memory, Term
-
-_LATENCY = 9
-"""How many independent multiply-adds keep the vector units busy."""
-
-_DIVISIBLE = 1680
-"""Stands in for an open dim, since every tile divides it."""
 
 _LEFTOVER_ROWS = 2
 """The height of the tiles that finish an open number of rows."""
-
-
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    vectors: int
-    lanes: int
-    group: int = 1
-    """How many steps along the depth one element holds: 1 for float32, and 2 or 4 for integers packed in an int32."""
-
-    @property
-    def columns(self) -> int:
-        return self.vectors * self.lanes
-
-    def cost(self, rows: int, columns: int) -> float:
-        """Issue slots for one step along the depth of a whole product, counting what the edges waste."""
-        products, loads = self.rows * self.vectors, self.rows + self.vectors
-        step = max(products, loads, _LATENCY) + 0.3 * loads
-        return math.ceil(rows / self.rows) * math.ceil(columns / self.columns) * step
-
-
-def choose_tile(machine: Machine, rows: Dim, columns: Dim, group: int = 1) -> Tile:
-    """The cheapest tile that fits the registers."""
-    height, width = (max(size, 1) if isinstance(size, int) else _DIVISIBLE for size in (rows, columns))
-    spare = 1 if group == 2 or (group == 1 and not machine.has_fma) else 0  # holds a product until it is added
-    # One row uses each vector of the panel once, so it needs no registers for them.
-    shapes = [(r, v) for r in range(1, min(height, 14) + 1) for v in range(1, 9 if r == 1 else 5)]
-    tiles = [Tile(r, v, machine.lanes, group) for r, v in shapes if (r + (r > 1)) * v + spare < machine.registers]
-    return min(tiles, key=lambda tile: tile.cost(height, width))
 
 
 def pack(b: Value, tile: Tile, depth_axes: int = 1) -> Value:
@@ -76,8 +41,6 @@ class Product:
     rows: Dim
     columns: Dim
     depth: Dim
-    row_bytes: Dim
-    """How much of the left operand each further row brings into the cache."""
     panels: Memory
     first_panel: Callable[[Sequence[Dim]], Dim]
     """Which of the panels a batch index starts at."""
@@ -86,27 +49,19 @@ class Product:
     finish: Callable[[Sequence[Dim], Dim, Dim, Term], None]
     """Takes the batch index, the row, the column and the result."""
 
-    def write(self, batch: Sequence[Dim]) -> None:
-        """A block of rows stays in the cache while the panels stream past it."""
+    def write(self, batch: Sequence[Dim], plan: Plan) -> None:
         code, tile = self.code, self.tile
         tiles, panels = dims.ceildiv(self.rows, tile.rows), dims.ceildiv(self.columns, tile.columns)
-        weights_stay = 4 * estimate(self.depth * self.columns) <= CACHE_BYTES // 2
-        most = 1 if weights_stay else max(CACHE_BYTES // (tile.rows * max(estimate(self.row_bytes), 1)), 4)
-        blocks = dims.ceildiv(tiles, most)
-        per_block = dims.ceildiv(tiles, blocks) if isinstance(tiles, int) else most
-        if weights_stay and estimate(dims.product(batch) * tiles) >= 16:
-            work = self.depth * tile.rows * tile.vectors * panels
-            with code.parallel((*batch, tiles), work) as (*index, row_tile), code.loop(panels) as panel:
+        if plan.order == "rows":
+            with code.tasks((*batch, tiles), plan.threads) as (*index, row_tile), code.loop(panels) as panel:
                 self._write_rows(index, row_tile, panel, None)
             return
-        work = self.depth * tile.rows * tile.vectors * min(estimate(per_block), estimate(tiles))
-        with code.parallel((*batch, blocks, panels), work) as (*index, block, panel):
-            first = block * per_block
-            with code.loop(dims.minimum(first + per_block, tiles), first, below=tiles) as row_tile:
-                turns = estimate(per_block)
-                self._write_rows(
-                    index, row_tile, panel, None if weights_stay or turns < 3 else (row_tile - first, turns)
-                )
+        step = 1 if plan.order == "blocks" else -1
+        with code.tasks((*batch, *(dims.ceildiv(tiles, plan.block), panels)[::step]), plan.threads) as task:
+            index, (block, panel) = list(task[:-2]), task[-2:][::step]
+            first = block * plan.block
+            with code.loop(dims.minimum(first + plan.block, tiles), first, below=tiles) as row_tile:
+                self._write_rows(index, row_tile, panel, (row_tile - first, plan.block) if plan.prefetch else None)
 
     def write_serially(self, index: Sequence[Dim]) -> None:
         """One product of few rows, within a task of the caller's."""

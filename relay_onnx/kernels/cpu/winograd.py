@@ -14,9 +14,11 @@ from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels.arithmetic import fma
+from relay_onnx.kernels.choices import Knobs
 from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.cpu.gemm import gemm
-from relay_onnx.kernels.cpu.machine import CACHE_LINE, Machine
+from relay_onnx.kernels.cpu.machine import CACHE_LINE
+from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Reader, flatten
 from relay_onnx.kernels.terms import Term
@@ -59,22 +61,17 @@ TO_TILES = Primitive("to_winograd", _shaped)
 FROM_TILES = Primitive("from_winograd", _shaped)
 
 
-def tile_size(w: Value, shape: Shape, *, strides: Any, dilations: Any, **_: Any) -> int | None:
-    """The edge of an output tile, or None where the direct kernel is the better one."""
-    if (
-        w.const is None
-        or w.shape[2:] != (3, 3)
-        or {*strides, *dilations} != {1}
-        or min(w.const.shape[:2]) < _MIN_CHANNELS
-    ):
-        return None
-    batch, height, width = (
-        1 if axis == 0 and not isinstance(size, int) else estimate(size) for axis, size in enumerate(shape[:3])
-    )
-    return next((size for size in (4, 2) if batch * -(-height // size) * -(-width // size) >= _MIN_TILES), None)
+def tile_size(w: Value, shape: Shape, knobs: Knobs, *, strides: Any, dilations: Any, **_: Any) -> int:
+    """The edge of an output tile, or 0 for the direct kernel."""
+    if w.const is None or w.shape[2:] != (3, 3) or {*strides, *dilations} != {1}:
+        return 0
+    batch = shape[0] if isinstance(shape[0], int) else 1
+    height, width = map(estimate, shape[1:3])
+    sizes = (size for size in (4, 2) if batch * -(-height // size) * -(-width // size) >= _MIN_TILES)
+    return knobs.choose("winograd", next(sizes, 0) if min(w.const.shape[:2]) >= _MIN_CHANNELS else 0, (4, 2, 0))
 
 
-def convolve(x: Value, w: Value, shape: Shape, machine: Machine, size: int, pads: Any) -> Value:
+def convolve(x: Value, w: Value, shape: Shape, planner: Planner, size: int, pads: Any) -> Value:
     """x and `shape` are channels-last."""
     assert w.const is not None
     edge, (outputs, channels) = size + 2, w.const.shape[:2]
@@ -83,7 +80,7 @@ def convolve(x: Value, w: Value, shape: Shape, machine: Machine, size: int, pads
     grid = (shape[0], dims.ceildiv(shape[1], size), dims.ceildiv(shape[2], size))
     tiles = TO_TILES(x, shape=(*grid, edge, edge, channels), pads=pads)
     tiles = tiles.reshape(dims.product(grid), edge * edge, channels).transpose(1, 0, 2)
-    products = gemm(tiles, ops.constant(weights), machine).transpose(1, 0, 2)
+    products = gemm(tiles, ops.constant(weights), planner).transpose(1, 0, 2)
     return FROM_TILES(products.reshape(*grid, edge, edge, outputs), shape=shape)
 
 
