@@ -19,15 +19,18 @@ import onnx
 import relay_onnx
 from benchmarks.models import model_path, sample_inputs
 from relay_onnx.runtime.engine import tvm_folder
+from relay_onnx.runtime.library import Library
 from relay_onnx.testing import comparison
 from relay_onnx.testing.oracle import OnnxRuntime
+from tests.cuda.on_gpu import seeded
 from tests.support.recording import covering, recorded
 
 MAX_BYTES = 60 << 20
 TIMED = ("resnet50", "minilm")
 _PACKAGES = ("apache-tvm-ffi", "ml_dtypes", "numpy", "typing_extensions")
 _THIS_PYTHON = "{}.{}".format(*sys.version_info)
-_PERIOD = 1021
+_LARGE = 4096
+_FIRST_TAG = 0x2000_0000  # the bits of about 1e-19, which no constant of a model is near
 
 
 def add_case(folder, number, check, target):
@@ -36,35 +39,59 @@ def add_case(folder, number, check, target):
     names = [port.name for port in model.inputs]
     datasets = [(dict(zip(names, inputs, strict=True)), outputs) for inputs, outputs in check.datasets]
     fields = {name: getattr(check, name) for name in ("name", "operators", "oracle", "rtol", "atol")}
-    _store(folder / "cases" / f"{number:03}", model, fields | {"datasets": datasets})
+    library = _exported(model, folder / "cases" / f"{number:03}.so")
+    library.with_suffix(".pickle").write_bytes(pickle.dumps(fields | {"datasets": datasets}))
 
 
 def add_timed(folder, name, source, feeds, target):
-    source = with_seeded_weights(source)
-    model = relay_onnx.compile(source, target, shape={key: x.shape for key, x in feeds.items()})
-    _store(folder / "timed" / name, model, {"feeds": feeds, "expected": OnnxRuntime(source).run(feeds)})
+    """This replaces the large weights of `source`."""
+
+    def export():
+        model = relay_onnx.compile(source, target, shape={key: x.shape for key, x in feeds.items()})
+        return _exported(model, folder / "timed" / f"{name}.so")
+
+    generated = _seed_weights(source, lambda: Library(export()).weights())
+    library = export()
+    image = bytearray(library.read_bytes())
+    fields = {"feeds": feeds, "expected": OnnxRuntime(source).run(feeds), "holes": seeded.cut_out(image, generated)}
+    library.write_bytes(image)
+    library.with_suffix(".pickle").write_bytes(pickle.dumps(fields))
 
 
 def _add_real_model(folder, name, target):
     add_timed(folder, name, onnx.load(model_path(name)), sample_inputs(name), target)
 
 
-def _store(stem, model, fields):
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    model.export(stem.with_suffix(".so"))
-    stem.with_suffix(".pickle").write_bytes(pickle.dumps(fields))
+def _exported(model, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    model.export(path)
+    return path
 
 
-def with_seeded_weights(model):
-    """Large weights become a short seeded pattern, repeated. The archive holds little more than the pattern."""
-    pattern = np.random.default_rng(0).standard_normal(_PERIOD, np.float32)
-    pattern -= pattern.mean()
-    for tensor in model.graph.initializer:
-        if tensor.data_type == onnx.TensorProto.FLOAT and np.prod(tensor.dims) > 4 * _PERIOD:
-            weights = onnx.numpy_helper.to_array(tensor)
-            seeded = np.resize(pattern * weights.std(), weights.shape)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(seeded, tensor.name))
-    return model
+def _seed_weights(model, compiled_weights):
+    """Give large initializers such values that, as the compiler lays them out, they are a generator's output.
+
+    The layout is found by compiling the model with a distinct tag for each element. Weights that the compiler does
+    more to than move, as Winograd's convolution does, keep their own values.
+    """
+    large = [t for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT and np.prod(t.dims) >= _LARGE]
+    values = np.concatenate([onnx.numpy_helper.to_array(tensor).ravel() for tensor in large])
+    starts = np.cumsum([0, *(np.prod(tensor.dims) for tensor in large)])
+
+    def assign(elements):
+        for tensor, part in zip(large, np.split(elements, starts[1:-1]), strict=True):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(part.reshape(tensor.dims), tensor.name))
+
+    assign(np.arange(_FIRST_TAG, _FIRST_TAG + values.size, dtype=np.uint32).view(np.float32))
+    origins = np.frombuffer(compiled_weights(), np.uint32) - np.uint32(_FIRST_TAG)
+    owners = np.searchsorted(starts, origins, side="right")
+    generated = []
+    for run in np.split(origins, np.flatnonzero(np.diff(owners)) + 1):
+        if run.size >= _LARGE and run[0] < values.size:
+            generated.append(seeded.Weights(len(generated), run.size, float(values[run].std())))
+            values[run] = generated[-1].values()
+    assign(values)
+    return generated
 
 
 def add_runtime(folder, python=_THIS_PYTHON):
@@ -85,7 +112,8 @@ def add_runtime(folder, python=_THIS_PYTHON):
     ours = Path(relay_onnx.__file__).parent
     shutil.copytree(ours, packages / "relay_onnx", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(comparison.__file__, packages)  # its own package needs onnx
-    shutil.copy(here / "on_gpu/peers.py", packages)
+    for name in ("peers.py", "seeded.py"):
+        shutil.copy(here / "on_gpu" / name, packages)
     shutil.copy(here / "on_gpu/run.py", folder)
 
 

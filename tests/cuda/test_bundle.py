@@ -5,12 +5,12 @@ import subprocess
 import sys
 from dataclasses import replace
 
-import numpy as np
 import onnx
 import pytest
 
 pytest.importorskip("tvm.tirx")
 
+from relay_onnx.runtime.library import Library
 from tests.cuda import bundle
 from tests.matrix import render, results
 from tests.matrix.table import summarise
@@ -26,10 +26,11 @@ def test_the_script_needs_nothing_outside_its_folder(tmp_path):
     bundle.add_runtime(tmp_path)
     for number, check in enumerate([WRONG, RIGHT]):
         bundle.add_case(tmp_path, number, check, "llvm")
-    dense = parse("g (float[1, 80] x) => (float[1, 90] y) { y = MatMul(x, w) }")
-    dense.graph.initializer.append(onnx.numpy_helper.from_array(random(80, 90), "w"))
+    dense = parse("g (float[1, 80] x) => (float[1, 192] y) { y = Gemm<transB = 1>(x, w) }")
+    dense.graph.initializer.append(onnx.numpy_helper.from_array(random(192, 80), "w"))
     bundle.add_timed(tmp_path, "dense", dense, {"x": random(1, 80)}, "llvm")
-    assert len(np.unique(onnx.numpy_helper.to_array(dense.graph.initializer[0]))) < 2000
+    assert not any(Library(tmp_path / "timed/dense.so").weights())
+    assert onnx.numpy_helper.to_array(dense.graph.initializer[0]).std() == pytest.approx(1, abs=0.05)
 
     command = [sys.executable, "-I", "-S", tmp_path / "run.py", "--out", tmp_path / "out", "--runs", "2"]
     done = subprocess.run(command, capture_output=True, text=True)

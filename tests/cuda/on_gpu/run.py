@@ -4,15 +4,19 @@ import argparse
 import importlib.util
 import json
 import multiprocessing
+import os
 import pickle
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE / "packages"))
+os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # or importing it may compile an extension for PyTorch
 
+import seeded  # noqa: E402
 from comparison import assert_same, relative_error  # noqa: E402
 
 import relay_onnx  # noqa: E402
@@ -73,9 +77,19 @@ def milliseconds(call, runs):
     return statistics.median(times[runs:])
 
 
+def with_weights(library, holes):
+    image = bytearray(library.read_bytes())
+    seeded.fill(image, holes)
+    with tempfile.NamedTemporaryFile(suffix=".so") as whole:
+        whole.write(image)
+        whole.flush()
+        return relay_onnx.load(whole.name)
+
+
 def measure(library, device, runs):
     """With PyTorch at hand, inputs and outputs stay on the device for both."""
-    case, model, report = fields_of(library), relay_onnx.load(library), {"model": library.stem}
+    case, report = fields_of(library), {"model": library.stem}
+    model = with_weights(library, case["holes"])
     feeds, outputs = case["feeds"], model.run(case["feeds"])
     if importlib.util.find_spec("torch"):
         import peers
