@@ -86,6 +86,8 @@ class GpuTensor:
             raise InputError(f"the input {name!r} is {borrowed.dtype.name}, which must come as a NumPy array")
         if tensor.numel() and not tensor.is_contiguous():
             raise InputError(f"the input {name!r} is on the GPU, so it must be contiguous")
+        if tensor.data_ptr() % borrowed.dtype.itemsize:  # such a load would end all use of CUDA
+            raise InputError(f"the input {name!r} is on the GPU, so its address must be a multiple of its item size")
         return borrowed
 
     def view(self, dtype: DType) -> GpuTensor:

@@ -132,6 +132,13 @@ def test_rows(emulated, monkeypatch, width):
     agrees(model, *([random(m, n), random(n), np.array([n]), random(m, n, dtype="int64") % n] for m, n in shapes))
 
 
+def test_a_launch_takes_only_the_tensors_that_it_uses(emulated, sources):
+    """Its parameters have a few kilobytes, and a concat may have any number of parts."""
+    model = parse("g (float[2] a, float[3] b, float[1] c) => (float[6] y) { y = Concat<axis = 0>(a, b, c) }")
+    agrees(model, [random(2), random(3), random(1)])
+    assert [parameters.count("char *") for parameters in re.findall(r" concat_\w+(.*)", sources[0])] == [2, 2, 2]
+
+
 def test_the_emulator_notices_a_missing_barrier(emulated, monkeypatch):
     fatbin = nvcc.fatbin
     monkeypatch.setattr(

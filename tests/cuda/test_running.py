@@ -1,19 +1,24 @@
 """Libraries for CUDA, their tensors and their errors, with the emulator for a driver."""
 
+import ctypes
 import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 pytest.importorskip("tvm.tirx")
 
 import tvm_ffi
+from tvm import relax
 
 import relay_onnx
+from relay_onnx.cli import main
 from relay_onnx.kernels.cuda import nvcc
+from relay_onnx.relax.profile import profile
 from relay_onnx.runtime import gpu
 from relay_onnx.runtime.gpu import GpuTensor
 from relay_onnx.testing import ctx_list
@@ -50,22 +55,91 @@ print(y.tolist(), "tvm" in sys.modules, "libcudart" in open("/proc/self/maps").r
     assert done.stdout == "[[2.0, 4.0, 6.0], [1.0, 2.0, 3.0]] False False\n", done.stderr
 
 
-def test_what_is_missing_is_named(library, driver, monkeypatch):
+def test_a_missing_driver_or_gpu_is_named(library, driver, monkeypatch):
     with pytest.raises(relay_onnx.ToolchainError, match=r"no usable GPU \(CUDA_ERROR_NO_DEVICE\)"):
-        relay_onnx.load(library)
-    monkeypatch.setenv("EMULATED_GPU", "sm_75")
-    with pytest.raises(relay_onnx.LibraryError, match=r"compiled for sm_90,sm_80.*'cuda -arch=sm_75'"):
         relay_onnx.load(library)
     monkeypatch.setattr(gpu, "DRIVER", "libcuda.so.absent")
     with pytest.raises(relay_onnx.ToolchainError, match="needs NVIDIA's driver"):
+        relay_onnx.load(library)
+
+
+def test_a_wrong_architecture_is_named(library, driver, monkeypatch):
+    monkeypatch.setenv("EMULATED_GPU", "sm_75")
+    with pytest.raises(relay_onnx.LibraryError, match=r"compiled for sm_90,sm_80.*'cuda -arch=sm_75'"):
         relay_onnx.load(library)
     with pytest.raises(relay_onnx.ToolchainError, match="cannot compile for sm_11"):
         relay_onnx.compile(LOOKUP, "cuda -arch=sm_11")
     with pytest.raises(relay_onnx.InputError, match="not 'ampere'"):
         relay_onnx.compile(LOOKUP, "cuda -arch=sm_90,ampere")
-    monkeypatch.setenv("NVCC", "no-such-nvcc")
-    with pytest.raises(relay_onnx.ToolchainError, match="'no-such-nvcc', which was not found"):
-        relay_onnx.compile(LOOKUP, "cuda")
+
+
+def test_a_missing_or_broken_nvcc_is_named(monkeypatch, tmp_path):
+    def refused(message):
+        with pytest.raises(relay_onnx.ToolchainError, match=message):
+            relay_onnx.compile(LOOKUP, "cuda -arch=sm_90")
+
+    monkeypatch.setenv("NVCC", str(script := tmp_path / "nvcc"))
+    refused("NVCC names .*, which was not found")
+    script.write_text("#!/bin/sh\necho no room >&2; exit 3")
+    script.chmod(0o755)
+    refused("nvcc failed with status 3\n  no room")
+    script.write_text("not a program")
+    refused("cannot compile with .*: Exec format error")
+    monkeypatch.delenv("NVCC")
+    monkeypatch.setattr(nvcc.shutil, "which", lambda _: None)
+    refused("needs nvcc, which was not found; install the CUDA toolkit")
+
+
+def test_what_is_for_cpus_only_is_refused(tmp_path, capsys):
+    module, _ = relay_onnx.from_onnx(LOOKUP)
+    with pytest.raises(relay_onnx.UnsupportedError, match="profiling is supported only on the CPU"):
+        profile(module, "cuda", {"x": X, "at": AT}, None)
+    with pytest.raises(relay_onnx.UnsupportedError, match=r"a pass has added .* only on the CPU"):
+        relay_onnx.build(relax.transform.LegalizeOps()(module), "cuda")
+    onnx.save(LOOKUP, path := tmp_path / "lookup.onnx")
+    assert main(["compile", str(path), "--target", "cuda", "--bundle", str(tmp_path / "bundle")]) == 2
+    assert "a bundle needs a CPU target" in capsys.readouterr().err
+
+
+def test_a_model_that_cannot_start_says_why(library, emulated, monkeypatch):
+    monkeypatch.setenv("EMULATED_MEMORY", "0")
+    with pytest.raises(relay_onnx.LibraryError, match="too little free memory for the model's weights"):
+        relay_onnx.load(library)
+    monkeypatch.setattr(nvcc, "fatbin", lambda *_: b"a format that this driver does not know")
+    with pytest.raises(relay_onnx.LibraryError, match="INVALID_IMAGE; the driver may be older than the nvcc"):
+        runner(LOOKUP, "cuda")([X, AT])
+
+
+class Foreign:
+    """Another library's tensor, which says that it is on a GPU."""
+
+    def __init__(self, array, device=0, dtype=None):
+        self.array, self.device, self.dtype, self.stream = array, device, dtype, None
+
+    def __dlpack_device__(self):
+        return 2, self.device
+
+    def __dlpack__(self, *, stream):
+        self.stream, capsule = stream, self.array.__dlpack__()
+        unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
+        if self.dtype:
+            (ctypes.c_uint8 * 2).from_address(tensor + 20)[:] = self.dtype
+        return capsule
+
+
+def test_a_tensor_that_kernels_cannot_read_is_refused(library, emulated):
+    model, signed_four_bits = relay_onnx.load(library), (0, 4)
+    for x, message in [
+        (Foreign(X, device=1), "nor in that of the first GPU"),
+        (Foreign(X[::2]), "must be contiguous"),
+        (Foreign(np.ndarray(X.shape, X.dtype, bytearray(100), offset=1)), "must be a multiple of its item size"),
+        (Foreign(np.zeros((5, 3), np.int8), dtype=signed_four_bits), "is int4, which must come as a NumPy array"),
+    ]:
+        with pytest.raises(relay_onnx.InputError, match=message):
+            model.run({"x": x, "at": AT})
+    assert x.stream == 1  # its library is asked to make the default stream wait
 
 
 def test_a_gpu_joins_the_test_targets(emulated, monkeypatch):
@@ -84,6 +158,7 @@ def test_tensors_stay_on_the_gpu_and_memory_comes_back(library, emulated):
     assert emulated.emulated_bytes_uploaded() - uploaded == AT.nbytes  # neither x nor the weights
     assert y.__dlpack_device__() == (2, 0)
     assert tvm_ffi.from_dlpack(y).data_ptr() == y.tensor.data_ptr()
+    assert tvm_ffi.from_dlpack(y.__dlpack__(stream=7, max_version=(1, 0), dl_device=(2, 0), copy=False)).shape == (2, 3)
     assert same.tensor.data_ptr() != x.tensor.data_ptr()
     assert_same([engine._download(y.tensor), engine._download(same.tensor)], expected)
 

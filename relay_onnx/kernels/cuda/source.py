@@ -6,7 +6,7 @@ on a CPU.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,8 @@ _TYPES = {
 }
 _SUFFIXES = {"int32": "", "int64": "LL", "uint32": "U", "uint64": "ULL"}
 _WRAPPING = {"Add": "+", "Sub": "-", "Mul": "*", "LShift": "<<"}
-_ARITHMETIC = _WRAPPING | {"Div": "/", "Mod": "%", "RShift": ">>", "BitwiseAnd": "&", "BitwiseOr": "|"}
-_ARITHMETIC |= {"BitwiseXor": "^"}
+_ARITHMETIC = _WRAPPING | {"Div": "/", "Mod": "%", "RShift": ">>"}
+_ARITHMETIC |= {"BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^"}
 _TESTS = {"LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NE": "!=", "And": "&&", "Or": "||"}
 
 _PREAMBLE = """\
@@ -61,11 +61,12 @@ class KernelSource:
 
 
 def print_kernel(
-    prefix: str, statements: Iterable[Any], threads: int, *, restrict: bool
+    prefix: str, statements: Sequence[Any], threads: int, *, restrict: bool
 ) -> tuple[KernelSource, list[Any]]:
     """A kernel, and the variables that it takes: all that the statements use without defining them."""
-    printer = _Printer()
-    body = "".join(f"  {line}\n" for statement in statements for line in printer.lines(statement))
+    printer = _Printer(statement for statement in statements if isinstance(statement, tirx.DeclBuffer))
+    work = [line for part in statements if not isinstance(part, tirx.DeclBuffer) for line in printer.lines(part)]
+    body = "".join(f"  {line}\n" for line in (*printer.declarations, *work))
     pointer = "char *__restrict__" if restrict else "char *"
     parameters = ", ".join(
         f"{pointer if is_pointer(variable) else 'long long'} {printer.expression(variable)}"
@@ -91,8 +92,11 @@ def _dtype(expr: Any) -> str:
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        """Only those tensors are declared that are used: a concat may have more than a launch can take."""
         self.free: list[Any] = []
+        self.declarations: list[str] = []
+        self._unused = {tensor.buffer.__chandle__(): tensor for tensor in tensors}
         self._names: dict[int, str] = {}
         self._scalars: set[str] = set()
 
@@ -143,8 +147,13 @@ class _Printer:
             return f"{element} {name};"
         return f"{element} {name}[{size}];"
 
+    def _array(self, buffer: Any) -> str:
+        if (declaration := self._unused.pop(buffer.__chandle__(), None)) is not None:
+            self.declarations += self.lines(declaration)
+        return self._names[buffer.__chandle__()]
+
     def _element(self, buffer: Any, indices: Any) -> str:
-        name = self._names[buffer.__chandle__()]
+        name = self._array(buffer)
         return name if name in self._scalars else f"{name}[{self.expression(indices[0])}]"
 
     def expression(self, expr: Any) -> str:
@@ -195,7 +204,7 @@ class _Printer:
                 is_variable = "." in first.value  # such as threadIdx.x
                 return str(first.value) + ("" if is_variable else f"({', '.join(map(self.expression, rest))})")
             case "tirx.buffer_data":
-                name = self._names[first.__chandle__()]
+                name = self._array(first)
                 return f"&{name}" if name in self._scalars else name
             case "tirx.handle_add_byte_offset":
                 return f"((char *){self.expression(first)} + {self.expression(rest[0])})"

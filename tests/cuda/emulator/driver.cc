@@ -1,7 +1,9 @@
 // A stand-in for NVIDIA's driver, libcuda.so.1, that runs kernels on the CPU. It is built against the real cuda.h.
 //
-// There is a GPU only while the variable EMULATED_GPU names its architecture, such as sm_90. A module is a fatbin,
-// which is checked for that architecture, followed by its source, which is compiled with device.h and run.
+// There is a GPU only while the variable EMULATED_GPU names its architecture, such as sm_90. EMULATED_MEMORY may give
+// its bytes. A module is a fatbin, which is checked for that architecture, followed by its source, which is compiled
+// with device.h and run.
+//
 // Device addresses point at nothing, so the host crashes if it follows one. Fresh memory is full of NaNs, each
 // allocation ends at a guard page, and a kernel's failure shows only at the next call that waits for it.
 #include <cuda.h>
@@ -22,7 +24,7 @@
 
 namespace {
 
-constexpr size_t kPage = 4096, kAlignment = 256, kMemory = size_t{1} << 32;
+constexpr size_t kPage = 4096, kAlignment = 256;
 
 struct Allocation {
   char *mapping, *bytes;
@@ -44,6 +46,11 @@ size_t round_up(size_t size, size_t step) { return (size + step - 1) / step * st
 int architecture() {
   const char *name = getenv("EMULATED_GPU");
   return name ? atoi(name + strlen("sm_")) : 0;
+}
+
+size_t memory() {
+  const char *bytes = getenv("EMULATED_MEMORY");
+  return bytes ? atoll(bytes) : size_t{1} << 32;
 }
 
 // Where some bytes of device memory really are, or null if they are not within one allocation.
@@ -143,7 +150,7 @@ CUresult cuCtxPopCurrent(CUcontext *) { return contexts ? (contexts--, CUDA_SUCC
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
   ENTER;
   if (size == 0) return CUDA_ERROR_INVALID_VALUE;
-  if (size > kMemory - used) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (size + used > memory()) return CUDA_ERROR_OUT_OF_MEMORY;
   // The first half is what the host is shown. The bytes come after it, and then one more page that none may touch.
   size_t span = round_up(size, kPage);
   char *mapping = (char *)mmap(nullptr, 2 * span + kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
