@@ -48,12 +48,10 @@ class Source:
     @functools.cached_property
     def declared(self) -> dict[str, "onnx.TypeProto.Tensor"]:
         """The type of each input that has no default. They are copies, so that the weights can be freed."""
-        from relay_onnx.importer import load_model
+        from relay_onnx.importer import fed_inputs, load_model
         from relay_onnx.importer.containers import declared_type
 
-        graph = load_model(self.path)[0].graph
-        weights = {tensor.name for tensor in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
-        inputs = [info for info in graph.input if info.name not in weights]
+        inputs = fed_inputs(load_model(self.path)[0])
         return {info.name: copy.deepcopy(declared_type(info.type, f"the input {info.name!r}")[1]) for info in inputs}
 
     @property

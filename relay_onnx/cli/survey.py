@@ -14,7 +14,7 @@ from relay_onnx.core import Dim, Graph, Node, dims
 from relay_onnx.core.rewrite import decompose
 from relay_onnx.core.signature import ANY_RANK, Port
 from relay_onnx.errors import InputError, UnsupportedError
-from relay_onnx.importer import import_model, load_model
+from relay_onnx.importer import fed_inputs, import_model, load_model
 from relay_onnx.importer.containers import declared_type
 from relay_onnx.importer.model import top_scope
 from relay_onnx.importer.ordering import subgraphs
@@ -43,8 +43,7 @@ def survey(source: Source) -> dict[str, Any]:
         )
         imported = import_model(source.path, **source.options)
     except (InputError, UnsupportedError) as error:
-        weights = {tensor.name for tensor in model.graph.initializer}
-        inputs = [_declared_port(info) for info in model.graph.input if info.name not in weights]
+        inputs = list(map(_declared_port, fed_inputs(model)))
         outputs = list(map(_declared_port, model.graph.output))
         facts |= {"flops": None, "problem": str(error)}
     else:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 
 def plain(text: object) -> str:
@@ -12,12 +12,12 @@ def plain(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def say(text: str = "") -> None:
-    print("\n".join(map(plain, text.split("\n"))))
+def say(text: str = "", stream: TextIO | None = None) -> None:
+    print("\n".join(map(plain, text.split("\n"))), file=stream)
 
 
 def note(text: str) -> None:
-    print("\n".join(map(plain, text.split("\n"))), file=sys.stderr)
+    say(text, sys.stderr)
 
 
 def say_json(value: Any) -> None:

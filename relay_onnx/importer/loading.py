@@ -52,6 +52,14 @@ def load_model(source: ModelSource) -> tuple[onnx.ModelProto, Folder | None]:
     return _parse(data, str(path)), Folder(path)
 
 
+def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller must give, in graph order. Old exporters list the weights as inputs too."""
+    graph = model.graph
+    weights = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+    names = {tensor.name for tensor in weights}
+    return [info for info in graph.input if info.name not in names]
+
+
 def source_sha256(source: ModelSource) -> str:
     """The hash of a model's file or bytes, without external data. Empty for a pipe, or a ModelProto of over 2 GB."""
     if isinstance(source, onnx.ModelProto):

@@ -12,7 +12,7 @@ import onnx
 
 from relay_onnx.core import dtypes
 from relay_onnx.errors import InputError, ModelError, UnsupportedError
-from relay_onnx.importer import ModelSource, load_model
+from relay_onnx.importer import ModelSource, fed_inputs, load_model
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -86,15 +86,6 @@ def run_reference(model: ModelSource, feeds: Mapping[str, Any]) -> list[Any]:
         onnx.load_external_data_for_model(proto, str(folder))
     with np.errstate(all="ignore"):
         return list(ReferenceEvaluator(proto).run(None, _as_arrays(feeds)))
-
-
-def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """The inputs that a caller must give, in graph order. Old exporters list the weights as inputs too."""
-    graph = model.graph
-    weights = {tensor.name for tensor in graph.initializer} | {
-        sparse.values.name for sparse in graph.sparse_initializer
-    }
-    return [info for info in graph.input if info.name not in weights]
 
 
 def by_name(

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from relay_onnx import api
-from relay_onnx.importer import ModelSource, load_model
+from relay_onnx.importer import ModelSource, fed_inputs, load_model
 from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import ctx_list
-from relay_onnx.testing.oracle import OnnxRuntime, by_name, fed_inputs
+from relay_onnx.testing.oracle import OnnxRuntime, by_name
 
 
 def get_tvm_output(

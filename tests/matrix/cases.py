@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from relay_onnx.testing.oracle import fed_inputs
+from relay_onnx.importer import fed_inputs
 
 _EXEMPT = re.compile(
     r"test_bernoulli.*"
