@@ -2,20 +2,24 @@ PYTHON ?= python3
 JOBS ?= 2
 RESULTS ?= build/results
 CHECKS := build/cross-checks
+RELAY_CHECKS := build/cross-checks-relay
 
 RELAX := .venv/bin
 RELAY := .venv-relay/bin
 PYTEST := -m pytest --numprocesses=$(JOBS) --dist=worksteal --results=$(RESULTS) $(ARGS)
+# These tests never reach TVM, so they run on Relax alone.
+WITHOUT_TVM := tests/core tests/importer/test_loading.py tests/importer/test_scale.py
+RELAY_PYTEST := $(PYTEST) $(addprefix --ignore=,$(WITHOUT_TVM)) -m "not hypothesis"
 OFFICIAL := -m tests.matrix official --workers=$(JOBS) --results=$(RESULTS)
 export PIP_CONSTRAINT := .ci/constraints.txt
 # Packages are installed without bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-relay official cuda gpu-bundle lint package gate matrix bench accuracy clean
+.PHONY: help demo test test-relay relay-baseline official cuda gpu-bundle lint package gate matrix bench accuracy clean
 .NOTPARALLEL:
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-12s%s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-16s%s\n", $$1, $$2 }'
 
 demo: .venv/ready ## compile MiniLM, or MODEL=path, and compare it with onnxruntime
 	$(RELAX)/python -m benchmarks.demo $(if $(MODEL),"$(MODEL)")
@@ -23,8 +27,12 @@ demo: .venv/ready ## compile MiniLM, or MODEL=path, and compare it with onnxrunt
 test: .venv/ready ## run the tests on Relax
 	$(if $(ARGS),,rm -rf $(CHECKS); RELAY_TEST_RECORD=$(CHECKS)) $(RELAX)/python $(PYTEST)
 
-test-relay: .venv-relay/ready ## run the same tests on Relay
-	$(RELAY)/python $(PYTEST)
+test-relay: .venv-relay/ready ## run on Relay, for this CPU, the tests that depend on the dialect
+	$(if $(ARGS),,rm -rf $(RELAY_CHECKS); RELAY_TEST_RECORD=$(RELAY_CHECKS)) \
+	RELAY_TEST_TARGETS="$(or $(RELAY_TEST_TARGETS),llvm)" $(RELAY)/python $(RELAY_PYTEST)
+
+relay-baseline: .venv-relay/ready $(RELAY_CHECKS) ## repeat a few of those, which hold every operator, for a baseline CPU
+	$(RELAY)/python -m tests.matrix replay $(RELAY_CHECKS) --target=baseline --workers=$(JOBS) --results=$(RESULTS)
 
 official: .venv/ready ## run ONNX's official suite on Relax, for this CPU
 	$(RELAX)/python $(OFFICIAL) --target=llvm $(ARGS)
@@ -52,7 +60,7 @@ matrix: .venv/ready .venv-relay/ready ## run everything on both dialects, and wr
 	rm -f $(RESULTS)/*.jsonl
 	-$(MAKE) test
 	-$(MAKE) cuda
-	-$(RELAY)/python $(PYTEST)
+	-$(RELAY)/python $(RELAY_PYTEST)
 	-$(RELAX)/python $(OFFICIAL)
 	-$(RELAY)/python $(OFFICIAL)
 	$(RELAX)/python -m tests.matrix write --results=$(RESULTS)
@@ -70,6 +78,9 @@ clean: ## remove the environments and the build folder
 # A whole run of the tests records their cross-checks.
 $(CHECKS):
 	$(MAKE) test ARGS=
+
+$(RELAY_CHECKS):
+	$(MAKE) test-relay ARGS=
 
 .venv/ready: pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv .venv

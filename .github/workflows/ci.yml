@@ -20,7 +20,7 @@ jobs:
           - dialect: Relax
             targets: lint package test official gate
           - dialect: Relay
-            targets: test-relay gate
+            targets: test-relay relay-baseline gate
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

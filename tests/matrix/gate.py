@@ -1,6 +1,6 @@
 """What stops a change from landing."""
 
-from tests.matrix.results import COMPILED, EMULATED, FAILURES, ON_GPU, PASSES, REFERENCE_COLUMN
+from tests.matrix.results import FAILURES, PASSES, REFERENCE_COLUMN
 from tests.matrix.table import summarise
 
 
@@ -26,8 +26,8 @@ def _unchecked(matrix, operators, ran):
     for name, way in operators.items():
         if way == "converter" or (way == "function body" and "." not in name):
             for column, cell in matrix["operators"][name].items():
-                is_replayed = column in (COMPILED, EMULATED, ON_GPU)  # they replay only cross-checks that passed
-                if (column, "own") in ran and not is_replayed and not _is_checked(cell, column):
+                # The other columns may replay only what has passed, and answer to the published cells alone.
+                if column.endswith("/llvm") and (column, "own") in ran and not _is_checked(cell, column):
                     yield f"{name} has a {way}, but no cross-check on {column}"
 
 

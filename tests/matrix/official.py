@@ -1,5 +1,6 @@
-"""Running official cases in worker processes, which may crash or hang."""
+"""Running cases in worker processes, which may crash or hang."""
 
+import functools
 import multiprocessing
 import tempfile
 import warnings
@@ -16,37 +17,47 @@ from relay_onnx.core import dtypes
 from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import TARGETS
 from relay_onnx.testing.oracle import by_name, consult
-from tests.matrix.cases import DIFFERENCES
-from tests.matrix.results import Result, dialect, one_line, operators_in
+from tests.matrix.cases import DIFFERENCES, Case
+from tests.matrix.results import Result, column_of, one_line, operators_in
 from tests.support.processes import share_cores
 
 _CASES_PER_WORKER = 300  # a loaded library is never unloaded
 
 
+def outcome_of(attempt):
+    """Let a function that gives an outcome and its reason do so for its errors too."""
+
+    @functools.wraps(attempt)
+    def judging(case, target):
+        warnings.simplefilter("ignore")
+        try:
+            return attempt(case, target)
+        except relay_onnx.UnsupportedError as error:
+            return "refused", one_line(error)
+        except AssertionError as error:
+            return "wrong", one_line(error)
+        except Exception as error:
+            return "error", f"{type(error).__name__}: {one_line(error)}"
+
+    return judging
+
+
+@outcome_of
 def judge(case, target):
-    """The outcome of a case, and the reason for it."""
-    warnings.simplefilter("ignore")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            model = onnx.load_from_string(case.model)
-            outcome, run = _prepare(model, target, Path(folder))
-            for inputs, expected in case.datasets:
-                actual = list(run(inputs))
-                try:
-                    _compare(case, actual, expected)
-                except AssertionError:
-                    if case.name not in DIFFERENCES:
-                        raise
-                    reason, tolerance = DIFFERENCES[case.name]
-                    expected = expected if tolerance else consult(model, by_name(model, inputs)).outputs
-                    _compare(replace(case, **tolerance or {}), actual, expected)
-                    return "differs", reason
-    except relay_onnx.UnsupportedError as error:
-        return "refused", one_line(error)
-    except AssertionError as error:
-        return "wrong", one_line(error)
-    except Exception as error:
-        return "error", f"{type(error).__name__}: {one_line(error)}"
+    with tempfile.TemporaryDirectory() as folder:
+        model = onnx.load_from_string(case.model)
+        outcome, run = _prepare(model, target, Path(folder))
+        for inputs, expected in case.datasets:
+            actual = list(run(inputs))
+            try:
+                _compare(case, actual, expected)
+            except AssertionError:
+                if case.name not in DIFFERENCES:
+                    raise
+                reason, tolerance = DIFFERENCES[case.name]
+                expected = expected if tolerance else consult(model, by_name(model, inputs)).outputs
+                _compare(replace(case, **tolerance or {}), actual, expected)
+                return "differs", reason
     return "exempt" if case.is_exempt else outcome, ""
 
 
@@ -74,7 +85,7 @@ def _compare(case, actual, expected):
 
 
 def run_cases(cases, target_name, workers, timeout, judge=judge):
-    """A result for each case, as it finishes."""
+    """A result for each official case or recorded cross-check, as it finishes."""
     share_cores()
     with pebble.ProcessPool(workers, _CASES_PER_WORKER, context=multiprocessing.get_context("spawn")) as pool:
         futures = {pool.schedule(judge, (case, TARGETS[target_name]), timeout=timeout): case for case in cases}
@@ -83,9 +94,8 @@ def run_cases(cases, target_name, workers, timeout, judge=judge):
                 case = futures[future]
                 operators = operators_in(onnx.load_from_string(case.model))
                 outcome, reason = _outcome(future, timeout)
-                yield Result(
-                    f"{dialect()}/{target_name}", case.suite, case.name, operators, outcome, "official", reason
-                )
+                suite, oracle = (case.suite, "official") if isinstance(case, Case) else ("own", case.oracle)
+                yield Result(column_of(target_name), suite, case.name, operators, outcome, oracle, reason)
         finally:
             pool.stop()  # or an interrupted run would wait for all that is left
 

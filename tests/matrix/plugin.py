@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 
 from relay_onnx import UnsupportedError
-from tests.matrix.results import FAILURES, Log, Result, dialect, one_line, operators_in
+from relay_onnx.runtime.engine import installed_dialect
+from tests.matrix.results import FAILURES, Log, Result, column_of, one_line, operators_in
 
 _noted = []
 
 
 def note(model, target_name, outcome, oracle="", reason=""):
     """Record a result of the running test."""
-    _noted.append(Result(f"{dialect()}/{target_name}", "own", "", operators_in(model), outcome, oracle, reason))
+    _noted.append(Result(column_of(target_name), "own", "", operators_in(model), outcome, oracle, reason))
 
 
 @contextlib.contextmanager
@@ -45,7 +46,7 @@ def pytest_runtest_call():
     try:
         return (yield)
     except UnsupportedError as error:
-        if dialect() == "relay":
+        if installed_dialect() == "relay":
             pytest.skip(f"refused: {one_line(error)}")
         raise
 

@@ -1,13 +1,12 @@
 """What a test found out about some operators, and the folder where such results wait to become the matrix."""
 
-import functools
-import importlib.util
 import json
 import time
 from dataclasses import asdict, dataclass
 
 from relay_onnx.importer import ordering
 from relay_onnx.importer.registry import canonical_domain, qualified
+from relay_onnx.runtime.engine import installed_dialect
 
 REFERENCE_COLUMN = "relax/llvm"
 COMPILED, EMULATED, ON_GPU = "relax/cuda-compiled", "relax/cuda-emulated", "relax/cuda"
@@ -32,9 +31,8 @@ class Result:
     """The name of the card, for a result from the GPU bundle."""
 
 
-@functools.cache
-def dialect():
-    return "relay" if importlib.util.find_spec("tvm.relay") else "relax"
+def column_of(target_name):
+    return f"{installed_dialect()}/{target_name}"
 
 
 def operators_in(model):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -47,6 +48,15 @@ def test_the_gate_judges_only_what_ran(results):
 )
 def test_the_gate_complains(results, complaint):
     assert complaint in "\n".join(complaints(results, OPERATORS, PUBLISHED))
+
+
+def test_a_replay_and_no_official_cases_hold_against_a_full_matrix():
+    baseline = [replace(result, column="relay/baseline") for result in RELAY]
+    official = [replace(result, column=column) for result in OFFICIAL for column in ("relay/llvm", "relay/baseline")]
+    published = json.loads(render.as_json(summarise(RELAX + RELAY + baseline + official, OPERATORS)))
+    assert complaints([*RELAY, baseline[0]], OPERATORS, published) == []
+    (complaint,) = complaints([*RELAY, own("Mish", column="relay/baseline")], OPERATORS, published)
+    assert complaint.startswith("Add no longer passes any own case on relay/baseline")
 
 
 def test_the_page_has_every_row_and_column():

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from tests.matrix.results import dialect
+from relay_onnx.runtime.engine import installed_dialect
 from tests.support.checking import parse
 
 ROOT = Path(__file__).parents[2]
@@ -27,7 +27,7 @@ PRELUDE = "x = __import__('numpy').ones((1, 3, 224, 224), 'float32')"
 
 def examples(page):
     """A page's Python blocks, less those that need the other dialect."""
-    other = "relax" if dialect() == "relay" else "relay"
+    other = "relax" if installed_dialect() == "relay" else "relay"
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     return [block for block in blocks if not re.search(rf"tvm\.{other}\b|from tvm import .*\b{other}\b", block)]
 

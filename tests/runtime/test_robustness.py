@@ -208,10 +208,12 @@ def test_a_rebuilt_path_gives_the_new_model(library, negation, tmp_path, rebuild
 
 
 def test_damaged_models_give_a_result_or_an_error():
-    compiled = 6 if installed_dialect() == "relax" else 3
-    said = python(f"from tests.runtime.mutations import main; main(0, 600, {compiled})", cwd=Path(__file__).parents[2])
+    count, compiled = (600, 6) if installed_dialect() == "relax" else (60, 3)  # importing is the same on both
+    said = python(
+        f"from tests.runtime.mutations import main; main(0, {count}, {compiled})", cwd=Path(__file__).parents[2]
+    )
     outcomes = collections.Counter(line.split()[1] for line in said.splitlines())
-    assert outcomes.total() == 600 and outcomes["refused"] > 100 and outcomes["imported"] > 100 and outcomes["ran"]
+    assert outcomes.total() == count and min(outcomes["refused"], outcomes["imported"]) > count / 6 and outcomes["ran"]
 
 
 @relax_only

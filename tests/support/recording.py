@@ -39,11 +39,21 @@ def recorded(folder):
     return sorted((pickle.loads(path.read_bytes()) for path in folder.glob("*.pickle")), key=lambda check: check.name)
 
 
-def covering(checks):
-    """Those of CUDA's own tests, and then, until every operator is there, always the one that adds the most."""
-    chosen = list({check.model: check for check in checks if check.name.startswith("tests/cuda/")}.values())
+def cover(checks, cost=lambda check: 1, chosen=()):
+    """Those chosen and then, until every operator is there, always the one that adds the most for its cost."""
+    chosen, priced = list(chosen), [(check, cost(check)) for check in checks]
     missing = {name for check in checks for name in check.operators}.difference(*(c.operators for c in chosen))
+
+    def worth(pair):
+        check, price = pair
+        return len(missing.intersection(check.operators)) / price, -len(check.model)
+
     while missing:
-        chosen.append(max(checks, key=lambda check: (len(missing.intersection(check.operators)), -len(check.model))))
+        chosen.append(max(priced, key=worth)[0])
         missing.difference_update(chosen[-1].operators)
     return chosen
+
+
+def covering(checks):
+    """What CUDA replays: the checks of its own tests, and few others."""
+    return cover(checks, chosen={c.model: c for c in checks if c.name.startswith("tests/cuda/")}.values())

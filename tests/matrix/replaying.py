@@ -1,0 +1,34 @@
+"""Recorded cross-checks on another target: every operator, in the models that cost least to compile."""
+
+import warnings
+
+import onnx
+
+import relay_onnx
+from relay_onnx.core import dims
+from relay_onnx.importer import import_model
+from relay_onnx.testing.comparison import assert_same
+from tests.matrix.official import outcome_of
+from tests.support.recording import cover
+
+
+def cheapest(checks):
+    return cover(checks, _cost)
+
+
+def _cost(check):
+    """In nodes with static shapes. It is an estimate and not a timing, so that each run picks the same checks."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        nodes = list(import_model(onnx.load_from_string(check.model), **check.options).graph.walk())
+    is_static = all(dims.is_static(value.shape) for node in nodes for value in node.outputs)
+    return 10 + len(nodes) * (1 if is_static and not any(node.subgraphs for node in nodes) else 5)
+
+
+@outcome_of
+def replay(check, target):
+    model = relay_onnx.compile(onnx.load_from_string(check.model), target, **check.options)
+    for inputs, expected in check.datasets:
+        feeds = {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}
+        assert_same(model.run(feeds), expected, check.rtol, check.atol)
+    return "pass", ""
