@@ -7,8 +7,7 @@ from typing import Any
 from relay_onnx.core import Graph, Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import folding_everything
-from relay_onnx.core.rewrite import decompose, force, rewrite, use_counts
-from relay_onnx.kernels.arithmetic import RULES
+from relay_onnx.core.rewrite import decompose, rewrite, use_counts
 from relay_onnx.kernels.choices import Choices
 from relay_onnx.kernels.cpu import conv, integer, winograd
 from relay_onnx.kernels.cpu.attention import fuse_attention
@@ -17,6 +16,7 @@ from relay_onnx.kernels.cpu.machine import Machine
 from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.cpu.stencil import stencil
 from relay_onnx.kernels.layout import channels_first, channels_last, drop_idle_transpose, sink_transpose
+from relay_onnx.kernels.lowering import as_constant, channels_last_shape, stays_whole
 
 _SMALL_PRODUCT = 512
 """Up to this many multiply-adds, packing an operand costs more than the product."""
@@ -26,7 +26,7 @@ def lower(graph: Graph, machine: Machine, choices: Choices) -> Graph:
     graph = decompose(graph, _has_kernel)
     graph = rewrite(graph, partial(fuse_attention, machine, choices, use_counts(graph)))
     graph = rewrite(graph, partial(_to_kernel, machine, choices))
-    graph = decompose(graph, _stays)
+    graph = decompose(graph, stays_whole)
     return rewrite(graph, drop_idle_transpose)
 
 
@@ -36,19 +36,13 @@ def _has_kernel(node: Node) -> bool:
         w = node.inputs[1]
         has_dtype = w.dtype == FLOAT32 or (node.op is ops.CONV and all(map(integer.is_narrow, node.inputs)))
         return has_dtype and dims.is_static(w.shape) and w.size != 0 and not is_dilated_transpose
-    return node.op.name in ("max_pool", "avg_pool", "softmax", "mean") or _stays(node)
-
-
-def _stays(node: Node) -> bool:
-    if node.op is ops.softmax:
-        return bool(node.params["axis"] == node.output.rank - 1)
-    return node.op.name in RULES or node.op in (ops.PAD, ops.layer_norm)
+    return node.op.name in ("max_pool", "avg_pool", "softmax", "mean") or stays_whole(node)
 
 
 def _to_kernel(machine: Machine, choices: Choices, node: Node, inputs: Sequence[Value]) -> Value | None:
     if node.op not in (ops.MATMUL, ops.CONV, ops.CONV_TRANSPOSE, ops.MAX_POOL, ops.AVG_POOL):
         return sink_transpose(node, inputs)
-    operands = [inputs[0], *map(_as_constant, inputs[1:])]
+    operands = [inputs[0], *map(as_constant, inputs[1:])]
     with choices.of(node.op.name, *operands, **node.params) as knobs:
         planner = Planner(machine, knobs)
         if node.op is ops.MATMUL:
@@ -58,7 +52,7 @@ def _to_kernel(machine: Machine, choices: Choices, node: Node, inputs: Sequence[
 
 def _windowed(planner: Planner, node: Node, x: Value, *weights: Value) -> Value:
     """x and the result are channels-last."""
-    params, shape = node.params, _channels_last_shape(node.output.shape)
+    params, shape = node.params, channels_last_shape(node.output.shape)
     if node.op is ops.CONV:
         return _conv(planner, x, weights[0], **params)
     if node.op is ops.CONV_TRANSPOSE:
@@ -67,16 +61,6 @@ def _windowed(planner: Planner, node: Node, x: Value, *weights: Value) -> Value:
     if node.op is ops.MAX_POOL:
         return stencil(x, op="max", shape=shape, planner=planner, **params)
     return _avg_pool(x, shape, planner, **params)
-
-
-def _channels_last_shape(shape: Shape) -> Shape:
-    return (shape[0], *shape[2:], shape[1])
-
-
-def _as_constant(weights: Value) -> Value:
-    """Weights are packed when compiling even if they were too large to fold, as dequantised ones are."""
-    array = None if weights.is_known else force(weights)
-    return weights if array is None else ops.constant(array)
 
 
 def _matmul(a: Value, b: Value, planner: Planner) -> Value:
@@ -89,7 +73,7 @@ def _matmul(a: Value, b: Value, planner: Planner) -> Value:
 
 
 def _conv(planner: Planner, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
-    shape = _channels_last_shape(ops.CONV.infer(channels_first(x), w, groups=groups, **geometry).shape)  # type: ignore[union-attr]
+    shape = channels_last_shape(ops.CONV.infer(channels_first(x), w, groups=groups, **geometry).shape)  # type: ignore[union-attr]
     if w.shape[:2] == (groups, 1):
         with folding_everything():
             taps = ops.moveaxis(w[:, 0], 0, -1)

@@ -89,15 +89,11 @@ def _write_layer_norm(reader: Reader, node: Node) -> None:
     with code.teams(outer, size) as (line, member):
         row, count = _Row(reader, node, line, member, size), code.index(length).astype(x.dtype)
         mean = code.kept(row.fold("sum", row.fill) / count)
-        variance = row.fold("sum", lambda position: _squared(row[position] - mean)) / count
+        variance = row.fold("sum", lambda position: (deviation := row[position] - mean) * deviation) / count
         inverse = code.kept(1 / code.function("sqrt", variance + node.params["epsilon"]))
         for position in code.strided(length, member, size):
             normal = (row[position] - mean) * inverse
             row.set(position, arithmetic.fma(normal, reader.at(scale, (position,)), reader.at(bias, (position,))))
-
-
-def _squared(x: Term) -> Term:
-    return x * x
 
 
 TEMPLATES = {
