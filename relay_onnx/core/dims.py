@@ -111,12 +111,10 @@ class Expr:
         raise TypeError(f"the symbolic dim {self} has no truth value")
 
     def __repr__(self) -> str:
-        parts = [
-            "*".join(([] if abs(c) == 1 and m else [str(abs(c))]) + list(map(repr, m))).join(
-                ("- " if c < 0 else "+ ", "")
-            )
-            for m, c in ordered_terms(self)
-        ]
+        parts = []
+        for monomial, coefficient in ordered_terms(self):
+            factors = monomial if abs(coefficient) == 1 and monomial else (abs(coefficient), *monomial)
+            parts += ["-" if coefficient < 0 else "+", "*".join(map(repr, factors))]
         return " ".join(parts).removeprefix("+ ")
 
 
@@ -174,6 +172,13 @@ def symbols(*dims: Dim) -> list[Symbol]:
             seen.add(atom)
             pending += atom.args if isinstance(atom, Apply) else ()
     return sorted((atom for atom in seen if isinstance(atom, Symbol)), key=_serial)
+
+
+def within(nested: object) -> list[Expr]:
+    """The symbolic dims in a value or in nested tuples of values, such as a node's parameters."""
+    if isinstance(nested, tuple):
+        return [dim for item in nested for dim in within(item)]
+    return [nested] if isinstance(nested, Expr) else []
 
 
 def is_static(dims: Iterable[Dim]) -> bool:

@@ -181,19 +181,11 @@ class Graph:
         values = [value for node in nodes for value in (*node.inputs, *node.outputs)]
         values += [value for graph in graphs for value in (*graph.inputs, *graph.outputs)]
         found = [dim for value in values for dim in (*value.shape, *(() if value.dims is None else value.dims.flat))]
-        found += [dim for node in nodes for dim in _dims_within(tuple(node.params.values()))]
+        found += [dim for node in nodes for dim in dims.within(tuple(node.params.values()))]
         return dims.symbols(*set(found))
 
     def __str__(self) -> str:
         return "\n".join(_Printer().lines(self))
-
-
-def _dims_within(param: object) -> Iterator[Expr]:
-    if isinstance(param, Expr):
-        yield param
-    elif isinstance(param, tuple):
-        for item in param:
-            yield from _dims_within(item)
 
 
 class _Printer:

@@ -152,7 +152,7 @@ class Primitive:
             return None
         if size == 0:
             return known(np.empty(result.shape, result.dtype), result.dtype)
-        if not all(value.is_known for value in inputs) or _mentions_symbol(tuple(params.values())):
+        if not all(value.is_known for value in inputs) or dims.within(tuple(params.values())):
             return None
         arrays = [value.const for value in inputs if value.const is not None]
         if len(arrays) < len(inputs):
@@ -184,10 +184,6 @@ class Primitive:
             if item is None or (may_wrap and not (dims.le(int(low), item) and dims.le(item, int(high)))):
                 return None
         return known(elements, result.dtype)
-
-
-def _mentions_symbol(param: object) -> bool:
-    return isinstance(param, dims.Expr) or (isinstance(param, tuple) and any(map(_mentions_symbol, param)))
 
 
 def composite(

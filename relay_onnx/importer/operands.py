@@ -30,10 +30,6 @@ def static(value: Value, what: str) -> Array:
     raise error
 
 
-def static_ints(value: Value, what: str) -> list[int]:
-    return [] if value.size == 0 else [int(item) for item in static(value, what).flat]
-
-
 def static_scalar(value: Value, what: str) -> Any:
     array = static(value, what)
     if array.size != 1:

@@ -48,7 +48,7 @@ def test_gated_activations():
         geglu = GeGLU (a, b)
         approximate = GeGLU <approximate = "tanh"> (a, b)"""
     cross_check(graph("float[n, 4] a, float[m, 4] b", nodes, opset=29), [random(3, 4), random(3, 4, seed=1)])
-    with pytest.raises(ModelError, match="the gate and the linear input"):
+    with pytest.raises(ModelError, match="the linear input and the gate"):
         interpreter(graph("float[3, 4] a, float[1, 4] b", "y = SwiGLU (a, b)", opset=29))
 
 

@@ -126,7 +126,7 @@ def test_broadcasting_from_an_axis_before_opset_7():
         ("y = Add (x, k)", "one dtype"),
         ("y = Add (x, longer)", "cannot broadcast"),
         ("y = Where (x, x, x)", "must be bool"),
-        ('y = BitShift <direction = "UP"> (k, k)', "LEFT or RIGHT"),
+        ('y = BitShift <direction = "UP"> (k, k)', "one of LEFT, RIGHT"),
     ],
 )
 def test_malformed_nodes(node, message):

@@ -101,7 +101,7 @@ def test_tensor_scatter():
         ("y = Gather (x, x)", "must be integers"),
         ("y = GatherElements (x, k)", "reach beyond the data"),
         ("y = GatherND (x, k)", "too many indices"),
-        ("y = ScatterElements (x, k, x)", "the indices and the updates"),
+        ("y = ScatterElements (x, k, x)", "the updates and the indices"),
     ],
 )
 def test_malformed_nodes(node, message):

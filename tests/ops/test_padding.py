@@ -58,7 +58,7 @@ def test_center_crop_pad():
     ("node", "message"),
     [
         ("y = Pad (x, pair)", "two pads for each of the 2 axes"),
-        ('y = Pad <mode = "mirror"> (x, pair)', "the mode must be"),
+        ('y = Pad <mode = "mirror"> (x, pair)', "mode must be"),
         ('y = Pad (x, four, "", pair)', "repeat"),
         ("y = CenterCropPad (x, four)", "one size for each"),
     ],

@@ -157,7 +157,7 @@ def test_lengths_are_checked():
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [
-        ({"direction": "sideways"}, "`direction` must be one of"),
+        ({"direction": "sideways"}, "direction must be one of"),
         ({"activations": ["Tanh"]}, "must have 2 entries"),
         ({"activations": ["Tanh", "Cosh"]}, "unknown activation 'Cosh'"),
         ({"input_forget": 1}, "unknown attribute 'input_forget'"),

@@ -232,6 +232,11 @@ def cast(x: Value, dtype: DType) -> Value:
     return CAST(x, dtype=dtype)
 
 
+def widened(x: Value) -> Value:
+    """A half float as the float32 that it is computed on as. Anything else stays as it is."""
+    return cast(x, FLOAT32) if dtypes.is_half(x.dtype) else x
+
+
 def bitcast(x: Value, dtype: DType) -> Value:
     if x.dtype.itemsize != dtype.itemsize:
         raise ModelError(f"cannot reinterpret {x.dtype.name} as {dtype.name}, which has another size")

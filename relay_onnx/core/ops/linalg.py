@@ -27,9 +27,14 @@ def matmul(a: Value, b: Value) -> Value:
         return squeeze(matmul(a, b[:, None]), -1)
     if a.rank == 1:
         return squeeze(matmul(a[None], b), -2)
+    a, b = matched_matrices(a, b)
+    return full(_product_type(a, b).shape, 0, a.dtype) if a.shape[-1] == 0 else MATMUL(a, b)
+
+
+def matched_matrices(a: Value, b: Value) -> tuple[Value, Value]:
+    """Check that two stacks of matrices can be multiplied, and shape them as MATMUL wants."""
     depth = common_dim([a.shape[-1], b.shape[-2]])
     what = "the inner dims of a matrix product"
     a, b = with_dim(a, -1, depth, what), with_dim(b, -2, depth, what)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = conform(a, batch + a.shape[-2:]), conform(b, batch + b.shape[-2:])
-    return full(_product_type(a, b).shape, 0, a.dtype) if depth == 0 else MATMUL(a, b)
+    return conform(a, batch + a.shape[-2:]), conform(b, batch + b.shape[-2:])

@@ -5,13 +5,13 @@ Quantised tensors are int8 or uint8, and a zero point has the dtype of its tenso
 
 from typing import Any
 
-from relay_onnx.core import dims, dtypes
+from relay_onnx.core import dtypes
 from relay_onnx.core.dtypes import FLOAT32, INT32, DType
 from relay_onnx.core.graph import TensorType, Value
 from relay_onnx.core.ops.elementwise import minimum, rint, where
-from relay_onnx.core.ops.linalg import MATMUL, matmul
-from relay_onnx.core.ops.shape import broadcast_shapes, common_dim, conform, with_dim
-from relay_onnx.core.ops.windows import CONV, Ints, Pads, _sliding
+from relay_onnx.core.ops.linalg import MATMUL, matched_matrices, matmul
+from relay_onnx.core.ops.shape import conform
+from relay_onnx.core.ops.windows import CONV, Ints, Pads, conv_geometry
 from relay_onnx.core.primitive import composite
 from relay_onnx.errors import ModelError
 
@@ -66,11 +66,7 @@ def integer_matmul(a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
     has_kernel_form = a_zero.rank == 0 and b_zero.shape in ((), b.shape[-1:]) and min(a.rank, b.rank) >= 2
     if not (has_kernel_form and is_byte(a.dtype) and is_byte(b.dtype)) or 0 in (a.shape[-1], b.shape[-2]):
         return matmul(centred(a, a_zero), centred(b, b_zero))
-    depth = common_dim([a.shape[-1], b.shape[-2]])
-    what = "the inner dims of a matrix product"
-    a, b = with_dim(a, -1, depth, what), with_dim(b, -2, depth, what)
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return INTEGER_MATMUL(conform(a, batch + a.shape[-2:]), conform(b, batch + b.shape[-2:]), a_zero, b_zero)
+    return INTEGER_MATMUL(*matched_matrices(a, b), a_zero, b_zero)
 
 
 @composite(lambda x, w, x_zero, w_zero, **geometry: _int32(CONV.infer(x, w, **geometry)))
@@ -86,11 +82,8 @@ def integer_conv(
     x: Value, w: Value, x_zero: Value, w_zero: Value, strides: Ints, pads: Pads, dilations: Ints, groups: int = 1
 ) -> Value:
     """The convolution of x - x_zero by w - w_zero, in int32."""
-    if not (is_byte(x.dtype) and is_byte(w.dtype)) or x.rank != w.rank or x.rank < 3:
+    if not (is_byte(x.dtype) and is_byte(w.dtype)):
         raise ModelError(f"cannot convolve {x.type} with the weights {w.type} as 8-bit integers")
-    if groups < 1 or dims.differ(w.shape[0] % groups, 0):
-        raise ModelError(f"the weights {w.type} cannot be split into {groups} groups")
-    x = with_dim(x, 1, w.shape[1] * groups, "the channels of the input and of the weights")
+    x, geometry = conv_geometry(x, w, strides, pads, dilations, groups)
     w_zero = w_zero.reshape() if w_zero.size == 1 else w_zero.reshape(w.shape[0])
-    geometry = _sliding(x, w.shape[2:], strides, pads, dilations)
-    return INTEGER_CONV(x, w, x_zero.reshape(), w_zero, groups=groups, **geometry)
+    return INTEGER_CONV(x, w, x_zero.reshape(), w_zero, **geometry)

@@ -9,7 +9,7 @@ from relay_onnx.core import dims, dtypes
 from relay_onnx.core.dtypes import BOOL, INT64, Array, DType
 from relay_onnx.core.graph import TensorType, Value
 from relay_onnx.core.ops.checks import require
-from relay_onnx.core.ops.elementwise import equal, isnan, where
+from relay_onnx.core.ops.elementwise import equal, isnan, where, widened
 from relay_onnx.core.ops.shape import axes_of, axis_of, full, iota, moveaxis, squeeze
 from relay_onnx.core.primitive import Primitive, composite, same_type
 
@@ -48,7 +48,7 @@ ARGSORT = Primitive("argsort", lambda x: TensorType(x.shape, INT64), lambda x: n
 
 
 def _computable(x: Value) -> Value:
-    return x.astype(dtypes.UINT8 if x.dtype == BOOL else dtypes.FLOAT32 if dtypes.is_half(x.dtype) else x.dtype)
+    return x.astype(dtypes.UINT8) if x.dtype == BOOL else widened(x)
 
 
 def reduce(op: str, x: Value, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Value:

@@ -20,7 +20,8 @@ def _moving(name: str, infer: Any, evaluate: Any) -> Primitive:
     return Primitive(name, infer, evaluate, evaluate_dims=evaluate)
 
 
-def _with_shape(x: Value, *, shape: Shape, **_: Any) -> TensorType:
+def shaped_type(x: Value, *, shape: Shape, **_: Any) -> TensorType:
+    """The type rule of a primitive whose result has the given shape."""
     return TensorType(shape, x.dtype)
 
 
@@ -44,15 +45,15 @@ def _take_array(x: Array, indices: Array, *, axis: int) -> Any:
 
 
 IOTA = Primitive("iota", lambda size: TensorType((size,), INT64), lambda size: np.arange(size))
-RESHAPE = _moving("reshape", _with_shape, lambda x, shape: x.reshape(shape))
-BROADCAST = _moving("broadcast", _with_shape, lambda x, shape: np.broadcast_to(x, shape))
+RESHAPE = _moving("reshape", shaped_type, lambda x, shape: x.reshape(shape))
+BROADCAST = _moving("broadcast", shaped_type, lambda x, shape: np.broadcast_to(x, shape))
 """Each dim of the operand is the result's, or the integer 1."""
 TRANSPOSE = _moving(
     "transpose",
     lambda x, axes: TensorType(tuple(x.shape[axis] for axis in axes), x.dtype),
     lambda x, axes: x.transpose(axes),
 )
-SLICE = _moving("slice", _with_shape, _slice_array)
+SLICE = _moving("slice", shaped_type, _slice_array)
 """Element i of the result is element `starts + i * steps` of the operand, which exists unless the result is empty."""
 CONCAT = _moving("concat", _concat_type, lambda *parts, axis: np.concatenate(parts, axis))
 TAKE = _moving("take", _take_type, _take_array)
@@ -129,6 +130,15 @@ def with_dim(x: Value, axis: int, size: Dim, what: str) -> Value:
     """Check that an axis has the given size, and let the type say so."""
     require_equal(x.shape[axis], size, what)
     return x if x.shape[axis] == size else RESHAPE(x, shape=replaced(x.shape, axis % x.rank, size))
+
+
+def with_shape(x: Value, shape: Sequence[Dim], what: str) -> Value:
+    """`with_dim` for every axis. `what` names the tensor, and what implies the shape."""
+    if x.rank != len(shape):
+        raise ModelError(f"the shapes of {what} must agree, but are {list(x.shape)} and {list(shape)}")
+    for axis, size in enumerate(shape):
+        x = with_dim(x, axis, size, f"the dims of {what}")
+    return x
 
 
 def common_dim(sizes: Iterable[Dim]) -> Dim:

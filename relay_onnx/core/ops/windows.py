@@ -76,18 +76,32 @@ def _conv(x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
 CONV = _conv
 
 
+def _check_dtypes(x: Value, w: Value) -> None:
+    if x.dtype != w.dtype:
+        raise ModelError(f"cannot convolve {x.type} with the weights {w.type}")
+
+
 def _check_filters(x: Value, w: Value, groups: int) -> None:
-    if x.dtype != w.dtype or x.rank != w.rank or x.rank < 3:
+    if x.rank != w.rank or x.rank < 3:
         raise ModelError(f"cannot convolve {x.type} with the weights {w.type}")
     if groups < 1 or dims.differ(w.shape[0] % groups, 0):
         raise ModelError(f"the weights {w.type} cannot be split into {groups} groups")
 
 
-def conv(x: Value, w: Value, strides: Ints, pads: Pads, dilations: Ints, groups: int = 1) -> Value:
-    """The weights are [output channels, input channels / groups, *kernel]."""
+def conv_geometry(
+    x: Value, w: Value, strides: Ints, pads: Pads, dilations: Ints, groups: int
+) -> tuple[Value, dict[str, Any]]:
+    """The input, checked against the weights, and CONV's parameters."""
     _check_filters(x, w, groups)
     x = with_dim(x, 1, w.shape[1] * groups, "the channels of the input and of the weights")
-    return CONV(x, w, groups=groups, **_sliding(x, w.shape[2:], strides, pads, dilations))
+    return x, {"groups": groups, **_sliding(x, w.shape[2:], strides, pads, dilations)}
+
+
+def conv(x: Value, w: Value, strides: Ints, pads: Pads, dilations: Ints, groups: int = 1) -> Value:
+    """The weights are [output channels, input channels / groups, *kernel]."""
+    _check_dtypes(x, w)
+    x, geometry = conv_geometry(x, w, strides, pads, dilations, groups)
+    return CONV(x, w, **geometry)
 
 
 def _spread(x: Value, w: Value, strides: Ints, pads: Pads, dilations: Ints) -> list[Dim]:
@@ -129,6 +143,7 @@ def shifted(x: Value, axis: int, start: Dim, size: Dim) -> Value:
 
 def conv_transpose(x: Value, w: Value, strides: Ints, pads: Pads, dilations: Ints, groups: int = 1) -> Value:
     """The weights are [input channels, output channels / groups, *kernel]. Pads crop, and negative pads add zeros."""
+    _check_dtypes(x, w)
     _check_filters(x, w, groups)
     x = with_dim(x, 1, w.shape[0], "the channels of the input and of the weights")
     geometry = _geometry(x, w.shape[2:], strides, pads, dilations)

@@ -3,9 +3,8 @@
 import ml_dtypes
 
 from relay_onnx.core import Value, dtypes, ops
-from relay_onnx.errors import ModelError
+from relay_onnx.importer.operands import one_of
 from relay_onnx.importer.ops.maths import in_floats, log1p
-from relay_onnx.importer.ops.shapes import with_shape
 from relay_onnx.importer.registry import converter
 
 
@@ -19,7 +18,7 @@ def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
     """An omitted bound is the type's last finite value, so it still clips an infinity."""
     is_float = dtypes.is_float(x.dtype)
     limits = ml_dtypes.finfo(x.dtype) if is_float else ml_dtypes.iinfo(x.dtype)
-    wide = x.astype(dtypes.FLOAT32) if dtypes.is_half(x.dtype) else x
+    wide = ops.widened(x)
     low, high = (
         ops.constant(default, wide.dtype) if bound is None else bound.reshape().astype(wide.dtype)
         for bound, default in ((min, limits.min), (max, limits.max))
@@ -111,16 +110,15 @@ def mish(x: Value) -> Value:
 
 @converter("Gelu")
 def gelu(x: Value, *, approximate: str) -> Value:
-    if approximate not in ("none", "tanh"):
-        raise ModelError(f"`approximate` must be none or tanh, not {approximate!r}")
+    one_of(approximate, "approximate", "none", "tanh")
     return ops.gelu_tanh(x) if approximate == "tanh" else ops.gelu(x)
 
 
 @converter("SwiGLU")
 def swiglu(gate: Value, linear: Value, *, alpha: float) -> Value:
-    return swish(gate, alpha=alpha) * with_shape(linear, gate.shape, "the gate and the linear input")
+    return swish(gate, alpha=alpha) * ops.with_shape(linear, gate.shape, "the linear input and the gate")
 
 
 @converter("GeGLU")
 def geglu(gate: Value, linear: Value, *, approximate: str) -> Value:
-    return gelu(gate, approximate=approximate) * with_shape(linear, gate.shape, "the gate and the linear input")
+    return gelu(gate, approximate=approximate) * ops.with_shape(linear, gate.shape, "the linear input and the gate")

@@ -9,6 +9,7 @@ import numpy as np
 from relay_onnx.core import Value, dtypes, ops
 from relay_onnx.core.dtypes import DType
 from relay_onnx.errors import ModelError
+from relay_onnx.importer.operands import one_of
 from relay_onnx.importer.registry import converter
 
 _EXPONENT_BITS = 6
@@ -102,8 +103,7 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
 
 @converter("BitShift")
 def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
-    if direction not in ("LEFT", "RIGHT"):
-        raise ModelError(f"the direction must be LEFT or RIGHT, not {direction!r}")
+    one_of(direction, "direction", "LEFT", "RIGHT")
     width = 8 * x.dtype.itemsize
     in_range = (count >= 0) & (count < width)
     count = ops.where(in_range, count, width - 1).astype(x.dtype)

@@ -149,9 +149,7 @@ def _modified(x: Value, modifier: Subgraph | None, dtype: DType) -> Value:
     if modifier is None:
         return x
     (result,) = modifier(x.astype(dtype))
-    for size, expected in zip(result.shape, x.shape, strict=True):
-        ops.require_equal(size, expected, "the dims of a modifier's output and of its input")
-    return ops.cast(result, x.dtype).reshape(*x.shape)
+    return ops.with_shape(result, x.shape, "a modifier's output and its input").astype(x.dtype)
 
 
 @converter("FlexAttention", domain="ai.onnx.preview")

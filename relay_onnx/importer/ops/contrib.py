@@ -1,17 +1,15 @@
-"""The fused activations, products and normalisations that onnxruntime's optimisers write."""
+"""The fused activations, products and normalisations that onnxruntime's optimisers write.
 
-from relay_onnx.core import Value, dtypes, ops
-from relay_onnx.core.dtypes import FLOAT32, INT32
+The normalisations widen half floats themselves: their outputs differ in type, and no schema says which to round back.
+"""
+
+from relay_onnx.core import Value, ops
+from relay_onnx.core.dtypes import INT32
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.registry import converter
 from relay_onnx.importer.tensors import dtype_of
 
 _DOMAIN = "com.microsoft"
-
-
-def _wide(x: Value) -> Value:
-    """For operators whose outputs differ in type, which the registry cannot round back without a schema."""
-    return x.astype(FLOAT32) if dtypes.is_half(x.dtype) else x
 
 
 def _plus(x: Value, bias: Value | None) -> Value:
@@ -71,7 +69,7 @@ def _inverse_rms(x: Value, epsilon: float, axis: int = -1) -> Value:
 def simplified_layer_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Value, Value]:
-    wide = _wide(x)
+    wide = ops.widened(x)
     gain = _inverse_rms(wide, epsilon, axis)
     y = wide * gain * ops.conform(scale, x.shape).astype(wide.dtype)
     return y.astype(scale.dtype), gain.astype(dtype_of(stash_type))
@@ -81,7 +79,7 @@ def simplified_layer_norm(
 def skip_layer_norm(
     x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    total = _plus(_plus(_wide(x), skip), bias)
+    total = _plus(_plus(ops.widened(x), skip), bias)
     centre = ops.mean(total, -1, keepdims=True)
     y = _layer_norm(total, gamma, beta, epsilon)
     return y.astype(x.dtype), centre, _inverse_rms(total - centre, epsilon), total.astype(x.dtype)
@@ -91,7 +89,7 @@ def skip_layer_norm(
 def skip_simplified_layer_norm(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    total = _plus(_plus(_wide(x), skip), bias)
+    total = _plus(_plus(ops.widened(x), skip), bias)
     y, gain = simplified_layer_norm(total, gamma, epsilon=epsilon)
     return y.astype(x.dtype), ops.full(gain.shape, 0, gain.dtype), gain, total.astype(x.dtype)
 
@@ -114,7 +112,7 @@ def embed_layer_norm(
     if words is None or positions is None or gamma is None or (segment_ids is None) != (segments is None):
         raise ModelError("it needs word and position embeddings, a gamma, and segment ids only with their embeddings")
     batch, length = ids.shape
-    total = _wide(ops.gather(words, ids))
+    total = ops.widened(ops.gather(words, ids))
     total = _plus(total, ops.gather(positions, ops.iota(length) if position_ids is None else position_ids))
     if segments is not None and segment_ids is not None:
         total = _plus(total, ops.gather(segments, segment_ids))

@@ -85,8 +85,7 @@ def deform_conv(
 
     def per_point(operand: Value, what: str, entries: int) -> Value:
         expected = (batch, offset_group * dims.product(kernel) * entries, *windows)
-        for size, wanted in zip(operand.shape, expected, strict=True):
-            ops.require_equal(size, wanted, f"the dims of {what} and those that the convolution needs")
+        operand = ops.with_shape(operand, expected, f"{what} and what the convolution needs")
         return ops.moveaxis(operand.reshape(*points[: 1 + rank], entries, *windows), 1 + rank, -1)
 
     shifts = per_point(offset, "the offsets", rank)

@@ -78,8 +78,7 @@ def non_max_suppression(
     if boxes.rank != 3 or scores.rank != 3:
         raise ModelError(f"boxes and scores must have rank 3, but are {boxes.type} and {scores.type}")
     batch, classes, count = scores.shape
-    for axis, size in enumerate((batch, count, 4)):
-        boxes = ops.with_dim(boxes, axis, size, "the dims of the boxes and [batch, boxes, 4] of the scores")
+    boxes = ops.with_shape(boxes, (batch, count, 4), "the boxes and [batch, boxes, 4] of the scores")
     if limit is None or scores.size == 0:
         return ops.constant(np.empty((0, 3), INT64))
     threshold = ops.constant(0, boxes.dtype) if iou_threshold is None else iou_threshold.reshape()

@@ -48,10 +48,7 @@ def grid_sample(x: Value, grid: Value, *, align_corners: int, mode: str, padding
 def affine_grid(theta: Value, size: Value, *, align_corners: int) -> Value:
     batch, _channels, *lengths = operands.sizes(size, "size")
     rank = len(lengths)
-    if theta.rank != 3:
-        raise ModelError(f"theta must be a batch of matrices, but is {theta.type}")
-    for axis, expected in enumerate((batch, rank, rank + 1)):
-        theta = ops.with_dim(theta, axis, expected, "the dims of theta and those that size implies")
+    theta = ops.with_shape(theta, (batch, rank, rank + 1), "theta and what size implies")
     columns = theta.reshape(batch, *[1] * rank, rank, rank + 1)
     grid = columns[..., rank]
     for axis, length in enumerate(lengths):

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 from relay_onnx.core import Value, dims, dtypes, ops
 from relay_onnx.errors import ModelError
+from relay_onnx.importer.operands import one_of
 from relay_onnx.importer.ops.arithmetic import mod
-from relay_onnx.importer.ops.shapes import with_shape
 from relay_onnx.importer.registry import converter
-
-_COMBINERS = {"none": "set", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 
 
 @converter("Gather", widen=False)
@@ -59,25 +57,25 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 @converter("Scatter", "ScatterElements", widen=False)
 def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none") -> Value:
-    updates = with_shape(updates, indices.shape, "the indices and the updates")
+    updates = ops.with_shape(updates, indices.shape, "the updates and the indices")
     return _scatter(x, _element_positions(x, indices, axis), updates, reduction)
 
 
 @converter("ScatterND", widen=False)
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     positions = _tuple_positions(x, indices, 0, presumed_length=x.rank + indices.rank - 1 - updates.rank)
-    updates = with_shape(updates, indices.shape[:-1] + x.shape[len(positions) :], "the indexed slices and the updates")
+    updates = ops.with_shape(
+        updates, indices.shape[:-1] + x.shape[len(positions) :], "the updates and their slices"
+    )
     if not positions:  # an empty tuple addresses the whole tensor
         return _scatter(x[None], [ops.full(indices.shape[:-1], 0, dtypes.INT64)], updates, reduction)[0]
     return _scatter(x, positions, updates, reduction)
 
 
 def _scatter(x: Value, positions: Sequence[Value], updates: Value, reduction: str) -> Value:
-    if reduction == "mean":
+    if one_of(reduction, "reduction", "none", "add", "mul", "max", "min", "mean") == "mean":
         return _scatter_mean(x, positions, updates)
-    if reduction not in _COMBINERS:
-        raise ModelError(f"the reduction must be mean or one of {', '.join(_COMBINERS)}, not {reduction!r}")
-    return ops.index_update(x, positions, updates, _COMBINERS[reduction])
+    return ops.index_update(x, positions, updates, "set" if reduction == "none" else reduction)
 
 
 def _scatter_mean(x: Value, positions: Sequence[Value], updates: Value) -> Value:
@@ -106,11 +104,11 @@ def tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, 
     if axis == 0 or mode not in ("linear", "circular"):
         raise ModelError(f"it needs an axis after the batch and the mode linear or circular, not {axis} and {mode!r}")
     capacity, length = cache.shape[axis], update.shape[ops.axis_of(axis, update.rank)]
-    update = with_shape(update, ops.replaced(cache.shape, axis, length), "the cache and the update")
+    update = ops.with_shape(update, ops.replaced(cache.shape, axis, length), "the update and the cache")
     ops.require(dims.less(length, capacity + 1), f"an update of {length} does not fit a cache of {capacity}")
     slots = ops.iota(length, axis, axis + 1)
     if starts is not None:
-        starts = with_shape(starts.astype(dtypes.INT64), cache.shape[:1], "the batch and the write indices")
+        starts = ops.with_shape(starts.astype(dtypes.INT64), cache.shape[:1], "the write indices and the batch")
         slots += starts.reshape(cache.shape[0], *[1] * axis)
         if mode == "circular":
             slots = mod(slots, ops.constant(dims.maximum(capacity, 1)))

@@ -2,7 +2,6 @@
 
 from relay_onnx.core import Value, dims, dtypes, ops
 from relay_onnx.errors import ModelError
-from relay_onnx.importer.ops.shapes import with_shape
 from relay_onnx.importer.registry import converter
 
 
@@ -53,4 +52,6 @@ def grouped_matmul(x: Value, weights: Value, groups: Value, bias: Value | None =
         result = ops.index(x @ (weights.T if transB else weights), [groups, ops.iota(x.shape[0], 0, 2)])
     if bias is None:
         return result
-    return result + ops.take(with_shape(bias, [count, result.shape[-1]], "the groups' outputs and the bias"), groups)
+    return result + ops.take(
+        ops.with_shape(bias, [count, result.shape[-1]], "the bias and the groups' outputs"), groups
+    )

@@ -48,8 +48,7 @@ def linear_attention(
     rates = None if beta is None else ops.conform(per_head(beta, 1).T, (batch, length, heads, 1))
     shape = (batch, heads, k.shape[3], v.shape[3])
     initial = ops.full(shape, 0, query.dtype) if past_state is None else past_state
-    for size, expected in zip(initial.shape, shape, strict=True):
-        ops.require_equal(size, expected, "the dims of past_state and those that the heads imply")
+    initial = ops.with_shape(initial, shape, "past_state and what the heads imply")
 
     def step(token: Value, state: Value) -> tuple[list[Value], list[Value]]:
         keys, update = ops.take(k, token, 1)[..., None], ops.take(v, token, 1)
@@ -60,7 +59,7 @@ def linear_attention(
         state += keys * update[:, :, None]
         return [state], [ops.take(q, token, 1) @ state, *([state] if node.wants(2) else [])]
 
-    (state,), (reads, *states) = ops.scan([initial.astype(FLOAT32).reshape(*shape)], length, step)
+    (state,), (reads, *states) = ops.scan([initial.astype(FLOAT32)], length, step)
     output = ops.moveaxis(reads * (scale or default_scale(k)), 0, 1).reshape(batch, length, heads * readers * shape[3])
     histories = (ops.moveaxis(history, 0, 1) for history in states)
     return [output.astype(query.dtype), *(result.astype(initial.dtype) for result in (state, *histories))]

@@ -5,19 +5,16 @@ from collections.abc import Sequence
 from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.core.dtypes import INT64
 from relay_onnx.errors import ModelError
-from relay_onnx.importer.operands import entries, sizes
+from relay_onnx.importer.operands import entries, one_of, sizes
 from relay_onnx.importer.ops.arithmetic import mod
 from relay_onnx.importer.ops.axes import by_axis
 from relay_onnx.importer.ops.generators import zero_like
 from relay_onnx.importer.registry import converter
 
-_MODES = ("constant", "edge", "reflect", "wrap")
-
 
 @converter("Pad", since=2, widen=False)
 def pad(x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, *, mode: str) -> Value:
-    if mode not in _MODES:
-        raise ModelError(f"the mode must be one of {', '.join(_MODES)}, not {mode!r}")
+    one_of(mode, "mode", "constant", "edge", "reflect", "wrap")
     amounts = entries(pads, "the pads")
     count = x.rank if axes is None else axes.size
     if len(amounts) != 2 * count:

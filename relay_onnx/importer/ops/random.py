@@ -40,13 +40,9 @@ def random_normal_like(x: Value, *, mean: float, scale: float, dtype: int = 0, s
     return random_normal(shape=x.shape, dtype=dtype or code_of(x.dtype), mean=mean, scale=scale, seed=seed)
 
 
-def _wide(x: Value) -> Value:
-    return x if x.dtype == FLOAT64 else x.astype(FLOAT32)
-
-
 @converter("Bernoulli", widen=False)
 def bernoulli(p: Value, *, dtype: int = 0, seed: float | None = None) -> Value:
-    chance = _wide(p)
+    chance = ops.widened(p)
     return (uniform(new_key(seed), p.shape, chance.dtype) < chance).astype(dtype_of(dtype) if dtype else p.dtype)
 
 
@@ -67,7 +63,7 @@ def dropout(
 ) -> tuple[Value, Value]:
     if training_mode is None or (training_mode.const is not None and not training_mode.const.any()):
         return x, ops.full(x.shape, True, BOOL)
-    wide = _wide(x)
+    wide = x if x.dtype == FLOAT64 else x.astype(FLOAT32)
     ratio = ops.constant(0.5) if ratio is None else ratio.reshape()
     ratio = ops.where(training_mode.reshape(), ratio.astype(wide.dtype), 0)
     ops.check((ratio >= 0) & (ratio < 1), "the ratio must be at least 0 and less than 1")

@@ -8,7 +8,9 @@ from typing import Any
 from relay_onnx.core import Dim, Value, ops
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.calling import NodeInfo
+from relay_onnx.importer.operands import one_of
 from relay_onnx.importer.ops import activations as functions
+from relay_onnx.importer.ops import legacy
 from relay_onnx.importer.registry import converter
 
 Activation = Callable[[Value], Value]
@@ -19,10 +21,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
     "relu": (ops.relu, {}),
     "tanh": (ops.tanh, {}),
     "sigmoid": (ops.sigmoid, {}),
-    "affine": (lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
+    "affine": (legacy.affine, {"alpha": 1.0, "beta": 0.0}),
     "leakyrelu": (functions.leaky_relu, {"alpha": 0.01}),
     "thresholdedrelu": (lambda x, alpha: ops.where(x >= alpha, x, 0), {"alpha": 1.0}),
-    "scaledtanh": (lambda x, alpha, beta: alpha * ops.tanh(beta * x), {"alpha": 1.0, "beta": 1.0}),
+    "scaledtanh": (legacy.scaled_tanh, {"alpha": 1.0, "beta": 1.0}),
     "hardsigmoid": (functions.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
     "elu": (functions.elu, {"alpha": 1.0}),
     "softsign": (functions.softsign, {}),
@@ -53,9 +55,7 @@ class _Attributes:
     def reversals(self) -> tuple[bool, ...]:
         """For each direction, whether it runs backwards."""
         known = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-        if self.direction not in known:
-            raise ModelError(f"`direction` must be one of {', '.join(known)}, not {self.direction!r}")
-        return known[self.direction]
+        return known[one_of(self.direction, "direction", *known)]
 
     def functions(self, defaults: Sequence[str]) -> list[list[Activation]]:
         """Each direction's activations. Only those that have an alpha or a beta use one up."""
@@ -161,7 +161,8 @@ def lstm(
     def cell(direction: int, weights: _Weights) -> tuple[Value, Step]:
         f, g, squash = attributes.functions(["Sigmoid", "Tanh", "Tanh"])[direction]
         size = weights.r.shape[0]
-        peepholes = None if p is None else _shaped(p, (len(attributes.reversals), 3 * size), "P")[direction]
+        shape = (len(attributes.reversals), 3 * size)
+        peepholes = None if p is None else ops.with_shape(p, shape, "P and what the node implies")[direction]
 
         def step(xw: Value, h: Value, c: Value) -> list[Value]:
             sums = xw + h @ weights.r
@@ -183,14 +184,6 @@ def _gate(x: Value, position: int, size: Dim) -> Value:
     return ops.window(x, -1, position * size, size)
 
 
-def _shaped(x: Value, shape: Sequence[Dim], name: str) -> Value:
-    if x.rank != len(shape):
-        raise ModelError(f"{name} must have the shape {list(shape)}, but has {list(x.shape)}")
-    for axis, size in enumerate(shape):
-        x = ops.with_dim(x, axis, size, f"dim {axis} of {name} and what the other operands imply")
-    return x
-
-
 def _split_weights(
     gates: int, x: Value, w: Value, r: Value, b: Value | None, attributes: _Attributes
 ) -> list[_Weights]:
@@ -198,11 +191,10 @@ def _split_weights(
         raise ModelError(f"X must have rank 3, but is {x.type}")
     count, size = len(attributes.reversals), attributes.hidden_size or r.shape[-1]
     rows = gates * size
-    w, r = (
-        _shaped(w, (count, rows, ops.common_dim([w.shape[-1], x.shape[2]])), "W"),
-        _shaped(r, (count, rows, size), "R"),
-    )
-    b = ops.full((count, 2 * rows), 0, x.dtype) if b is None else _shaped(b, (count, 2 * rows), "B")
+    w = ops.with_shape(w, (count, rows, ops.common_dim([w.shape[-1], x.shape[2]])), "W and what the node implies")
+    r = ops.with_shape(r, (count, rows, size), "R and what the node implies")
+    b = ops.full((count, 2 * rows), 0, x.dtype) if b is None else b
+    b = ops.with_shape(b, (count, 2 * rows), "B and what the node implies")
     return [_Weights(w[k].T, r[k].T, b[k, :rows], b[k, rows:]) for k in range(count)]
 
 
@@ -220,13 +212,11 @@ def _recur(
     x = ops.moveaxis(x, batch_axis, 1)
     steps, batch, _ = x.shape
     shape = (len(weights), batch, weights[0].r.shape[0])
-    states = [
-        ops.full(shape, 0, x.dtype) if s is None else _shaped(ops.moveaxis(s, batch_axis, 1), shape, "an initial state")
-        for s in initial
-    ]
+    states = [ops.full(shape, 0, x.dtype) if state is None else ops.moveaxis(state, batch_axis, 1) for state in initial]
+    states = [ops.with_shape(state, shape, "an initial state and what the node implies") for state in states]
     is_active = None
     if lengths is not None:
-        lengths = _shaped(lengths, [batch], "sequence_lens")[:, None]
+        lengths = ops.with_shape(lengths, [batch], "sequence_lens and the batch")[:, None]
         ops.check((lengths >= 0) & (lengths <= steps), "sequence_lens must be between 0 and the length of X")
         is_active = ops.iota(steps, 0, 3) < lengths
         if is_active.const is not None and is_active.const.all():

@@ -10,15 +10,6 @@ from relay_onnx.importer.ops.axes import axis_mask, known_axes
 from relay_onnx.importer.registry import converter
 
 
-def with_shape(x: Value, shape: Sequence[Dim], what: str) -> Value:
-    """Check that a tensor has the given shape, and let the type say so."""
-    if x.rank != len(shape):
-        raise ModelError(f"the shapes of {what} must agree, but are {list(shape)} and {list(x.shape)}")
-    for axis, size in enumerate(shape):
-        x = ops.with_dim(x, axis, size, f"the dims of {what}")
-    return x
-
-
 @converter("Identity", widen=False)
 def identity(x: Any) -> list[Any]:
     return [x]

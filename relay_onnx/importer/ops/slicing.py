@@ -4,7 +4,6 @@ from relay_onnx.core import Dim, Value, dims, dtypes, ops
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.operands import entries
 from relay_onnx.importer.ops.axes import by_axis
-from relay_onnx.importer.ops.shapes import with_shape
 from relay_onnx.importer.registry import converter
 
 _TO_THE_END = 2**63 - 1
@@ -57,7 +56,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: in
     if x.rank < 2 or {batch_axis, time_axis} != {0, 1}:
         raise ModelError(f"the batch and the time must be the first two axes of {x.type}, in either order")
     batch, duration = x.shape[batch_axis], x.shape[time_axis]
-    lengths = with_shape(lengths.astype(dtypes.INT64), [batch], "the batch and its lengths")
+    lengths = ops.with_shape(lengths.astype(dtypes.INT64), [batch], "the lengths and the batch")
     ops.check((lengths >= 0) & (lengths <= duration), f"a sequence's length must be between 0 and {duration}")
     lengths, times = ops.expand_dims(lengths, time_axis), ops.iota(duration, time_axis, 2)
     return ops.index(x, ops.positions_along(ops.where(times < lengths, lengths - 1 - times, times), time_axis))
