@@ -80,24 +80,30 @@ for _name in ("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d"):
     _replaces(_name)(_max_pool(_name))
 
 
-def _saturating(rational: str, x: Expr, limit: float) -> Expr:
-    """TVM's vectorised float32 approximation, except for NaN and where the function has reached 1 or -1."""
-    approximation = relay.Call(tvm.ir.Op.get(rational), [x])
-    return relay.where(relay.abs(x) < constant(limit, FLOAT32), approximation, _clamped(x, FLOAT32, -1, 1))
+def _fast(function: str, x: Expr) -> Expr:
+    """TVM's vectorised float32 approximation, which loses NaN."""
+    return relay.Call(tvm.ir.Op.get(f"fast_{function}"), [x])
 
 
 @_replaces("erf")
 def _erf(_attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
     """erf calls the C library for each element, which takes half the time of a transformer."""
-    return _saturating("fast_erf", args[0], 3.9) if types[0].dtype == "float32" else None
+    (x,) = args
+    if types[0].dtype != "float32":
+        return None
+    return relay.where(relay.abs(x) < constant(3.9, FLOAT32), _fast("erf", x), _clamped(x, FLOAT32, -1, 1))
 
 
 @_replaces("tanh")
 def _tanh(_attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
-    """tanh is built from exp, which loses small inputs."""
+    """tanh is built from exp, which loses small inputs. fast_tanh loses the last bits near 1, which GELU needs."""
     (x,) = args
+    if types[0].dtype == "float32":
+        one, two, size = constant(1, FLOAT32), constant(2, FLOAT32), relay.abs(x)
+        tail = _clamped(x, FLOAT32, -1, 1) * (one - two / (_fast("exp", size * two) + one))
+        return relay.where(size < one, _fast("tanh", x), tail)
     if types[0].dtype != "float64":
-        return _saturating("fast_tanh", x, 9) if types[0].dtype == "float32" else None
+        return None
     one, third, fifth = (constant(number, FLOAT64) for number in (1, -1 / 3, 2 / 15))
     series = x * (one + x * x * (third + x * x * fifth))
     return relay.where(relay.abs(x) < constant(4e-3, FLOAT64), series, relay.tanh(x))
@@ -132,12 +138,10 @@ def _as_in_core(function: Callable[[Value], Value], x: Expr, tensor: Any) -> Exp
 @_replaces("nn.log_softmax")
 def _log_softmax(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
     """TVM rounds the logarithm of a probability near 1 to zero."""
+    if _float_type(types) is None:
+        return None
     axis = attrs.axis % len(types[0].shape)
-    return (
-        _as_in_core(lambda x: ops.log_softmax(x, axis=axis), args[0], types[0])
-        if _float_type(types) is not None
-        else None
-    )
+    return _as_in_core(lambda x: ops.log_softmax(x, axis=axis), args[0], types[0])
 
 
 @_replaces("qnn.quantize")
