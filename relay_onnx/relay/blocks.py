@@ -117,8 +117,7 @@ class Block:
 
     def _read_apart(self, value: Value) -> Expr:
         """Keep static work out of a dynamic kernel, where it would need shape functions, some wrong for scalars."""
-        expr = self.read(value)
-        return unfused(expr) if is_static(value) and isinstance(expr, relay.Call) else expr
+        return unfused(self.read(value)) if is_static(value) else self.read(value)
 
     def _check(self, node: Node, ok: Expr) -> None:
         self._report(relay.where(ok, self._program.all_passed, constant(self._program.numbers[node], INT32)))

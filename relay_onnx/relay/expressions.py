@@ -15,8 +15,8 @@ Expr: TypeAlias = Any
 _INLINE_LIMIT = 300
 """TVM fuses by substituting expressions, so a value that is used twice doubles in size. This bounds a kernel's."""
 
-_COPIES = {"erf": 24, "tanh": 24, "qnn.quantize": 12, "nn.max_pool2d": 4, "reshape": 2}
-"""About how often an operator mentions its operand once it is lowered."""
+_COPIES = {"erf": 24, "tanh": 48, "qnn.quantize": 12, "nn.max_pool2d": 4, "reshape": 2, "where": 6}
+"""About how often an operator mentions its first operand once it is lowered, or TVM's simplifier visits it."""
 
 
 def name_of(dtype: DType) -> str:
@@ -38,7 +38,8 @@ def type_of(tensor: TensorType) -> Any:
 
 def unfused(expr: Expr) -> Expr:
     """Make the value end a kernel. The annotation costs no copy."""
-    return relay.annotation.stop_fusion(expr)
+    can_fuse = isinstance(expr, relay.Call) and getattr(expr.op, "name", "") != "annotation.stop_fusion"
+    return relay.annotation.stop_fusion(expr) if can_fuse else expr
 
 
 def negation(truth: Expr) -> Expr:
@@ -94,7 +95,8 @@ class Finisher:
         if name == "take" and copies > _INLINE_LIMIT // 10:
             operands[1], copies = (unfused(operands[1][0]), 1), 1
         for position, (operand, size) in enumerate(operands):
-            if size > 1 and size * copies > _INLINE_LIMIT and not isinstance(operand, relay.Tuple):
+            inlined = size * copies if position == 0 or name == "take" else size
+            if size > 1 and inlined > _INLINE_LIMIT and not isinstance(operand, relay.Tuple):
                 operands[position] = (unfused(operand), 1)
         call = relay.Call(operator, [operand for operand, _ in operands], expr.attrs, None, self.span)
         total = copies * operands[0][1] + sum(size for _, size in operands[1:]) if operands else 0

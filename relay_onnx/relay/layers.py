@@ -77,11 +77,10 @@ def conv_attributes(w: Value, *, groups: int, strides: Ints, pads: Pads, dilatio
 
 
 def _is_plain_conv(x: Value, w: Value, *, groups: int, pads: Pads, **_: Any) -> bool:
-    if not (_is_real(x) or x.dtype == INT32) or not is_static(w):
+    if not (_is_real(x) or x.dtype == INT32) or not is_static(w) or not has_fixed_windows(x, pads):
         return False
-    if x.rank == 3:
-        return isinstance(x.shape[1], int) and dims.is_static(pads[0])
-    return has_fixed_windows(x, pads) and (groups == 1 or x.rank == 4) and (x.rank == 4 or is_static(x))
+    # Only nn.conv2d has a shape function for an open batch, and nn.conv3d has no schedule for groups.
+    return x.rank == 4 or (is_static(x) and (groups == 1 or x.rank == 3))
 
 
 @emits("conv", when=_is_plain_conv)

@@ -10,6 +10,7 @@ from relay_onnx.core.dtypes import BOOL, INT64
 from relay_onnx.relay.expressions import Expr, constant
 from relay_onnx.relay.floats import Order
 from relay_onnx.relay.rules import Site, emits
+from relay_onnx.relay.sizes import with_fixed_dims
 
 _NARROW_ROW = 16
 """scatter_nd starts the thread pool once for each row, which pays only for rows longer than this."""
@@ -43,9 +44,12 @@ def _concat(site: Site, *parts: Value, axis: int) -> Expr:
     return relay.concatenate([site.read(part) for part in parts], axis)
 
 
-@emits("pad", when=lambda x, fill, widths: all(map(dims.is_static, widths)) and x.dtype.kind in "iuf")
-def _pad(site: Site, x: Value, fill: Value, *, widths: Sequence[tuple[int, int]]) -> Expr:
-    return relay.nn.pad(site.read(x), widths, site.read(fill))
+@emits("pad", when=lambda x, fill, widths: x.dtype.kind in "iuf")
+def _pad(site: Site, x: Value, fill: Value, *, widths: Sequence[tuple[Dim, Dim]]) -> Expr:
+    if all(map(dims.is_static, widths)):
+        return relay.nn.pad(site.read(x), widths, site.read(fill))
+    padded = relay.nn.pad(site.read(x), site.sizes.tensor(np.array(widths, object), INT64), site.read(fill))
+    return with_fixed_dims(padded, site.shape)
 
 
 @emits("slice")
@@ -77,14 +81,20 @@ def _positions(site: Site, start: Dim, step: int, size: Dim) -> Expr:
 @emits("take")
 def _take(site: Site, x: Value, indices: Value, *, axis: int) -> Expr:
     taken = relay.take(site.read(x), site.read(indices), axis=axis, mode="clip")
-    length, size = x.shape[axis], site.node.output.size
-    symbol = dims.as_symbol(length)
-    if dims.le(1, length) or length in site.shape or (symbol and dims.substitute(size, {symbol: 0}) == 0):
+    length = x.shape[axis]
+    if dims.le(1, length) or _is_empty_without(length, site.shape):
         return taken
     # Clamping cannot keep a read within an axis that turns out to be empty.
     has_elements = constant(0, INT64) < site.sizes.scalar(length)
     parts = (has_elements, taken, site.sizes.zeros(site.shape, site.dtype))
     return relay.If(*map(site.finish, parts))
+
+
+def _is_empty_without(length: Dim, shape: Shape) -> bool:
+    """Whether the shape has no elements whenever `length` is 0."""
+    if (symbol := dims.as_symbol(length)) and dims.substitute(dims.product(shape), {symbol: 0}) == 0:
+        return True
+    return any(dims.le(size, length) for size in shape)
 
 
 @emits("scatter")

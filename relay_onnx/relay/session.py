@@ -1,4 +1,4 @@
-"""The conditions under which TVM's compiler is run: a deep stack, no network and no noise."""
+"""The conditions under which TVM's compiler is run: a deep stack, no network, no noise and no work done twice."""
 
 import contextlib
 import ctypes
@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 import tvm
 from tvm import autotvm
 from tvm.relay.backend import te_compiler
+
+from relay_onnx.relay.shape_functions import quick_broadcasting
 
 T = TypeVar("T")
 
@@ -63,7 +65,7 @@ def on_deep_stack(work: Callable[[], T]) -> T:
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    with _offline(), _without_advice(), _without_false_alarms(), _reusing_folding_kernels():
+    with _offline(), _without_advice(), _without_false_alarms(), _reusing_folding_kernels(), quick_broadcasting():
         yield
 
 

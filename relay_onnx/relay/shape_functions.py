@@ -1,15 +1,21 @@
-"""Shape functions for the elementwise operators that TVM leaves without one, and so cannot run on open dims."""
+"""Shape functions for operators on open dims, where TVM's are missing, wrong or slow to compile."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tvm
-from tvm import te, topi
+from tvm import te, tir, topi
 from tvm.relay.op.op import register_shape_func
 
 _SHAPE_PRESERVING = (
     *("abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "isnan", "sin", "sinh"),
     *("nn.log_softmax", "reinterpret"),
+)
+_BROADCASTING = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "mod", "power", "maximum", "minimum"),
+    *("equal", "less", "less_equal", "logical_and", "logical_xor"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
 )
 
 
@@ -17,25 +23,56 @@ def _same_shape(_attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[Any]:
     return [topi.identity(shapes[0])]
 
 
-def _where_shape(_attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[Any]:
-    """TVM's own takes the largest size, so it broadcasts 0 and 1 to 1."""
-    shapes = [shape for shape in shapes if shape.ndim]
+def _broadcast_shape(_attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[Any]:
+    """An extern, because TVM would inline a chain of computes into an expression of exponential size."""
+    shapes = list(dict.fromkeys(shape for shape in shapes if shape.ndim))
     rank = max((int(shape.shape[0]) for shape in shapes), default=1)
 
-    def size(axis: Any) -> Any:
-        result = tvm.tir.const(1, "int64")
-        for shape in shapes:
-            own = axis - (rank - int(shape.shape[0]))
-            found = shape[te.max(own, 0)]
-            result = tvm.tir.Select(tvm.tir.all(own >= 0, found != 1), found, result)
-        return result
+    def body(operands: Sequence[Any], results: Sequence[Any]) -> Any:
+        one, message = tir.const(1, "int64"), tir.StringImm("the shapes cannot be broadcast together")
+        steps = []
+        for axis in range(rank):
+            own_axes = [(operand, axis - rank + int(operand.shape[0])) for operand in operands]
+            size, *others = [tir.BufferLoad(operand, [own]) for operand, own in own_axes if own >= 0] or [one]
+            for other in others:
+                fits = tir.Or(tir.EQ(size, other), tir.Or(tir.EQ(size, one), tir.EQ(other, one)))
+                steps.append(tir.AssertStmt(fits, message, tir.Evaluate(0)))
+                size = tir.Select(tir.EQ(size, one), other, size)
+            steps.append(tir.BufferStore(results[0], size, [axis]))
+        return tir.stmt_seq(*steps)
 
-    return [te.compute((rank,), size)]
+    return [te.extern((rank,), shapes, body, dtype="int64", name="broadcast_shape")]
+
+
+def _product_shape(attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[Any]:
+    a, b = shapes
+    batch = tir.Select(a[0] == 1, b[0], a[0])
+    rows, columns = a[2 if attrs.transpose_a else 1], b[1 if attrs.transpose_b else 2]
+    return [te.compute((3,), lambda axis: tir.Select(axis == 0, batch, tir.Select(axis == 1, rows, columns)))]
+
+
+def _replace(name: str, shape_function: Any) -> None:
+    tvm.ir.Op.get(name).reset_attr("FShapeFunc")
+    tvm.ir.register_op_attr(name, "FShapeFunc", shape_function)
 
 
 def register_shape_functions() -> None:
-    tvm.ir.Op.get("where").reset_attr("FShapeFunc")
-    tvm.ir.register_op_attr("where", "FShapeFunc", _where_shape)
+    # For these two, TVM's own take the largest size, and so broadcast 0 and 1 to 1.
+    _replace("where", _broadcast_shape)
+    _replace("nn.batch_matmul", _product_shape)
     for name in _SHAPE_PRESERVING:
         if tvm.ir.Op.get(name).get_attr("FShapeFunc") is None:
             register_shape_func(name, False, _same_shape)
+
+
+@contextlib.contextmanager
+def quick_broadcasting() -> Iterator[None]:
+    """TVM's own shape function is right for these, but is a script that it parses anew for each call."""
+    usual = {name: tvm.ir.Op.get(name).get_attr("FShapeFunc") for name in _BROADCASTING}
+    try:
+        for name in usual:
+            _replace(name, _broadcast_shape)
+        yield
+    finally:
+        for name, shape_function in usual.items():
+            _replace(name, shape_function)

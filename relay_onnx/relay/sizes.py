@@ -78,12 +78,10 @@ class Sizes:
         open_axes = [axis for axis, size in enumerate(target) if not isinstance(size, int)]
         copying = [size if isinstance(size, int) else 0 for size in target]
         if all(source[axis : axis + 1] == (target[axis],) for axis in open_axes):
-            return relay.reshape(x, copying)
+            return _view(x, copying)
         if len(open_axes) == 1 and not dims.is_static(source):
-            return relay.reshape(x, [size or -1 for size in copying])
-        all_open = relay.reshape(x, self.tensor(np.array(target, object), INT64), allowzero=True)
-        # Alone, a reshape is a view. Fused, it would divide by open dims for each element.
-        return unfused(relay.reshape(all_open, copying)) if any(copying) else all_open
+            return _view(x, [size or -1 for size in copying])
+        return with_fixed_dims(relay.reshape(x, self.tensor(np.array(target, object), INT64), allowzero=True), target)
 
     def broadcast(self, x: Expr, source: Shape, target: Shape) -> Expr:
         if dims.is_static(target):
@@ -112,8 +110,24 @@ class Sizes:
         return self._built[key]
 
 
+def with_fixed_dims(x: Expr, shape: Shape) -> Expr:
+    """Relay's `dyn` operators leave every dim of their result open. This gives back those that are known."""
+    copying = [size if isinstance(size, int) else 0 for size in shape]
+    return _view(x, copying) if any(copying) else x
+
+
+def _view(x: Expr, pattern: Sequence[int]) -> Expr:
+    """Alone, a reshape copies nothing. Fused, it divides by open dims, which TVM can take minutes to simplify."""
+    return unfused(relay.reshape(unfused(x), pattern))
+
+
+def _quotient(a: Expr, b: Expr) -> Expr:
+    """An open divisor may be 0. A constant one is not, and Relay would compile a kernel to fold its guard."""
+    return relay.floor_divide(a, b if isinstance(b, relay.Constant) else relay.maximum(b, constant(1, INT64)))
+
+
 _APPLY: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "floordiv": lambda a, b: relay.floor_divide(a, relay.maximum(b, constant(1, INT64))),
+    "floordiv": _quotient,
     "min": relay.minimum,
     "max": relay.maximum,
     "broadcast": lambda a, b: relay.where(relay.equal(a, constant(1, INT64)), b, a),
@@ -121,9 +135,16 @@ _APPLY: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 
 def _with_other_ones(x: Expr, source: Shape, target: Shape) -> Expr:
-    if ones := [axis for axis, size in enumerate(source) if size == 1]:
-        x = relay.squeeze(x, ones)
-    for axis, size in enumerate(target):
-        if size == 1:
-            x = relay.expand_dims(x, axis)
-    return x
+    """A reshape that only drops and inserts axes of size 1."""
+    dropped, inserted, axis = [], [], 0
+    for position, size in enumerate(target):
+        while size != 1 and source[axis] == 1:
+            dropped.append(axis)
+            axis += 1
+        if source[axis : axis + 1] == (size,):
+            axis += 1
+        else:
+            inserted.append(position)
+    if dropped := [*dropped, *range(axis, len(source))]:
+        x = relay.squeeze(x, dropped)
+    return functools.reduce(relay.expand_dims, inserted, x)

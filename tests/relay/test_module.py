@@ -142,6 +142,16 @@ def test_losing_the_checks_to_a_pass_is_not_silent():
     assert model.run(lookup_feeds(1, 2))[0].tolist() == [1, 2]
 
 
+def test_shapes_that_do_not_broadcast_are_an_error_even_without_the_checks():
+    mod, _ = relay_onnx.from_onnx(parse("g (float[n] a, float[m] b) => (float[n] y) { y = Neg(a) }"))
+    a, b = mod["main"].params
+    mod["main"] = relay.Function([a, b], a + b)
+    model = relay_onnx.build(mod)
+    with pytest.raises(relay_onnx.InputError, match="cannot be broadcast"):
+        model.run({"a": [1, 2, 3], "b": [1, 2]})
+    assert model.run({"a": [1, 2, 3], "b": [1]})[0].tolist() == [2, 3, 4]
+
+
 LOAD_THEN_COMPILE = """
 import sys, numpy as np, relay_onnx
 model, library = sys.argv[1:]

@@ -5,11 +5,11 @@ import pytest
 
 pytest.importorskip("tvm.relay")
 
-from relay_onnx import InputError
+from relay_onnx import InputError, build
 from relay_onnx.core import TensorType, Value, dims, ops
 from relay_onnx.core.primitive import tracing
 from relay_onnx.core.signature import Port, Signature
-from relay_onnx.relay import build, emit
+from relay_onnx.relay import emit
 from tests.support.checking import assert_same, random
 from tests.support.interpreter import interpret
 from tests.support.operands import whole_range
@@ -28,7 +28,7 @@ def compiled(function, arrays, shapes=None):
     with tracing(inputs) as graph:
         graph.outputs = list(function(*inputs))
     ports = [[Port.of(f"v{i}", value.type) for i, value in enumerate(side)] for side in (inputs, graph.outputs)]
-    model = build(emit(graph, Signature(*map(tuple, ports)), {}, {})[0], "llvm", {})
+    model = build(emit(graph, Signature(*map(tuple, ports)), {}, {})[0])
     return graph, lambda arrays: model.run({f"v{i}": array for i, array in enumerate(arrays)})
 
 
@@ -58,6 +58,13 @@ def test_floats_are_not_reals(dtype):
 def test_functions_are_accurate_for_small_and_large_inputs(dtype, rtol):
     x = np.array([*CORNERS, *np.geomspace(1e-6, 10, 40), *-np.geomspace(1e-6, 10, 40)], dtype)
     agree(lambda x: [f(x) for f in (ops.erf, ops.tanh, ops.sinh, ops.cosh)], [x], rtol=rtol)
+
+
+def test_tanh_near_its_limits_is_within_a_rounding():
+    """GELU adds 1 to it, so there its last bit is all that is left."""
+    x = np.linspace(3, 9, 200, dtype="float32") * np.float32([[1], [-1]])
+    _, run = compiled(lambda x: [ops.tanh(x)], [x])
+    assert np.abs(run([x])[0] - np.tanh(x.astype("float64"))).max() < 0.55 * 2**-24
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -95,7 +102,8 @@ def test_open_dims_may_be_empty():
         sliced = ops.concat([x[:, ::-2], x[:, 1:, :]], 1)
         product = (flat @ ops.constant(random(4, 3))).reshape(*x.shape[:2], 3)
         reduced = [ops.reduce("max", x, 1), ops.mean(x, 2), ops.cumulative("sum", x, 0), ops.softmax(x, axis=1)]
-        return [sliced, product, x @ x.T, x.T @ x, flat.T @ flat, ops.take(flat, rows), abs(x) * x.shape[0], *reduced]
+        products = [x @ x.T, x.T @ x, flat.T @ flat, ops.constant(random(3, 4)) @ x.T]
+        return [sliced, product, *products, ops.take(flat, rows), abs(x) * x.shape[0], *reduced]
 
     datasets = [[random(*shape, 4), np.array([0, 9])] for shape in [(2, 3), (1, 1), (0, 2), (2, 0)]]
     agree(function, *datasets, shapes=[("n", "m", 4), (2,)], rtol=1e-5, atol=1e-6)
@@ -114,6 +122,16 @@ def test_convolutions_and_pools():
         ]
 
     agree(function, [random(2, 4, 5, 6), random(4, 4, 2, 3)], rtol=1e-5, atol=1e-5)
+
+
+def test_windows_and_padding_along_an_open_length():
+    def function(x, w):
+        convolutions = [ops.conv(x, w[:, : 2 // groups], (2,), [(1, 2)], (1,), groups) for groups in (1, 2)]
+        padded = ops.pad(x, [(1, 0), (x.shape[2] // 2, x.shape[2])], 7)
+        return [*convolutions, padded, x.reshape(2, 1, 1, x.shape[2], 1) + 1]
+
+    datasets = [[random(1, 2, length), random(4, 2, 3)] for length in (5, 1, 0)]
+    agree(function, *datasets, shapes=[(1, 2, "n"), (4, 2, 3)], rtol=1e-5, atol=1e-6)
 
 
 def test_a_failed_check_stops_before_its_sizes_are_used():
@@ -161,10 +179,11 @@ def test_branches_may_differ_in_size():
     agree(function, *([np.arange(3), np.array(flag)] for flag in (True, False)))
 
 
-def test_a_long_chain_of_reused_values_compiles():
+@pytest.mark.parametrize(("size", "steps"), [(4, 40), ("n", 8)])
+def test_a_long_chain_of_reused_values_compiles(size, steps):
     def function(x):
-        for _ in range(40):
+        for _ in range(steps):
             x = ops.maximum(x * x - 0.5, -x)
         return [x]
 
-    agree(function, [np.array([0, 1, np.nan, 4], "float64")], rtol=1e-6)
+    agree(function, [np.array([0, 1, np.nan, 4], "float64")], shapes=[(size,)], rtol=1e-6)
