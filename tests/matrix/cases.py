@@ -22,14 +22,12 @@ _EXEMPT = re.compile(
 DIFFERENCES = {
     "test_dft_inverse": ("it expects rounding noise of 2e-7 where the exact answer is 0", {"atol": 1e-6}),
     "test_dft_inverse_opset19": ("the same", {"atol": 1e-6}),
-    "test_attention_4d_causal_fp16_expanded": ("2 of its 192 float16 values are off by 1.2e-3", {"rtol": 2e-3}),
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts the overhang of ceil_mode as padding, which onnxruntime does not",
-        None,
+    "test_attention_4d_causal_fp16_expanded": (
+        "it casts its probabilities to float16, but 2 of its 192 values need them unrounded",
+        {"rtol": 2e-3},
     ),
 }
-"""Cases that we miss, and why. They never count as passes. Each must still be within the tolerance given here or, if
-there is none, agree with onnxruntime."""
+"""Cases that we miss, and why. They never count as passes. Each must still be within the tolerance given here."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Pooling over sliding windows and over whole images."""
 
+import warnings
 from typing import Any
 
 from relay_onnx.core import Value, dims, dtypes, ops
@@ -42,18 +43,28 @@ def _peak_indices(x: Value, peaks: Value, kernel: list[int], where: Placement, i
 
 
 @converter("AveragePool")
+def standard_average_pool(
+    x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, count_include_pad: int = 0, **placement: Any
+) -> Value:
+    """The specification divides by the whole window. The framework that exported the model may not have."""
+    where, given = _placed(x, kernel_shape, ceil_mode, placement), _placed(x, kernel_shape, 0, placement)
+    fits = all(dims.le(room, after) for (_, room), (_, after) in zip(where.pads, given.pads, strict=True))
+    if count_include_pad and not fits:
+        warnings.warn(
+            "an AveragePool with ceil_mode and count_include_pad divides a window that overhangs its padded input by "
+            "the whole kernel, as ONNX specifies; onnxruntime and PyTorch leave the overhang out",
+            stacklevel=2,
+        )
+    return average_pool(
+        x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **placement
+    )
+
+
 def average_pool(
     x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, count_include_pad: int = 0, **placement: Any
 ) -> Value:
-    where, given = _placed(x, kernel_shape, ceil_mode, placement), _placed(x, kernel_shape, 0, placement).pads
-    if not count_include_pad or where.pads == given:
-        return ops.avg_pool(x, kernel_shape, *where, count_pads=bool(count_include_pad))
-    # The model's own padding counts towards an average, but the overhang that ceil_mode adds does not.
-    counted = [
-        (before, dims.minimum(after, room)) for (before, after), (_, room) in zip(given, where.pads, strict=True)
-    ]
-    overhang = [(0, room - after) for (_, after), (_, room) in zip(counted, where.pads, strict=True)]
-    return ops.avg_pool(ops.pad(x, counted), kernel_shape, *where._replace(pads=list(overhang)), count_pads=False)
+    where = _placed(x, kernel_shape, ceil_mode, placement)
+    return ops.avg_pool(x, kernel_shape, *where, count_pads=bool(count_include_pad))
 
 
 def _root(total: Value, p: float) -> Value:
