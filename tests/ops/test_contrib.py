@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from relay_onnx import ModelError, UnsupportedError
+from relay_onnx import InputError, ModelError, UnsupportedError
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, parse, random
 from tests.support.operands import around, whole_range
 
@@ -78,6 +78,47 @@ def test_causal_attention_with_a_growing_past():
     cross_check(model, step(3, 0), step(1, 3), step(2, 4), atol=1e-5)
 
 
+def test_attention_with_a_shared_buffer_and_a_mask_over_all_positions():
+    """onnxruntime has these only for GPUs, so it is asked about the same past and mask, cut to size."""
+    weights = {"w": random(5, 24), "b": random(24)}
+    inputs = {"x": random(2, 2, 5), "mask": random(2, 1, 6, 6, dtype="bool").astype("int32")}
+    inputs |= {"past": random(2, 2, 2, 6, 4), "filled": np.int32([0])}
+    inputs["mask"][..., 0] = 1
+    node = 'y, now = ms.Attention<num_heads=2, past_present_share_buffer=1>(x, w, b, mask, past, "", filled)'
+    model, (x, mask, past, _) = contrib(node, "y, now", inputs, weights)
+
+    def expected(filled):
+        end = filled + 2
+        cut = {"x": x, "mask": mask[:, 0, filled:end, :end], "past": past[:, :, :, :filled]}
+        y, now = oracle(*contrib("y, now = ms.Attention<num_heads=2>(x, w, b, mask, past)", "y, now", cut, weights))
+        return [y, np.concatenate([now, past[:, :, :, end:]], 3)]
+
+    lengths = [0, 3, 4]
+    cross_check(
+        model, *([x, mask, past, np.int32([n])] for n in lengths), expected=[*map(expected, lengths)], atol=1e-5
+    )
+    with pytest.raises(InputError, match="the room that is left"):
+        interpreter(model)([x, mask, past, np.int32([5])])
+
+
+@pytest.mark.parametrize("rotated", [4, 6])
+def test_rotary_attention(rotated):
+    x, past = random(1, 3, 18), random(2, 1, 1, 2, 6)
+    node = f'y, now = ms.Attention<num_heads=1, do_rotary=1, rotary_embedding_dim={rotated % 6}>(x, w, "", "", past)'
+    model, arrays = contrib(node, "y, now", {"x": x, "past": past}, {"w": np.eye(18, dtype="float32")})
+
+    def turned(v):
+        real, imaginary, rest = np.split(v, [rotated // 2, rotated], 1)
+        z = (real + 1j * imaginary) * np.exp(1j * np.outer([2, 3, 4], 1e4 ** (-np.arange(0, rotated, 2) / rotated)))
+        return np.float32(np.hstack([z.real, z.imag, rest]))
+
+    query, key, value = np.split(x[0], 3, 1)
+    now = np.concatenate([past[:, 0, 0], [turned(key), value]], 1)
+    weights = np.exp(turned(query) @ now[0].T / 6**0.5)
+    y = weights / weights.sum(1, keepdims=True) @ now[1]
+    assert_same(interpreter(model)(arrays), [y[None], now[:, None, None]], atol=1e-5)
+
+
 def test_quantised_attention():
     inputs = {"x": whole_range(2, 3, 8), "mask": MASKS["ends"]}
     weights = {"w": whole_range(8, 24), "b": random(24), "xs": np.float32(0.01), "ws": np.abs(random(24)) / 200}
@@ -90,7 +131,7 @@ def test_quantised_attention():
 @pytest.mark.parametrize(
     ("attributes", "error", "message"),
     [
-        ("num_heads=2, do_rotary=1", UnsupportedError, "do_rotary"),
+        ("num_heads=2, past_present_share_buffer=1", ModelError, "needs the inputs past"),
         ("num_heads=3", ModelError, "cannot be split"),
         ("num_heads=2, colour=1", ModelError, "colour"),
     ],
@@ -125,8 +166,10 @@ def test_quantised_pools():
         a = ms.QLinearAveragePool<kernel_shape=[2, 3], pads=[1, 0, 0, 1], strides=[2, 1]>(x, as, az, ys, yz)
         b = ms.QLinearAveragePool<kernel_shape=[2, 2], channels_last=1, auto_pad="SAME_UPPER">(x, as, az, ys, yz)
         c = ms.QLinearGlobalAveragePool(x, as, az, bs, bz)
-        d = ms.QLinearGlobalAveragePool<channels_last=1>(x, as, az, bs, bz)"""
-    cross_check(*contrib(nodes, "a, b, c, d", {"x": whole_range(2, 3, 5, 4)}, quantisation("uint8")))
+        d = ms.QLinearGlobalAveragePool<channels_last=1>(x, as, az, bs, bz)
+        e = ms.QLinearAveragePool<kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1>
+            (x, as, az, ys, yz)"""
+    cross_check(*contrib(nodes, "a, b, c, d, e", {"x": whole_range(2, 3, 5, 4)}, quantisation("uint8")))
 
 
 def test_quantised_products():

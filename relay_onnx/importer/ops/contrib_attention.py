@@ -5,11 +5,14 @@ import math
 from typing import Any
 
 from relay_onnx.core import Dim, Value, dims, ops
-from relay_onnx.core.dtypes import INT64
-from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.core.dtypes import FLOAT64, INT64
+from relay_onnx.errors import ModelError
 from relay_onnx.importer.operands import static_dim
+from relay_onnx.importer.ops.attention import attend, attention_scores, merge_heads, rotary_embedding, split_heads
 from relay_onnx.importer.ops.contrib_quantized import matmul_integer_to_float
 from relay_onnx.importer.registry import converter
+
+_ROTARY_BASE = 10000.0
 
 
 @converter("Attention", domain="com.microsoft")
@@ -20,13 +23,13 @@ def attention(
     mask_index: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
-    _past_length: Value | None = None,
+    past_length: Value | None = None,
     *,
     num_heads: int,
     **options: Any,
 ) -> tuple[Value, Value | None]:
     projected = x @ weights if bias is None else x @ weights + bias
-    return _attend(projected, mask_index, past, attention_bias, num_heads, **options)
+    return _attend(projected, mask_index, past, past_length, attention_bias, num_heads, **options)
 
 
 @converter("QAttention", domain="com.microsoft")
@@ -45,13 +48,14 @@ def quantized_attention(
     **options: Any,
 ) -> tuple[Value, Value | None]:
     projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    return _attend(projected, mask_index, past, None, num_heads, **options)
+    return _attend(projected, mask_index, past, None, None, num_heads, **options)
 
 
 def _attend(
     projected: Value,
     mask_index: Value | None,
     past: Value | None,
+    past_length: Value | None,
     attention_bias: Value | None,
     heads: int,
     *,
@@ -63,40 +67,73 @@ def _attend(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, Value | None]:
-    if do_rotary or past_present_share_buffer:
-        raise UnsupportedError("do_rotary and past_present_share_buffer are not supported")
-    batch, length, width = projected.shape
-    widths = qkv_hidden_sizes or [static_dim(width, "the hidden size") // 3] * 3
-    if heads < 1 or sum(widths) != width or any(part % heads for part in widths):
-        raise ModelError(f"{width} columns of weights cannot be split into queries, keys and values of {heads} heads")
-    query, key, value = (
-        ops.window(projected, 2, end - part, part).reshape(batch, length, heads, part // heads).transpose(0, 2, 1, 3)
-        for part, end in zip(widths, itertools.accumulate(widths), strict=True)
-    )
+    query, key, value = _separated(projected, heads, qkv_hidden_sizes)
+    spare = None
+    if past_present_share_buffer:
+        past, spare = _filled_and_spare(past, past_length, query.shape[2])
+    start = 0 if past is None else past.shape[3]
+    if do_rotary:
+        query, key = (_rotated(x, start, rotary_embedding_dim) for x in (query, key))
     if past is not None:
         key, value = ops.concat([past[0], key], 2), ops.concat([past[1], value], 2)
-    total = key.shape[2]
 
-    scores = (query @ key.T) * (scale or 1 / math.sqrt(widths[0] // heads))
+    scores = attention_scores(query, key, scale or None)
+    batch, _, length, total = scores.shape
     if attention_bias is not None:
         scores += ops.conform(attention_bias, scores.shape)
     if mask_index is not None:
-        is_visible = ops.conform(_visible(mask_index, batch, total), scores.shape)
+        is_visible = ops.conform(_visible(mask_index, batch, start, total), scores.shape)
         scores += ops.where(is_visible, 0.0, mask_filter_value).astype(scores.dtype)
     if unidirectional:
-        scores = ops.where(ops.iota(total) <= ops.iota(length)[:, None] + (total - length), scores, -math.inf)
-    y = (ops.softmax(scores, axis=3) @ value).transpose(0, 2, 1, 3).reshape(batch, length, widths[2])
-    return y, ops.stack([key, value]) if widths[1] == widths[2] else None
+        scores = ops.where(ops.iota(total) <= ops.iota(length)[:, None] + start, scores, -math.inf)
+    y = merge_heads(attend(ops.softmax(scores, axis=3), value))
+    if key.shape != value.shape:
+        return y, None
+    present = ops.stack([key, value])
+    return y, present if spare is None else ops.concat([present, spare], 3)
 
 
-def _visible(mask: Value, batch: Dim, total: Dim) -> Value:
+def _separated(projected: Value, heads: int, widths: list[int] | None) -> list[Value]:
+    """The queries, the keys and the values, which lie side by side."""
+    width = projected.shape[-1]
+    widths = widths or [static_dim(width, "the hidden size") // 3] * 3
+    if heads < 1 or sum(widths) != width or any(part % heads for part in widths):
+        raise ModelError(f"{width} columns of weights cannot be split into queries, keys and values of {heads} heads")
+    ends = itertools.accumulate(widths)
+    return [
+        split_heads(ops.window(projected, 2, end - part, part), heads) for part, end in zip(widths, ends, strict=True)
+    ]
+
+
+def _filled_and_spare(buffer: Value | None, filled: Value | None, new: Dim) -> tuple[Value, Value]:
+    """A cache of fixed capacity as the past that it holds, and what will lie beyond the new tokens."""
+    if buffer is None or filled is None:
+        raise ModelError("past_present_share_buffer needs the inputs past and past_sequence_length")
+    length = ops.as_size(filled, "past_sequence_length")
+    rest = ops.as_size(buffer.shape[3] - length - new, "the room that is left in the shared buffer")
+    return ops.window(buffer, 3, 0, length), ops.window(buffer, 3, length + new, rest)
+
+
+def _rotated(x: Value, start: Dim, features: int) -> Value:
+    """GPT-NeoX's rotary embedding of the leading features, or of all, for tokens whose positions begin at `start`."""
+    pairs = (features or x.shape[3]) // 2
+    frequencies = ops.power(_ROTARY_BASE, -ops.iota(pairs).astype(FLOAT64) / pairs)
+    angles = (ops.iota(x.shape[2], 0, 2) + start).astype(FLOAT64) * frequencies
+    cos, sin = ops.cos(angles).astype(x.dtype), ops.sin(angles).astype(x.dtype)
+    return rotary_embedding(x, cos, sin, interleaved=0, rotary_embedding_dim=features)
+
+
+def _visible(mask: Value, batch: Dim, start: Dim, total: Dim) -> Value:
     """Which keys each query may see, shaped to broadcast with [batch, heads, queries, keys]."""
     if mask.rank == 2:
         return (mask > 0)[:, None, None]
     if mask.rank == 3:
         return (mask > 0)[:, None]
+    if mask.rank == 4:
+        ops.require(dims.less(total, dims.minimum(*mask.shape[2:]) + 1), "a mask of rank 4 must cover every position")
+        return ops.window(ops.window(mask, 2, start, total - start), 3, 0, total) > 0
     if mask.rank != 1:
-        raise UnsupportedError(f"a mask of rank {mask.rank} is not supported")
+        raise ModelError(f"the mask must have a rank from 1 to 4, but is {mask.type}")
     # The end of each sequence, then perhaps the start of each. Which it is may be known only at run time.
     is_valid = dims.maximum(dims.equal(mask.size, batch), dims.equal(mask.size, 2 * batch))
     ops.require(is_valid, "a mask of rank 1 must have one or two elements for each sequence")
