@@ -61,10 +61,21 @@ def test_aten_index_put():
     replaced, summed = x.copy(), x.copy()
     replaced[rows, columns] = values
     summed[1] += 2 * x[0]
-    nodes = """a = ATen<operator="index_put">(x, rows, columns, values, no)
-        b = ATen<operator="index_put", accumulate=1>(x, twice, first)"""
-    inputs = {"x": x, "rows": rows, "columns": columns, "values": values}
-    check(nodes, inputs, {"a": replaced, "b": summed}, {"no": False, "twice": [1, 1], "first": x[0]})
+    cube = random(3, 2, 4)
+    masked, behind, apart = cube.copy(), cube.copy(), cube.copy()
+    masked[cube[..., 0] > 0] = x[0]
+    behind[:, :, columns] = values
+    apart[columns % 3, :, columns] = values.T
+    nodes = """
+        a = ATen<operator="index_put">(x, rows, columns, values, no)
+        b = ATen<operator="index_put", accumulate=1>(x, twice, first)
+        c = ATen<operator="index_put">(cube, mask, first, no)
+        d = ATen<operator="index_put">(cube, "", "", columns, values, no)
+        turned = Transpose(values)
+        e = ATen<operator="index_put">(cube, planes, "", columns, turned, no)"""
+    inputs = {"x": x, "rows": rows, "columns": columns, "values": values, "cube": cube, "mask": cube[..., 0] > 0}
+    constants = {"no": False, "twice": [1, 1], "first": x[0], "planes": columns % 3}
+    check(nodes, inputs, {"a": replaced, "b": summed, "c": masked, "d": behind, "e": apart}, constants)
 
 
 def test_aten_embedding_bag_with_ragged_and_empty_bags():
@@ -123,14 +134,16 @@ def test_an_optimiser_with_an_input_missing():
 def test_linear_regressor():
     weights = "coefficients=[1.0, 2.0, -3.0, 0.5, 0.0, 1.0]"
     model = parse(
-        f"""g (float[n, 3] x) => (a, b, c) {{
+        f"""g (float[n, 3] x) => (a, b, c, d, e) {{
             a = ai.onnx.ml.LinearRegressor<{weights}, targets=2, intercepts=[1.0, -1.0]>(x)
             b = ai.onnx.ml.LinearRegressor<{weights}, targets=2, post_transform="SOFTMAX">(x)
             c = ai.onnx.ml.LinearRegressor<{weights}, targets=2, post_transform="LOGISTIC">(x)
+            d = ai.onnx.ml.LinearRegressor<{weights}, targets=2, post_transform="SOFTMAX_ZERO">(x)
+            e = ai.onnx.ml.LinearRegressor<coefficients=[0.0, 0.1, 0.0], intercepts=[0.5], post_transform="PROBIT">(x)
         }}""",
         ai_onnx_ml=1,
     )
-    cross_check(model, [random(4, 3)])
+    cross_check(model, [np.float32([[1, -4, 2], [3, 3, 3], [2, 4.5, -1], [0, 0, 1]])], atol=1e-5)
     text = f"g (int64[6] x) => (y) {{ y = ai.onnx.ml.LinearRegressor<{weights}>(x) }}"
     assert_same(interpreter(parse(text, ai_onnx_ml=1))([np.arange(6)]), [np.array([[2.5]], "float32")])
 

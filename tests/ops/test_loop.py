@@ -3,9 +3,10 @@ import importlib.util
 import numpy as np
 import pytest
 
+import relay_onnx
 from relay_onnx import InputError, ModelError, UnsupportedError
 from relay_onnx.importer import import_model
-from tests.support.checking import assert_same, cross_check, interpreter, parse, random, runner
+from tests.support.checking import assert_same, cross_check, interpreter, parse, random
 
 YES, NO = np.array(True), np.array(False)
 FOREVER = np.array(2**63 - 1)
@@ -67,7 +68,7 @@ def test_a_constant_count_with_an_early_exit(count):
 @pytest.mark.skipif(bool(importlib.util.find_spec("tvm.relay")), reason="Relay cannot write a row in place")
 def test_a_million_iterations():
     """Copying the scan output in each iteration would take hours, and recursing would overflow the stack."""
-    total, indices = runner(parse(COUNT_UP))([FOREVER, np.array(999_999)])
+    total, indices = relay_onnx.compile(parse(COUNT_UP)).run({"count": FOREVER, "stop": np.array(999_999)})
     assert_same([total, indices], [np.array(499_999_500_000), np.arange(1_000_000)])
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from relay_onnx import InputError, ModelError, UnsupportedError
+from relay_onnx import InputError, ModelError
 from relay_onnx.importer import import_model
 from tests.support.checking import assert_same, cross_check, interpreter, random
 from tests.support.graphs import graph
@@ -42,6 +42,16 @@ def test_dft():
 def test_the_axis_is_an_attribute_that_defaults_to_one_in_opset_17():
     model = graph("float[2,4,3,2] z", "a = DFT(z)  b = DFT<axis=-2, inverse=1>(z)", opset=17)
     cross_check(model, [random(2, 4, 3, 2)], **CLOSE)
+
+
+def test_an_axis_that_is_known_only_at_run_time():
+    model = graph("float[3,4,5,1] x, int64 axis", 'y = DFT<onesided=1>(x, "", axis)')
+    x, axes = random(3, 4, 5, 1), [0, 1, -2]
+    expected = [[as_parts(np.fft.rfft(x[..., 0], axis=axis % 4))] for axis in axes]
+    cross_check(model, *([x, np.array(axis)] for axis in axes), expected=expected, **CLOSE)
+    for axis, message in [(-1, "last axis"), (4, "out of range")]:
+        with pytest.raises(InputError, match=message):
+            interpreter(model)([x, np.array(axis)])
 
 
 def test_open_and_run_time_lengths():
@@ -89,18 +99,17 @@ def test_stft_with_a_run_time_step():
 
 
 @pytest.mark.parametrize(
-    ("node", "error", "message"),
+    ("node", "message"),
     [
-        ("DFT<onesided=1>(z)", ModelError, "takes a real input"),
-        ('DFT(z, "", last)', ModelError, "last axis"),
-        ("DFT(wide)", ModelError, "1 if it is real"),
-        ("STFT(z, last)", ModelError, "be real"),
-        ('DFT(z, "", axis)', UnsupportedError, "constants={'axis'"),
+        ("DFT<onesided=1>(z)", "takes a real input"),
+        ('DFT(z, "", last)', "last axis"),
+        ("DFT(wide)", "1 if it is real"),
+        ("STFT(z, last)", "be real"),
     ],
 )
-def test_refusals(node, error, message):
-    with pytest.raises(error, match=message):
-        import_model(graph("float[1,4,2] z, float[1,4,3] wide, int64 axis", f"y = {node}", "int64 last = {2}"))
+def test_malformed(node, message):
+    with pytest.raises(ModelError, match=message):
+        import_model(graph("float[1,4,2] z, float[1,4,3] wide", f"y = {node}", "int64 last = {2}"))
 
 
 def test_windows():

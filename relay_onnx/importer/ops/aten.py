@@ -1,6 +1,6 @@
 """The PyTorch operators that its exporter leaves as ATen nodes. Arguments are in the order of PyTorch's schemas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from relay_onnx.core.dtypes import FLOAT64, INT64
 from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.calling import NodeInfo, call
 from relay_onnx.importer.operands import static_scalar
+from relay_onnx.importer.ops.data_dependent import nonzero
 from relay_onnx.importer.ops.generators import arange
 from relay_onnx.importer.ops.shapes import reshape
 from relay_onnx.importer.registry import Converter, converter
@@ -39,16 +40,42 @@ def _reshape(x: Value, shape: Value) -> Value:
     return reshape(x, shape, allowzero=1)
 
 
-def _index_put(x: Value, *arguments: Value, accumulate: int | None = None) -> Value:
-    *indices, values = arguments if accumulate is not None else arguments[:-1]
-    if accumulate is None:
-        accumulate = static_scalar(arguments[-1], "accumulate")
-    if not all(isinstance(index, Value) and dtypes.is_integer(index.dtype) for index in indices):
-        raise UnsupportedError("index_put supports only integer indices, for the leading axes")
-    if len(indices) > x.rank:
-        raise ModelError(f"{len(indices)} indices are too many for {x.type}")
-    positions = [ops.position(index, size) for index, size in zip(indices, x.shape, strict=False)]
-    return ops.index_update(x, positions, values, "add" if accumulate else "set")
+def _index_put(x: Value, *arguments: Value | None, accumulate: int | None = None) -> Value:
+    """NumPy's `x[indices] = values`, where an omitted index is a `:`."""
+    *indices, values, flag = arguments if accumulate is None else (*arguments, ops.constant(accumulate))
+    if values is None or flag is None:
+        raise ModelError("index_put needs its values, and whether to accumulate")
+    positions = _positions_by_axis(x, indices)
+    indexed, others = list(positions), [axis for axis in range(x.rank) if axis not in positions]
+    if not indexed:
+        raise ModelError("index_put needs an index")
+    # The dims of the indices take the place of the indexed axes if those are adjacent, and otherwise come first.
+    place = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
+    chosen = ops.broadcast_shapes(*(position.shape for position in positions.values()))
+    rest = [x.shape[axis] for axis in others]
+    values = ops.broadcast_to(values, [*rest[:place], *chosen, *rest[place:]])
+    end = place + len(chosen)
+    values = values.transpose(*range(place, end), *range(place), *range(end, values.rank))
+    op = "add" if static_scalar(flag, "accumulate") else "set"
+    updated = ops.index_update(x.transpose(*indexed, *others), list(positions.values()), values, op)
+    return updated.transpose(*map([*indexed, *others].index, range(x.rank)))
+
+
+def _positions_by_axis(x: Value, indices: Sequence[Value | None]) -> dict[int, Value]:
+    """A mask, which in PyTorch is bool or uint8, stands for its true positions along as many axes as it has."""
+    positions: list[Value | None] = []
+    for index in indices:
+        is_mask = index is not None and index.dtype in (dtypes.BOOL, dtypes.UINT8)
+        sizes = x.shape[len(positions) :]
+        if len(sizes) < (index.rank if index is not None and is_mask else 1):
+            raise ModelError(f"there are too many indices for {x.type}")
+        if index is None:
+            positions.append(None)
+        elif is_mask:
+            positions.extend(nonzero(ops.with_shape(index, sizes[: index.rank], "a mask and the axes that it indexes")))
+        else:
+            positions.append(ops.position(index, sizes[0]))
+    return {axis: position for axis, position in enumerate(positions) if position is not None}
 
 
 def _embedding_bag(

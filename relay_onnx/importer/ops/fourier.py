@@ -10,7 +10,8 @@ from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT64
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.errors import ModelError
-from relay_onnx.importer.operands import static_dim, static_scalar
+from relay_onnx.importer.operands import static_dim
+from relay_onnx.importer.ops.axes import known_axes
 from relay_onnx.importer.registry import converter
 
 _DIRECT_LENGTH = 1024
@@ -94,12 +95,27 @@ def _check_signal(x: Value) -> None:
 @converter("DFT")
 def dft(x: Value, dft_length: Value | None = None, axis: Value | None = None, *, inverse: int, onesided: int) -> Value:
     _check_signal(x)
-    along = ops.axis_of(-2 if axis is None else static_scalar(axis, "the axis"), x.rank)
-    if along == x.rank - 1:
-        raise ModelError("the last axis holds the real and imaginary parts, and cannot be transformed")
     if onesided and x.shape[-1] != (2 if inverse else 1):
         raise ModelError(f"a one-sided transform takes a {'complex' if inverse else 'real'} input, not {x.type}")
-    z, length = ops.moveaxis(x, along, -2), x.shape[along]
+    axis = ops.constant(-2) if axis is None else axis.reshape()
+    along = ops.position(ops.constant(known[0]) if (known := known_axes(axis)) else axis, x.rank)
+    ops.check(along < x.rank - 1, "the last axis holds the real and imaginary parts, and cannot be transformed")
+
+    def from_axis(first: int) -> list[Value]:
+        """An axis that is known only at run time chooses among a transform for each."""
+
+        def transformed() -> list[Value]:
+            return [_along(x, first, dft_length, inverse, onesided)]
+
+        if first == x.rank - 2:
+            return transformed()
+        return ops.cond(ops.equal(along, first), transformed, lambda: from_axis(first + 1))
+
+    return from_axis(0)[0]
+
+
+def _along(x: Value, axis: int, dft_length: Value | None, inverse: int, onesided: int) -> Value:
+    z, length = ops.moveaxis(x, axis, -2), x.shape[axis]
     default = 2 * (length - 1) if onesided and inverse else length
     n = ops.as_size(default if dft_length is None else dft_length, "dft_length")
     if not inverse:
@@ -111,7 +127,7 @@ def dft(x: Value, dft_length: Value | None = None, axis: Value | None = None, *,
         z = ops.window(z, -2, 0, dims.minimum(length, n // 2 + 1))
         bins = ops.iota(z.shape[-2])[:, None]
         y = _transform(ops.where(ops.equal(bins, 0) | ops.equal(2 * bins, n), z, 2 * z), n, n, 1)[..., :1] / n
-    return ops.moveaxis(y, -2, along)
+    return ops.moveaxis(y, -2, axis)
 
 
 @converter("STFT")

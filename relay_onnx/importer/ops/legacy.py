@@ -1,13 +1,16 @@
 """Operators of Caffe2 and of ONNX's first releases that never became standard, and ai.onnx.ml's LinearRegressor."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from relay_onnx.core import Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32, FLOAT64
-from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.errors import ModelError
 from relay_onnx.importer.calling import NodeInfo
 from relay_onnx.importer.operands import one_of
 from relay_onnx.importer.ops.activations import softplus
+from relay_onnx.importer.ops.maths import sign
 from relay_onnx.importer.ops.normalization import batch_normalization
 from relay_onnx.importer.registry import converter
 
@@ -67,11 +70,26 @@ def linear_regressor(
     y = (samples @ ops.constant(coefficients, samples.dtype).reshape(targets, -1).T).astype(FLOAT32)
     if intercepts:
         y += ops.constant(intercepts, FLOAT32).reshape(targets)
-    match post_transform:
-        case "NONE":
-            return y
-        case "LOGISTIC":
-            return ops.sigmoid(y)
-        case "SOFTMAX":
-            return ops.softmax(y, axis=1)
-    raise UnsupportedError(f"the post_transform {post_transform!r} is not supported")
+    return _POST_TRANSFORMS[one_of(post_transform, "post_transform", *_POST_TRANSFORMS)](y)
+
+
+def _softmax_of_nonzeros(y: Value) -> Value:
+    """As in onnxruntime, a score within 1e-7 of zero counts as zero."""
+    return ops.softmax(ops.where(abs(y) <= 1e-7, -math.inf, y), axis=1)
+
+
+def _probit(p: Value) -> Value:
+    """The normal quantile by Winitzki's approximation, as in onnxruntime. Its relative error is about 2e-3."""
+    a, centred = 0.147, 2 * p.astype(FLOAT64) - 1
+    logarithm = ops.log((1 - centred) * (1 + centred))
+    middle = 2 / (math.pi * a) + logarithm / 2
+    return (sign(centred) * ops.sqrt(2 * (ops.sqrt(middle * middle - logarithm / a) - middle))).astype(FLOAT32)
+
+
+_POST_TRANSFORMS: dict[str, Callable[[Value], Value]] = {
+    "NONE": lambda y: y,
+    "LOGISTIC": ops.sigmoid,
+    "SOFTMAX": lambda y: ops.softmax(y, axis=1),
+    "SOFTMAX_ZERO": _softmax_of_nonzeros,
+    "PROBIT": _probit,
+}

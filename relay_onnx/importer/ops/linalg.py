@@ -52,6 +52,5 @@ def grouped_matmul(x: Value, weights: Value, groups: Value, bias: Value | None =
         result = ops.index(x @ (weights.T if transB else weights), [groups, ops.iota(x.shape[0], 0, 2)])
     if bias is None:
         return result
-    return result + ops.take(
-        ops.with_shape(bias, [count, result.shape[-1]], "the bias and the groups' outputs"), groups
-    )
+    bias = ops.with_shape(bias, [count, result.shape[-1]], "the bias and the groups' outputs")
+    return result + ops.take(bias, groups)
