@@ -75,10 +75,7 @@ class PreparedModel(base.BackendRep):
                 )
                 return model, aspects, self._key(aspects, feeds)
             except ConstantRequired as error:
-                names = [
-                    name if name in feeds else name.rpartition(".")[0] for name in error.inputs
-                ]  # see Port.tensors
-                more: dict[str, _Aspect] = dict.fromkeys(names, "value")
+                more: dict[str, _Aspect] = dict.fromkeys(error.inputs, "value")
                 more = more or {name: "shape" for name in self._with_open_dims() if aspects.get(name) != "value"}
                 if more.items() <= aspects.items():
                     raise

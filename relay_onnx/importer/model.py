@@ -6,10 +6,11 @@ from typing import Any
 
 import onnx
 
-from relay_onnx.core import Graph, Value, dtypes
+from relay_onnx.core import Graph, Value, dtypes, ops
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.patterns import simplify
 from relay_onnx.core.primitive import SYMBOLIC_ELEMENTS, tracing
+from relay_onnx.core.rewrite import ancestry
 from relay_onnx.core.signature import Port, Signature
 from relay_onnx.errors import InputError, ModelError, UnsupportedError
 from relay_onnx.importer.loading import ModelSource, load_model, source_sha256
@@ -18,6 +19,9 @@ from relay_onnx.importer.ports import Inputs, declare_output
 from relay_onnx.importer.registry import canonical_domain
 from relay_onnx.importer.tensors import Folder
 from relay_onnx.importer.walk import Scope, opsets_of
+
+MAX_EXPANDED_NODES = 1_000_000
+"""How many nodes a model's functions may expand to. A few lines of nested calls can stand for billions."""
 
 
 @dataclass(frozen=True)
@@ -45,18 +49,25 @@ def import_model(
     while True:
         scope = top_scope(model, folder, opset)
         weights = scope.initializers(model.graph)
-        free = (
-            []
-            if freeze_params
-            else [name for name, value in weights.items() if _is_weight(value) and name not in frozen]
-        )
+        free = set() if freeze_params else {name for name, value in weights.items() if _is_weight(value)} - frozen
         try:
             imported = _convert(model.graph, scope, weights, free, Inputs(model.graph.input, shape, dtype, constants))
-            return replace(imported, signature=replace(imported.signature, source_sha256=digest))
+            structural = _sizing_params(imported)
         except ConstantRequired as error:
-            if not set(error.inputs) & set(free):
+            if not (structural := free.intersection(error.inputs)):
                 raise
-            frozen.update(error.inputs)
+        if not structural:
+            return replace(imported, signature=replace(imported.signature, source_sha256=digest))
+        frozen |= structural
+
+
+def _sizing_params(imported: Imported) -> set[str]:
+    """The params that decide a size with no help from an input's elements, as the scales of a Resize do."""
+    if not imported.params:
+        return set()
+    sizes = (node.inputs[0] for node in imported.graph.walk() if node.op is ops.BIND_DIM)
+    sources = ({source.name for source in ancestry(size)[1]} for size in sizes)
+    return {name for names in sources if names <= imported.params.keys() for name in names}
 
 
 def top_scope(model: onnx.ModelProto, folder: Folder | None, opset: int | None = None) -> Scope:
@@ -79,6 +90,8 @@ def _refuse_unsupported(scope: Scope, graph: onnx.GraphProto) -> None:
             for operator, nodes in sorted(missing.items())
         ]
         raise UnsupportedError(f"these operators are not supported (register_op can add them):{''.join(lines)}")
+    if (count := scope.expanded_nodes(graph.node)) > MAX_EXPANDED_NODES:
+        raise UnsupportedError(f"the model's functions expand to {count:,} nodes; the limit is {MAX_EXPANDED_NODES:,}")
 
 
 def _is_weight(value: Value) -> bool:
@@ -89,10 +102,9 @@ def _is_weight(value: Value) -> bool:
     )
 
 
-def _convert(
-    proto: onnx.GraphProto, scope: Scope, weights: dict[str, Any], free: list[str], inputs: Inputs
-) -> Imported:
-    params = {name: Value(weights[name].type, name=name) for name in free if name not in inputs.constants}
+def _convert(proto: onnx.GraphProto, scope: Scope, weights: dict[str, Any], free: set[str], inputs: Inputs) -> Imported:
+    free = free - inputs.constants.keys()
+    params = {name: Value(weight.type, name=name) for name, weight in weights.items() if name in free}
     scope.values.update(weights | params)
     with tracing() as graph:
         for info in proto.input:

@@ -1,5 +1,6 @@
 """Operands that a converter needs to know when compiling."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from relay_onnx.core import Dim, Value, ops
@@ -14,12 +15,20 @@ class ConstantRequired(UnsupportedError):
     inputs: tuple[str, ...] = ()
 
 
+@dataclass(eq=False, repr=False)
+class InputPart(Value):
+    """One of the tensors that carry a sequence or an optional into the graph."""
+
+    port: str = ""
+
+
 def static(value: Value, what: str) -> Array:
     """The elements of an operand that must be constant. `what` names the operand in the error."""
     array = force(value)
     if array is not None:
         return array
-    names = tuple(source.name for source in ancestry(value)[1] if source.name)
+    sources = (source.port if isinstance(source, InputPart) else source.name for source in ancestry(value)[1])
+    names = tuple(dict.fromkeys(filter(None, sources)))
     if names:
         freeze = ", ".join(f"{name!r}: array" for name in names)
         cause = f"the graph input {' and '.join(map(repr, names))}; freeze it with constants={{{freeze}}}"

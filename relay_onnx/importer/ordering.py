@@ -15,6 +15,11 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
+def count(nodes: Sequence[onnx.NodeProto]) -> int:
+    """The number of nodes, those of subgraphs included."""
+    return len(nodes) + sum(count(graph.node) for node in nodes for graph in subgraphs(node))
+
+
 def label(node: onnx.NodeProto) -> str:
     """A node's name or, since that is optional, the name of its first output."""
     return str(node.name or next(filter(None, node.output), node.op_type))

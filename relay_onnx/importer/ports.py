@@ -14,6 +14,7 @@ from relay_onnx.core.dtypes import DType
 from relay_onnx.core.signature import ANY_RANK, Kind, Port
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer.containers import Item, Layout, Maybe, declared_type, unwrapped
+from relay_onnx.importer.operands import InputPart
 from relay_onnx.importer.sequences import Listed, Packed
 from relay_onnx.importer.tensors import dtype_of
 
@@ -109,7 +110,7 @@ class Inputs:
         self.ports.append(port)
         for part in port.tensors:
             shape = tuple(size if isinstance(size, int) else dims.Symbol(size).dim for size in part.shape)
-            self.values.append(Value(TensorType(shape, np.dtype(part.dtype)), name=part.name))
+            self.values.append(InputPart(TensorType(shape, np.dtype(part.dtype)), name=part.name, port=port.name))
         *flag, data, table = self.values[-len(port.tensors) :]
         content = Packed(data.astype(dtype), table, element)
         return Maybe(flag[0], content, port.kind == "optional_sequence") if flag else content

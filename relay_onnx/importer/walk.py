@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto
@@ -19,6 +19,9 @@ from relay_onnx.importer.tensors import Folder, code_of, read_sparse, read_tenso
 
 MAX_NESTING = 48
 """How deep subgraphs and function calls may nest."""
+
+FunctionKey: TypeAlias = tuple[str, str, str]
+"""The domain, the name and the overload."""
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -52,7 +55,7 @@ class Scope:
     """Where nodes are converted: the values in sight by their ONNX names, and what operator names mean."""
 
     opsets: Mapping[str, int]
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
     folder: Folder | None
     values: ChainMap[str, Any] = field(default_factory=ChainMap)
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -107,7 +110,7 @@ class Scope:
         inputs = [self._lookup(name) if name else None for name in node.input]
         attributes = self._attributes(node.attribute)
         converter = find_converter(domain, node.op_type, opset)
-        function = self.functions.get((domain, node.op_type, node.overload))
+        function = self.functions.get(_function_key(node))
         if function is not None:
             return self._expand(function, inputs, attributes, self.caller)
 
@@ -178,12 +181,12 @@ class Scope:
         return missing
 
     def _unsupported(
-        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], visited: set[tuple[str, str, str]]
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], visited: set[FunctionKey]
     ) -> Iterator[tuple[str, str]]:
         for node in ordering.needed_in_order(nodes, outputs):
             domain = canonical_domain(node.domain)
             opset = self.opsets.get(domain, 1)
-            key = (domain, node.op_type, node.overload)
+            key = _function_key(node)
             if (function := self.functions.get(key)) is not None:
                 if key not in visited:
                     visited.add(key)
@@ -195,6 +198,24 @@ class Scope:
                 yield f"{qualified(domain, node.op_type)} (opset {opset})", ordering.label(node)
             for graph in ordering.subgraphs(node):
                 yield from self.nested()._unsupported(graph.node, [info.name for info in graph.output], visited)
+
+    def expanded_nodes(self, nodes: Iterable[onnx.NodeProto], sizes: dict[FunctionKey, int] | None = None) -> int:
+        """How many nodes the calls of the model's own functions stand for. Each function is counted through once."""
+        sizes = {} if sizes is None else sizes
+        total = 0
+        for node in nodes:
+            key = _function_key(node)
+            if key in self.functions and key not in sizes:
+                sizes[key] = 0  # recursion is reported when it is converted
+                body = self.functions[key].node
+                sizes[key] = ordering.count(body) + self.nested().expanded_nodes(body, sizes)
+            total += sizes.get(key, 0)
+            total += sum(self.nested().expanded_nodes(graph.node, sizes) for graph in ordering.subgraphs(node))
+        return total
+
+
+def _function_key(node: onnx.NodeProto) -> FunctionKey:
+    return canonical_domain(node.domain), node.op_type, node.overload
 
 
 def _has_body(schema: Any) -> bool:

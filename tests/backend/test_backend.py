@@ -14,7 +14,7 @@ SUM = "g (float[2, 3] x, int64[1] axes, float k) => (y) { s = ReduceSum<keepdims
 def builds(monkeypatch):
     """Has an entry for each time that a model is built."""
     seen, build = [], api.build
-    monkeypatch.setattr(api, "build", lambda *arguments: seen.append(arguments) or build(*arguments))
+    monkeypatch.setattr(api, "build", lambda *given, **named: seen.append(given) or build(*given, **named))
     return seen
 
 

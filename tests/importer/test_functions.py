@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from relay_onnx import ModelError
+from relay_onnx import ModelError, UnsupportedError
 from relay_onnx.importer import import_model
 from tests.support.checking import assert_same, cross_check, interpreter, parse, random
 
@@ -80,6 +80,17 @@ def test_a_function_does_not_see_its_callers_names():
     model = with_functions("g (float[2] x) => (y) { y = local.Peek(x) }", "Peek (a) => (b) { b = Add(a, x) }")
     with pytest.raises(ModelError, match="'x' is used but never defined"):
         import_model(model)
+
+
+def test_functions_that_expand_exponentially_are_refused_unexpanded():
+    def doubling(levels):
+        calls = (f"F{k + 1} (a) => (c) {{ b = local.F{k}(a) c = local.F{k}(b) }}" for k in range(levels))
+        top = f"g (float[1] x) => (y) {{ y = local.F{levels}(x) }}"
+        return with_functions(top, "F0 (a) => (b) { b = Add(a, a) }", *calls)
+
+    assert_same(interpreter(doubling(3))([np.float32([1])]), [np.float32([256])])
+    with pytest.raises(UnsupportedError, match=f"expand to {3 * 2**40 - 2:,} nodes; the limit is 1,000,000"):
+        import_model(doubling(40))
 
 
 def test_recursion_is_an_error():

@@ -85,6 +85,26 @@ def test_constants_freeze_inputs():
     assert shapes(model, constants={"axes": [1]}) == [(2, 3), (2,)]
 
 
+def test_a_sequence_that_must_be_constant_is_named_as_the_model_names_it():
+    model = parse("""g (seq(bool) flags, float[1, 2] x) => (y) <int64 first = {0}> {
+        c = SequenceAt(flags, first)
+        y = If(c) <then_branch = a () => (p) { p = Squeeze(x) }, else_branch = b () => (q) { q = Neg(x) }>
+    }""")
+    with pytest.raises(UnsupportedError, match=r"the graph input 'flags'; freeze it with constants=\{'flags': array\}"):
+        import_model(model)
+    assert shapes(model, constants={"flags": [True]}) == [(1, 2), (2,)]
+
+
+def test_weights_that_decide_a_size_stay_frozen():
+    model = parse("""g (float[1, 1, h, 2] x) => (y, where) <float[2] w = {1, -1}, float[4] scales = {1, 1, 2, 1.5}> {
+        scaled = Mul(x, w)
+        y = Resize(scaled, "", scales)
+        where = NonZero(scaled)
+    }""")
+    imported = import_model(model, freeze_params=False)
+    assert (list(imported.params), imported.signature.outputs[0].shape) == (["w"], (1, 1, "2*h", 3))
+
+
 def test_initializers_listed_as_inputs_are_not_fed_whatever_they_are_declared_as():
     model = parse(
         """g (float[3, 2] w, float[9, 9] s, float[6] x) => (float[2, 2] y)
