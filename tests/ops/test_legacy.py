@@ -27,6 +27,20 @@ def test_experimental_activations():
     cross_check(model, [np.array([-100, -1, 0, 0.5, 100], "float32")])
 
 
+def test_experimental_image_operators():
+    model = parse(
+        """g (float[2, 2, h, 4] x, int64[1] start) => (a, b, c, d, e, f) <int64[1] end = {9}, int64[1] axis = {2}> {
+            a = ImageScaler<scale=0.5, bias=[1.0, -2.0]>(x)  b = DynamicSlice(x, start, end, axis)
+            c = Crop<border=[1, 0, 0, 2]>(x)  d = Crop<border=[0, 1, 0, 0], scale=[2, 3]>(x)
+            e = MeanVarianceNormalization<across_channels=1>(x)  f = MeanVarianceNormalization<normalize_variance=0>(x)
+        }""",
+        opset=8,
+    )
+    cross_check(model, [random(2, 2, 5, 4), np.array([-2])], [random(2, 2, 3, 4), np.array([1])], atol=1e-5)
+    with pytest.raises(InputError, match="within the image"):
+        interpreter(model)([random(2, 2, 2, 4), np.array([0])])
+
+
 def test_caffe2_layers():
     x, w, v = random(2, 3, 3), random(4, 9), random(3) ** 2
     nodes = """

@@ -10,6 +10,7 @@ from relay_onnx.errors import ModelError
 from relay_onnx.importer.calling import NodeInfo
 from relay_onnx.importer.operands import one_of
 from relay_onnx.importer.ops.activations import softplus
+from relay_onnx.importer.ops.geometry import per_channel
 from relay_onnx.importer.ops.maths import sign
 from relay_onnx.importer.ops.normalization import batch_normalization
 from relay_onnx.importer.registry import converter
@@ -33,6 +34,24 @@ def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
 @converter("ParametricSoftplus")
 def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return alpha * softplus(beta * x)
+
+
+@converter("ImageScaler")
+def image_scaler(x: Value, *, scale: float = 1.0, bias: list[float] | None = None) -> Value:
+    return scale * x + per_channel(ops.constant(bias, x.dtype), x, "the bias") if bias else scale * x
+
+
+@converter("Crop", widen=False)
+def crop(x: Value, *, border: list[int], scale: list[int] | None = None) -> Value:
+    """`border` is the left, top, right and bottom margins. `scale` is a height and a width, replacing the last two."""
+    if x.rank != 4 or len(border) != 4 or min(border) < 0:
+        raise ModelError(f"it needs a batch of images and four margins, not {x.type} and {border}")
+    left, top, right, bottom = border
+    height, width = scale or (x.shape[2] - top - bottom, x.shape[3] - left - right)
+    for axis, start, size in ((2, top, height), (3, left, width)):
+        ops.require(dims.less(start + size, x.shape[axis] + 1), "the crop must lie within the image")
+        x = ops.window(x, axis, start, ops.as_size(size, "the size of the crop"))
+    return x
 
 
 @converter("FC")

@@ -127,6 +127,9 @@ def local_response_normalization(x: Value, *, alpha: float, beta: float, bias: f
 
 
 @converter("MeanVarianceNormalization")
-def mean_variance_normalization(x: Value, *, axes: list[int], epsilon: float = 1e-9) -> Value:
-    centre, variance = _moments(x, axes or range(x.rank))
-    return (x - centre) / (ops.sqrt(variance) + epsilon)
+def mean_variance_normalization(
+    x: Value, *, axes: list[int], epsilon: float = 1e-9, across_channels: int = 0, normalize_variance: int = 1
+) -> Value:
+    """The last two attributes are from before opset 9, when the operator was experimental."""
+    centre, variance = _moments(x, axes if axes and not across_channels else range(x.rank))
+    return (x - centre) / (ops.sqrt(variance) + epsilon) if normalize_variance else x - centre

@@ -9,7 +9,7 @@ from relay_onnx.importer.registry import converter
 _TO_THE_END = 2**63 - 1
 
 
-@converter("Slice", widen=False)
+@converter("Slice", "DynamicSlice", widen=False)
 def strided_slice(x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
     if axes is None:
         axes = ops.iota(starts.size)
