@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from relay_onnx import ModelError, UnsupportedError
-from tests.support.checking import cross_check, interpreter
+from tests.support.checking import cross_check, interpreter, oracle
 from tests.support.graphs import EDGES, each, graph, ints
 
 FLOAT, UINT8, INT8, UINT16, INT16, INT32, INT64, STRING, BOOL, FLOAT16, DOUBLE, UINT32, UINT64 = range(1, 14)
@@ -22,6 +22,11 @@ def test_integers_wrap_around():
     nodes += casts("flag", FLOAT, INT64) + "like = CastLike (x, flag)"
     model = graph("int64[6] x, bool[2] flag", nodes)
     cross_check(model, [ints(0, -1, 200, 256, 2**31, -(2**40) - 3), np.array([True, False])], rtol=0)
+
+
+def test_a_double_becomes_the_same_half_whether_or_not_it_is_constant():
+    model, x = graph("double[1] x", casts("x", FLOAT16)), np.array([1 + 2**-11 + 2**-40])
+    assert interpreter(model, constants={"x": x})([]) == interpreter(model)([x]) == oracle(model, [x])
 
 
 def test_the_first_opsets_name_the_type():

@@ -9,6 +9,7 @@ from tests.support.checking import assert_same, cross_check, interpreter, oracle
 from tests.support.graphs import declared, graph
 
 SUMS = {"rtol": 1e-4, "atol": 2e-5}
+PADDINGS = ["NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
 def test_conv():
@@ -90,9 +91,6 @@ def convolutions(draw):
         for name, x in zip("xwb", data, strict=True)
     ]
     return graph(", ".join(signature), f"y = {op}<{attributes}>(x, w, b)"), data
-
-
-PADDINGS = ["NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -103,6 +103,13 @@ def test_range_of_run_time_bounds(name, dtype, ranges):
         interpreter(model)([dtype(0), dtype(1), dtype(0)])
 
 
+@pytest.mark.parametrize("bounds", [(-(2**62), 2**62, 2**61), (5, 10, 2**63 - 1)])
+def test_a_range_whose_length_would_overflow_is_not_taken_for_empty(bounds):
+    run = interpreter(graph("int64 start, int64 limit, int64 delta", "y = Range (start, limit, delta)"))
+    with pytest.raises(InputError, match="of zero"):
+        run(list(map(np.int64, bounds)))
+
+
 def test_a_range_of_halves_does_not_stall():
     model = graph("float16 start, float16 limit, float16 delta", "y = Range (start, limit, delta)", opset=27)
     (y,) = interpreter(model)([np.float16(2048), np.float16(2056), np.float16(1)])

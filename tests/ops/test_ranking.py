@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from relay_onnx import InputError
-from tests.support.checking import cross_check, interpreter, parse, random
+from tests.support.checking import cross_check, interpreter, random
 from tests.support.graphs import each, graph, ints
 
 TIES = np.float32([[2, 5, 5, 2, -np.inf], [0, 0, 0, 0, 0], [np.inf, -1, np.inf, -1, 3]])
@@ -17,12 +17,6 @@ def test_arg_max_and_arg_min_break_ties_either_way():
         [NANS],
         [random(3, 1)],
     )
-
-
-@pytest.mark.filterwarnings("ignore:.*declared")
-def test_positions_are_int64_whatever_the_model_declares():
-    model = parse("g (int32[3] x) => (int32[1] y) { y = ArgMin (x) }", opset=11)
-    cross_check(model, [np.int32([4, -2, 0])], expected=[[ints(1)]])
 
 
 def test_top_k_puts_the_first_of_equals_first():

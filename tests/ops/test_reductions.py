@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from relay_onnx import InputError
-from tests.support.checking import cross_check, interpreter, random
+from tests.support.checking import assert_same, cross_check, interpreter, random
 from tests.support.graphs import each, graph, ints
 
 SUMS = "ReduceSum ReduceSumSquare ReduceL1 ReduceL2"
@@ -56,6 +56,11 @@ def test_integers_and_booleans():
     )
     model = graph("int32[5, 3] x, bool[6, 2] p", nodes, "int64[1] last = {1}")
     cross_check(model, [random(5, 3, dtype="int32"), random(6, 2, dtype="bool")])
+
+
+def test_the_mean_of_integers_whose_sum_overflows():
+    run = interpreter(graph("int32[3] x", "y = ReduceMean (x)"))
+    assert_same(run([np.int32([2**31 - 1, 2**31 - 1, 5])]), [np.int32([1431655766])])
 
 
 def test_float16_accumulates_in_float32():

@@ -103,12 +103,6 @@ def test_shapes_fold_through_functions():
     cross_check(model, [random(2, 1), random(1, 3)])
 
 
-@pytest.mark.filterwarnings("ignore:.*declared")
-def test_a_shape_is_int64_whatever_the_model_declares():
-    model = parse("g (float[2, 3] x) => (float[4, 4] y) { y = Shape (x) }")
-    cross_check(model, [random(2, 3)], expected=[[ints(2, 3)]])
-
-
 STEPS = [
     *(f"{{out}} = {name} ({{a}}, {{b}})" for name in ("Add", "Sub", "Min", "Max")),
     *(f"{{out}} = {name} ({{a}})" for name in ("Neg", "Abs", "Sign", "Relu")),

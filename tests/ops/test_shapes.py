@@ -92,6 +92,12 @@ def test_squeeze_and_unsqueeze():
         interpreter(model)([random(1, 1, 1, 3)])
 
 
+def test_empty_axes_squeeze_nothing():
+    """The specification squeezes every axis only if the axes are omitted. onnxruntime does here too."""
+    run = interpreter(graph("float[1, 2] x", "y = Squeeze (x, none)", "int64[0] none = {}"))
+    assert run([random(1, 2)])[0].shape == (1, 2)
+
+
 def test_squeeze_and_unsqueeze_by_attributes():
     nodes = "less = Squeeze <axes = [-3]> (x)\n more = Unsqueeze <axes = [0, -1]> (x)"
     cross_check(graph("float[1, 2, 1] x", nodes, opset=12), [random(1, 2, 1)])

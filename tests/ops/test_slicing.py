@@ -28,6 +28,13 @@ def test_run_time_bounds():
         interpreter(model)([random(2, 5), ints(0), ints(1), ints(0)])
 
 
+def test_the_largest_end_is_clamped_even_for_a_negative_step():
+    """So the specification says. onnxruntime takes it for the beginning."""
+    constants = f"int64[1] back = {{-1}}, int64[1] last = {{{LAST}}}"
+    run = interpreter(graph("float[3] x", "y = Slice (x, back, last, back, back)", constants))
+    assert run([random(3)])[0].shape == (0,)
+
+
 def test_run_time_axes():
     nodes = "y = Slice (x, starts, ends, axes, steps)"
     constants = "int32[2] starts = {1, -1}, int32[2] ends = {3, 0}, int32[2] steps = {1, -2}"

@@ -227,7 +227,7 @@ def cast(x: Value, dtype: DType) -> Value:
         from relay_onnx.core.ops import emulated  # it is written with the operations of this module
 
         return emulated.convert(x, dtype)
-    if dtypes.FLOAT16 in (x.dtype, dtype) and FLOAT32 not in (x.dtype, dtype) and x.const is None:
+    if dtypes.FLOAT16 in (x.dtype, dtype) and FLOAT32 not in (x.dtype, dtype):
         return cast(cast(x, FLOAT32), dtype)
     return CAST(x, dtype=dtype)
 

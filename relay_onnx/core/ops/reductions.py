@@ -62,20 +62,20 @@ def reduce(op: str, x: Value, axes: int | Iterable[int] | None = None, keepdims:
     return x if keepdims else squeeze(x, axes)
 
 
-@composite(_reduced_type)
 def _mean(x: Value, *, axes: tuple[int, ...]) -> Value:
     return reduce("sum", x, axes, keepdims=True) / dims.product(x.shape[axis] for axis in axes)
 
 
-MEAN = _mean
+MEAN = composite(_reduced_type)(_mean)
 
 
 def mean(x: Value, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Value:
     axes = axes_of(range(x.rank) if axes is None else axes, x.rank)
-    if axes:
-        average = MEAN if x.dtype.kind == "f" else MEAN.decompose
-        assert average
-        x = average(_computable(x), axes=axes).astype(x.dtype)
+    if axes and dtypes.is_float(x.dtype):
+        x = MEAN(widened(x), axes=axes).astype(x.dtype)
+    elif axes:
+        wide = x if x.dtype == dtypes.UINT64 else x.astype(INT64)  # the sum may not fit where the mean does
+        x = _mean(wide, axes=axes).astype(x.dtype)
     return x if keepdims else squeeze(x, axes)
 
 

@@ -14,6 +14,9 @@ from relay_onnx.importer.ops.maths import sign
 from relay_onnx.importer.registry import converter
 from relay_onnx.importer.tensors import dtype_of
 
+_RANGE_LIMIT = 2**61
+"""Within this, computing the length of a range cannot overflow."""
+
 _CONSTANT_FORMS = {
     "value": None,
     "sparse_value": None,
@@ -100,6 +103,10 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = onnx.T
     if all(bound.dtype == INT64 for bound in bounds):
         start, limit, delta = (bound.reshape() for bound in bounds)
         ops.check(~ops.equal(delta, 0), "the delta must not be zero")
+        for bound in (start, limit, delta):
+            if dtype == INT64 and bound.dims is None:
+                is_safe = (bound >= -_RANGE_LIMIT) & (bound <= _RANGE_LIMIT)
+                ops.check(is_safe, "the start, the limit and the delta must be within 2**61 of zero")
         count = (ops.maximum((limit - start) * sign(delta), 0) + abs(delta) - 1) / abs(delta)
     else:
         wide = dtype_of(stash_type) if dtypes.is_half(dtype) else dtype
