@@ -11,6 +11,9 @@ from relay_onnx.testing.comparison import assert_same
 from tests.matrix.official import outcome_of
 from tests.support.recording import cover
 
+_LAST_RESORT = 10**6
+"""The cost of a check that computes nothing, and so shows nothing of a target."""
+
 
 def cheapest(checks):
     return cover(checks, _cost)
@@ -21,6 +24,9 @@ def _cost(check):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         nodes = list(import_model(onnx.load_from_string(check.model), **check.options).graph.walk())
+    outputs = [output for _, expected in check.datasets for output in expected]
+    if not nodes or all(getattr(output, "size", None) == 0 for output in outputs):
+        return _LAST_RESORT
     is_static = all(dims.is_static(value.shape) for node in nodes for value in node.outputs)
     return 10 + len(nodes) * (1 if is_static and not any(node.subgraphs for node in nodes) else 5)
 

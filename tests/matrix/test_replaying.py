@@ -8,16 +8,17 @@ from tests.support.recording import CrossCheck
 X = random(3)
 
 
-def check(name, inputs, nodes, outputs=()):
+def check(name, inputs, nodes, outputs=(X,)):
     model = graph(inputs, nodes)
     return CrossCheck(name, model.SerializeToString(), operators_in(model), {}, [([X], outputs)], "specification", 0, 0)
 
 
-def test_every_operator_is_covered_by_the_cheaper_models():
+def test_every_operator_is_covered_by_the_cheaper_models_that_compute_something():
     checks = [
         check("open", "float[n] x", "a = Neg(x) b = Abs(x)"),
         check("static", "float[3] x", "first = Neg(x) second = Abs(x)"),
         check("needless", "float[3] x", "a = Neg(x)"),
+        check("empty", "float[0] x", "a = Sin(x)", [X[:0]]),
         check("only", "float[n] x", "a = Sin(x)"),
     ]
     assert [chosen.name for chosen in cheapest(checks)] == ["static", "only"]
