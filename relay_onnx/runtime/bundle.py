@@ -39,6 +39,8 @@ class Bundle:
             "@TVM_RELEASE@": ".".join(importlib.metadata.version("apache-tvm").split(".")[:2]),
         }
         self._files = {source.name: _filled(source.read_text(), settings) for source in _SOURCES.iterdir()}
+        if (folder / "example.c").exists():  # it is there to be edited
+            del self._files["example.c"]
         self._files |= {name.removeprefix("tvm_ffi/"): _installed("apache-tvm-ffi", name) for name in _HEADERS}
         self._files |= {f"lib/{Path(name).name}": _installed("apache-tvm", name) for name in _LICENCES}
         for package, name in _RUNTIME.items():

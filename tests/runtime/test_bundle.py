@@ -13,6 +13,7 @@ import pytest
 from relay_onnx.cli import main
 from relay_onnx.runtime import cpu, exporting
 from relay_onnx.runtime.bundle import pip_download
+from relay_onnx.runtime.library import Library
 from tests.support.checking import oracle, parse, random
 from tests.support.deployed import dense, relax_only
 
@@ -67,6 +68,9 @@ def test_a_dynamic_model_and_the_whole_interface_under_sanitizers(tmp_path, monk
     for rows in (1, 300):
         expected = oracle(dense(), [generated(rows, 64), generated(rows, 1)])
         assert_prints(run(folder / "example", f"n={rows}"), ["y"], expected)
+    for setting in ("m=2", "n=two", "n=-1"):
+        refusal = subprocess.run([folder / "example", setting], capture_output=True, text=True, check=False)
+        assert refusal.returncode == 2 and f"'{setting}' is not DIM=SIZE" in refusal.stderr
 
     lookup = parse("g (float[n] x, int64[n] index) => (float[n] y) { y = Gather(x, index) }")
     onnx.save(lookup, tmp_path / "lookup.onnx")
@@ -95,6 +99,14 @@ def test_a_bundle_overwrites_no_files_but_its_own(tmp_path, capsys):
     (tmp_path / "Makefile").write_text("mine")
     assert main(["compile", "model.onnx", "--bundle", str(tmp_path)]) == 2
     assert "would overwrite" in capsys.readouterr().err and (tmp_path / "Makefile").read_text() == "mine"
+
+
+def test_bundling_again_replaces_the_model_and_keeps_an_edited_example(tmp_path):
+    folder = make_bundle(dense(), tmp_path).rename(tmp_path / "made")
+    (folder / "example.c").write_text("mine")
+    folder = make_bundle(parse("g (float[2] new) => (float[2] y) { y = Neg(new) }"), tmp_path)
+    assert (folder / "example.c").read_text() == "mine"
+    assert Library(folder / "model.so").description.signature.inputs[0].name == "new"
 
 
 def lacking(reason):

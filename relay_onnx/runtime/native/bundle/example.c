@@ -25,9 +25,28 @@ static void *allocate(size_t count, size_t size) {
 
 static int is(const RelayOnnxPort *port, const char *dtype) { return strcmp(port->dtype, dtype) == 0; }
 
+/* The size that a setting such as batch=4 gives to the dim, or -1. */
+static int64_t size_in(const char *setting, const char *dim) {
+  size_t length = strlen(dim);
+  if (strncmp(setting, dim, length) != 0 || setting[length] != '=') return -1;
+  char *end;
+  int64_t size = strtoll(setting + length + 1, &end, 10);
+  return *end || end == setting + length + 1 ? -1 : size;
+}
+
+static int sizes_a_dim(const char *setting, const RelayOnnxModel *model) {
+  const RelayOnnxPort *port;
+  for (int i = 0; (port = relay_onnx_input(model, i)); i++) {
+    for (int axis = 0; axis < port->rank; axis++) {
+      if (port->dim_names[axis] && size_in(setting, port->dim_names[axis]) >= 0) return 1;
+    }
+  }
+  return 0;
+}
+
 static int64_t chosen_size(const char *dim, char **settings) {
-  for (size_t length = strlen(dim); *settings; settings++) {
-    if (strncmp(*settings, dim, length) == 0 && (*settings)[length] == '=') return atoll(*settings + length + 1);
+  for (; *settings; settings++) {
+    if (size_in(*settings, dim) >= 0) return size_in(*settings, dim);
   }
   return 1;
 }
@@ -38,7 +57,7 @@ static RelayOnnxTensor generate(const RelayOnnxPort *port, char **settings) {
   size_t count = 1;
   for (int axis = 0; axis < port->rank; axis++) {
     shape[axis] = port->shape[axis] < 0 ? chosen_size(port->dim_names[axis], settings) : port->shape[axis];
-    count *= shape[axis] < 0 ? 0 : (size_t)shape[axis];
+    if (__builtin_mul_overflow(count, shape[axis], &count)) count = SIZE_MAX;
   }
   char *data = allocate(count, port->element_size);
   for (size_t i = 0; i < count; i++) {
@@ -94,6 +113,12 @@ int main(int argc, char **argv) {
 
   RelayOnnxModel *model = relay_onnx_create(path, 0);
   if (!model) return report_error();
+  for (int i = 1; i < argc; i++) {
+    if (sizes_a_dim(argv[i], model)) continue;
+    fprintf(stderr, "error: '%s' is not DIM=SIZE for an open dim of the model's inputs\n", argv[i]);
+    relay_onnx_destroy(model);
+    return 2;
+  }
   int input_count = relay_onnx_input_count(model), output_count = relay_onnx_output_count(model);
   RelayOnnxTensor *inputs = allocate((size_t)input_count, sizeof *inputs);
   RelayOnnxTensor *outputs = allocate((size_t)output_count, sizeof *outputs);
