@@ -100,7 +100,7 @@ $(RELAY_CHECKS):
 	@touch $@
 
 # The steps of docs/relay.md.
-.venv-relay/ready: .venv-relay/tvm pyproject.toml $(shell find relay_onnx -type f -not -name '*.pyc')
+.venv-relay/ready: .venv-relay/tvm pyproject.toml $(shell find relay_onnx -type f -not -path '*/__pycache__/*')
 	$(RELAY)/pip install "ml_dtypes>=0.5.4,!=0.7.0" "numpy>=1.26" "onnx>=1.19" "onnx-ir>=0.1.12" "onnxruntime>=1.20" "rich>=13"
 	$(RELAY)/pip install --no-deps .
 	@touch $@
