@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from relay_onnx.api import build, compile, from_onnx
     from relay_onnx.importer.custom import register_op
     from relay_onnx.runtime import Model, load
+    from relay_onnx.tuning import tune
 
 __all__ = [
     "Error",
@@ -23,6 +24,7 @@ __all__ = [
     "from_onnx",
     "load",
     "register_op",
+    "tune",
 ]
 
 # Loaded on first use, so that running a library imports neither onnx nor TVM's compiler.
@@ -33,6 +35,7 @@ _HOMES = {
     "Model": "runtime",
     "load": "runtime",
     "register_op": "importer.custom",
+    "tune": "tuning",
 }
 
 

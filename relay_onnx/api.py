@@ -7,16 +7,28 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
+from relay_onnx.errors import InputError
 from relay_onnx.importer import ModelSource, import_model
 from relay_onnx.importer.renaming import export_renamed
+from relay_onnx.records import Choice, Paths, Records, Scope
 from relay_onnx.runtime import Model
 from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.targets import parse_target, target_options
 
 _LARGE_BYTES = 1 << 25
 
 
 def _dialect() -> ModuleType:
     return importlib.import_module(f"relay_onnx.{installed_dialect()}")
+
+
+def records_for(target: Any) -> Records:
+    """None yet, but with the scope of this target and the installed TVM."""
+    return Records(Scope.of(_dialect().KERNELS, target_options(parse_target(target))))
+
+
+def tuned_choices(target: Any, paths: Paths | None) -> dict[str, Choice]:
+    return {} if paths is None else records_for(target).read(paths).chosen()
 
 
 def from_onnx(
@@ -46,10 +58,19 @@ def from_onnx(
     return module, params
 
 
-def build(mod: Any, target: Any = "llvm", params: Mapping[str, Any] | None = None) -> Model:
-    """Compile a module from `from_onnx`, with the params that came with it."""
-    model: Model = _dialect().build(mod, target, dict(params or {}))
+def build(
+    mod: Any, target: Any = "llvm", params: Mapping[str, Any] | None = None, *, tuning_records: Paths | None = None
+) -> Model:
+    """Compile a module from `from_onnx`, with the params that came with it, and with any files from `tune`."""
+    model: Model = _dialect().build(mod, target, dict(params or {}), tuned_choices(target, tuning_records))
     return model
+
+
+def listing(mod: Any, target: Any, stage: str, tuning_records: Paths | None) -> str:
+    """What `build` makes of a module, as "tir", "asm" or "cuda"."""
+    if stage == "cuda" and parse_target(target).kind.name != "cuda":
+        raise InputError("there is CUDA source only for the target cuda")
+    return str(_dialect().listing(mod, target, tuned_choices(target, tuning_records), stage))
 
 
 def compile(
@@ -59,7 +80,8 @@ def compile(
     shape: Mapping[str, Any] | None = None,
     dtype: str | Mapping[str, str] | None = None,
     constants: Mapping[str, Any] | None = None,
+    tuning_records: Paths | None = None,
 ) -> Model:
     """`from_onnx`, then `build`."""
     mod, params = from_onnx(model, shape, dtype, constants=constants)
-    return build(mod, target, params)
+    return build(mod, target, params, tuning_records=tuning_records)

@@ -12,10 +12,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from relay_onnx.cli import bench, check, compile, inspect, run, terminal
+from relay_onnx.cli import bench, check, compile, inspect, run, terminal, tune
 from relay_onnx.errors import Error
 
-COMMANDS = {"compile": compile, "run": run, "check": check, "inspect": inspect, "bench": bench}
+COMMANDS = {"compile": compile, "run": run, "check": check, "inspect": inspect, "bench": bench, "tune": tune}
 
 _ERROR = 2
 

@@ -4,7 +4,6 @@ import argparse
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-import relay_onnx
 from relay_onnx.cli import options, terminal
 from relay_onnx.errors import InputError, UnsupportedError
 
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, options.MODEL_OR_LIBRARY)
     options.add_target(parser)
+    options.add_tuning_records(parser)
     options.add_running(parser)
     parser.add_argument("--compare", choices=["onnxruntime"], help="time it too, on the same inputs and threads")
     parser.add_argument("--profile", action="store_true", help="show each kernel's time, GFLOP/s and GB/s")
@@ -58,10 +58,11 @@ def _profile(source: "Source", args: argparse.Namespace, inputs: dict[str, Any])
 
     if installed_dialect() != "relax":
         raise UnsupportedError("--profile needs Relax; on Relay, TVM's debug executor profiles a module")
+    from relay_onnx.api import tuned_choices
     from relay_onnx.relax.profile import profile
 
-    module, _ = relay_onnx.from_onnx(source.path, **source.options)
-    return profile(module, args.target or "llvm", inputs, args.threads)
+    target = args.target or "llvm"
+    return profile(source.module(), target, tuned_choices(target, source.records), inputs, args.threads)
 
 
 def _print_profile(kernels: list["KernelTime"]) -> None:

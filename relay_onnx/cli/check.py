@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_target(what)
     what.add_argument("--targets", action="extend", nargs="+", metavar="TARGET", help="check several targets")
     what.add_argument("--library", type=options.path, metavar="FILE", help="check a library made from the model")
+    options.add_tuning_records(parser)
     options.add_running(parser)
     parser.add_argument(
         "--tolerance", type=_tolerance, help="the relative L2 error allowed; by default 1e-4, or 1e-2 under 32 bits"

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import relay_onnx
 from relay_onnx.cli import options, terminal
 from relay_onnx.errors import InputError
 
@@ -15,24 +14,14 @@ if TYPE_CHECKING:
     from relay_onnx.cli.sources import Source
 
 
-def _core_text(source: "Source", target: Any) -> str:
-    from relay_onnx.importer import import_model
-
-    return str(import_model(source.path, **source.options).graph)
-
-
-def _module_text(source: "Source", target: Any) -> str:
-    module, _ = relay_onnx.from_onnx(source.path, **source.options)
-    return str(module)
-
-
-STAGES = {"core": _core_text, "module": _module_text}
+STAGES = ("core", "module", "tir", "asm", "cuda")
 """What --emit can write."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, options.MODEL)
     options.add_target(parser)
+    options.add_tuning_records(parser)
     parser.add_argument(
         "-o", "--output", type=options.path, metavar="FILE", help="by default the model's name with .so, in this folder"
     )
@@ -44,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write the library with a C interface, a runtime and an example",
     )
     instead.add_argument("--emit", choices=STAGES, help="write a stage of the compilation as text, and no library")
-    parser.add_argument("--cc", help="the C compiler that links; by default the usual one for the target")
+    options.add_cc(parser)
     parser.add_argument(
         "--wheels", type=options.path, metavar="DIR", help="where TVM's wheels are, for a bundle for another machine"
     )
@@ -57,8 +46,9 @@ def main(args: argparse.Namespace) -> int:
         raise InputError("--wheels is for --bundle")
     source = Source(args)
     output = args.output or (None if args.emit or args.bundle else Path(f"{source.path.stem}.so"))
-    if output and os.path.exists(output) and os.path.exists(source.path) and output.samefile(source.path):
-        raise InputError(f"the output would overwrite the model {source.path}; choose another with -o")
+    for what, path in [("model", source.path), *(("tuning records", path) for path in source.records or ())]:
+        if output and os.path.exists(output) and os.path.exists(path) and output.samefile(path):
+            raise InputError(f"the output would overwrite the {what} {path}; choose another with -o")
     if args.emit:
         _emit(source, args.emit, args.target, output)
     else:
@@ -67,8 +57,18 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _emit(source: "Source", stage: str, target: Any, output: Path | None) -> None:
-    with terminal.progress(f"Reading {source.path.name}"):
-        text = STAGES[stage](source, target or "llvm")
+    from relay_onnx.api import listing
+    from relay_onnx.importer import import_model
+
+    if stage == "core":
+        with terminal.progress(f"Importing {source.path.name}"):
+            text = str(import_model(source.path, **source.options).graph)
+    elif stage == "module":
+        text = str(source.module())
+    else:
+        module = source.module()
+        with terminal.progress(f"Compiling {source.path.name}"):
+            text = listing(module, target or ("cuda" if stage == "cuda" else "llvm"), stage, source.records)
     if output is None:
         terminal.say(text.expandtabs())
     else:

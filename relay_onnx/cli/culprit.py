@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,8 @@ def find(
 
 class _Search:
     def __init__(self, source: Source, inputs: Mapping[str, Any], target: str, tolerance: float | None) -> None:
-        self.source, self.inputs, self.target, self.tolerance = source, inputs, target, tolerance
+        self.source, self.inputs, self.tolerance = source, inputs, tolerance
+        self.compile = partial(relay_onnx.compile, target=target, tuning_records=source.records)
         self.model, folder = load_model(source.path)
         graph = self.model.graph
         for tensor in graph.initializer:
@@ -98,7 +100,7 @@ class _Search:
         names = [name for name in names if not _holds_text(self.expected[name])]
         if not names:
             return None
-        outputs = relay_onnx.compile(self._with_outputs(names), self.target, **self.source.options).run(self.inputs)
+        outputs = self.compile(self._with_outputs(names), **self.source.options).run(self.inputs)
         pairs = zip(names, outputs, strict=True)
         differences = (compare(name, got, self.expected[name], self.tolerance) for name, got in pairs)
         return next((difference for difference in differences if not difference.matches), None)
@@ -129,7 +131,7 @@ class _Search:
 
     def _shows(self, model: onnx.ModelProto, feeds: Mapping[str, Any], output: str) -> bool:
         try:
-            (got,) = relay_onnx.compile(model, self.target).run(feeds)
+            (got,) = self.compile(model).run(feeds)
         except relay_onnx.Error:  # such as an operand that was constant only thanks to the nodes before
             return False
         return not compare(output, got, self.expected[output], self.tolerance).matches

@@ -48,6 +48,16 @@ def add_target(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_tuning_records(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tuning-records", type=path, action="append", metavar="FILE", help="from `tune`; repeat it to merge files"
+    )
+
+
+def add_cc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cc", help="the C compiler that links; by default the usual one for the target")
+
+
 def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-i",

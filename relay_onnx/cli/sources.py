@@ -17,7 +17,7 @@ from relay_onnx.cli import terminal
 from relay_onnx.cli.arrays import read_arrays
 from relay_onnx.cli.shapes import parse_shapes
 from relay_onnx.core import dtypes
-from relay_onnx.core.signature import Port
+from relay_onnx.core.signature import ATTRIBUTE, Port, Signature
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import Model, elf
 from relay_onnx.runtime.model import with_threads
@@ -38,6 +38,7 @@ class Source:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.path: Path = args.model
+        self.records: list[Path] | None = getattr(args, "tuning_records", None)
         self.shape: dict[str, Any] = {}
         self.dtype = dict(map(_dtype_entry, args.dtype))
         self.constants = read_arrays(args.constant, list(self.declared)) if args.constant else {}
@@ -68,11 +69,18 @@ class Source:
         } | self.shape
         return given
 
-    def compile(self, target: Any, threads: int | None = None) -> Model:
+    def module(self) -> Any:
         with terminal.progress(f"Importing {self.path.name}"):
-            module, params = relay_onnx.from_onnx(self.path, **self.options)
+            return relay_onnx.from_onnx(self.path, **self.options)[0]
+
+    def compile(self, target: Any, threads: int | None = None) -> Model:
+        module = self.module()
         with terminal.progress(f"Compiling {self.path.name}"):
-            return with_threads(relay_onnx.build(module, target or "llvm", params), threads)
+            return with_threads(relay_onnx.build(module, target or "llvm", tuning_records=self.records), threads)
+
+
+def input_ports(module: Any) -> Sequence[Port]:
+    return Signature.from_json(str(module.attrs[ATTRIBUTE])).inputs
 
 
 def _dtype_entry(text: str) -> tuple[str, str]:
@@ -84,8 +92,10 @@ def _dtype_entry(text: str) -> tuple[str, str]:
 
 def load_library(path: Path, args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
     """A library, and the inputs to run it on. Its shapes are settled, so --shape sizes the generated inputs."""
-    if args.dtype or args.constant or args.target:
-        raise InputError(f"{path} is compiled already; --target, --dtype and --constant belong to `compile`")
+    if args.dtype or args.constant or args.target or getattr(args, "tuning_records", None):
+        raise InputError(
+            f"{path} is compiled already; --target, --dtype, --constant and --tuning-records belong to `compile`"
+        )
     model = relay_onnx.load(path, args.threads)
     names = [port.name for port in model.inputs]
     dims = dict.fromkeys(dim for port in model.inputs for dim in port.shape if isinstance(dim, str))

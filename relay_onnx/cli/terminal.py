@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 
@@ -52,15 +52,15 @@ def scaled(amount: float, unit: str) -> str:
 
 
 @contextlib.contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """Show what is going on and for how long, on a terminal only. Nothing of it stays."""
+def progress(activity: str) -> Iterator[Callable[[str], None]]:
+    """Show what is going on and for how long, on a terminal only. Gives a function that changes the text."""
     if not sys.stderr.isatty():
-        yield
+        yield lambda _: None
         return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
-        display.add_task(plain(activity), total=None)
-        yield
+        task = display.add_task(plain(activity), total=None)
+        yield lambda text: display.update(task, description=plain(text))

@@ -49,6 +49,8 @@ class Choices:
     is_trial: bool = False
     """Nodes get their kernel's name as their origin, so that a profile shows what each choice costs."""
     made: dict[str, Knobs] = field(default_factory=dict)
+    unscheduled: dict[str, Any] = field(default_factory=dict)
+    """The PrimFuncs of those kernels that are TVM's and not ours."""
 
     @contextlib.contextmanager
     def of(self, operation: str, *operands: Value, **params: Any) -> Iterator[Knobs]:

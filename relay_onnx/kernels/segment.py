@@ -95,6 +95,13 @@ class Library:
             times[position] = 0
         return host
 
+    def add_clock(self, sign: int) -> HostFunction:
+        """Adds the time of day to the next total, or takes it away."""
+        host = HostFunction(self, "clock")
+        times = host.code.memory(host.address("times"), INT64)
+        times[len(self.timed or ())] += _clock(host.code) * sign
+        return host
+
     def kernel(self, kernel: Kernel) -> Any:
         """The function of a kernel. It takes the inputs' addresses, the output's, and the symbols' values."""
         key = kernel.key()

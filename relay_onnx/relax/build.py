@@ -1,5 +1,6 @@
 """Compiling a Relax module."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,32 +8,52 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relax
-from tvm.relax import vm_build
 
 from relay_onnx.core import dtypes
 from relay_onnx.core.signature import ATTRIBUTE, Signature
 from relay_onnx.errors import InputError, UnsupportedError
+from relay_onnx.kernels.choices import VERSION, Choice, Choices
 from relay_onnx.kernels.cpu import Cpu
 from relay_onnx.kernels.cuda import Cuda
+from relay_onnx.kernels.cuda.source import translation_unit
 from relay_onnx.kernels.segment import Library
 from relay_onnx.relax.bytecode import Program
+from relay_onnx.relax.foreign import compile_foreign
 from relay_onnx.relax.lift import lift
 from relay_onnx.runtime import Artifact, Model
 from relay_onnx.targets import parse_target, target_options
 
+KERNELS = f"relax-{VERSION}"
 
-def build(mod: Any, target: Any, params: Mapping[str, Any]) -> Model:
-    return Model(compile_module(mod, target, params)[0])
+
+def build(mod: Any, target: Any, params: Mapping[str, Any], tuned: Mapping[str, Choice]) -> Model:
+    choices = Choices(tuned)
+    model = Model(compile_module(mod, target, params, choices)[0])
+    if tuned and tuned.keys().isdisjoint(choices.made):
+        warnings.warn("no tuning record is for a kernel of this model; was it tuned with other shapes?", stacklevel=3)
+    return model
+
+
+def listing(mod: Any, target: Any, tuned: Mapping[str, Choice], stage: str) -> str:
+    """The kernels as "tir", the CPU's code as "asm", or the GPU's as "cuda"."""
+    artifact, library = compile_module(mod, target, {}, Choices(tuned))
+    if stage == "asm":
+        return "\n".join(part.inspect_source("s") for part in artifact.module.imports if part.kind == "llvm")
+    if stage == "cuda":
+        assert isinstance(library.device, Cuda)
+        return translation_unit(library.device.kernels)
+    return str(tvm.IRModule(library.functions))
 
 
 def compile_module(
-    mod: Any, target: Any, params: Mapping[str, Any], *, profile: bool = False
+    mod: Any, target: Any, params: Mapping[str, Any], choices: Choices | None = None, *, profile: bool = False
 ) -> tuple[Artifact, Library]:
     """With `profile`, the program has one more output: the nanoseconds spent in each of `Library.timed`."""
     if not isinstance(mod, tvm.IRModule) or ATTRIBUTE not in (mod.attrs or {}):
         raise InputError("build takes a module that from_onnx has made")
     signature, target = Signature.from_json(str(mod.attrs[ATTRIBUTE])), parse_target(target)
-    device = Cpu(target) if target.kind.name == "llvm" else Cuda(target)
+    choices = choices or Choices()
+    device = Cpu(target, choices) if target.kind.name == "llvm" else Cuda(target)
     library = Library(device, timed=[] if profile else None)
     program = Program(device.lower(lift(mod, _bound_params(mod, signature, params))), library)
     if isinstance(device, Cuda) and (profile or program.foreign):
@@ -42,7 +63,7 @@ def compile_module(
     builder = relax.ExecBuilder()
     program.emit(builder)
     kernels = device.compile(library.functions)
-    others = _compile_foreign(mod, program.foreign, builder, target) if program.foreign else []
+    others = compile_foreign(mod, program.foreign, builder, target, choices) if program.foreign else []
     executable = relax._ffi_api.VMLink(builder, target, kernels, others, {})
     artifact = Artifact("relax", executable, signature, target_options(target), [library.weights.block()])
     if isinstance(device, Cuda):
@@ -68,17 +89,3 @@ def _bound_params(mod: Any, signature: Signature, params: Mapping[str, Any]) -> 
             raise InputError(f"the param {name!r} must be {expected}, not {given}")
         arrays[name] = array.view(stored)
     return arrays
-
-
-def _compile_foreign(mod: Any, functions: Mapping[str, Any], builder: Any, target: Any) -> list[Any]:
-    """Add functions to the program by TVM's own pipeline, and give the modules that hold their kernels."""
-    rest = tvm.IRModule(
-        {name: function for name, function in mod.functions.items() if name.name_hint != "main"}, attrs=mod.attrs
-    )
-    for name, function in functions.items():
-        rest[name] = function
-    with target:
-        rest = relax.transform.DeadCodeElimination()(relax.transform.Normalize()(rest))
-        rest = vm_build._vmcodegen(builder, relax.get_pipeline("default")(rest))
-    kernels = vm_build._filter_tir(rest)
-    return [*([tvm.tirx.build(kernels, target)] if kernels else []), *mod.attrs.get("external_mods", [])]

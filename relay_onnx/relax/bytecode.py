@@ -5,8 +5,9 @@ The machine only allocates and jumps. Each stretch of kernels between two such e
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -59,8 +60,8 @@ class Program:
 
     def __init__(self, graph: Graph, library: Library) -> None:
         self.library = library
-        self.foreign: dict[str, Any] = {}
-        """Relax functions that the program calls, for TVM to compile."""
+        self.foreign: dict[str, Node] = {}
+        """The nodes whose Relax functions the program calls by these names, for TVM to compile."""
         self._instructions: list[tuple[Any, ...]] = []
         self._numbers = itertools.count()
         self._registers: dict[Hashable, _Register] = {}
@@ -315,9 +316,19 @@ class Program:
         self._mark(end)
         self._hand_over(body.inputs, node.outputs, bound)
 
+    @contextlib.contextmanager
+    def _timing(self, node: Node) -> Iterator[None]:
+        if self.library.timed is not None:
+            self._run(self.library.add_clock(-1))
+        yield
+        if self.library.timed is not None:
+            self._run(self.library.add_clock(1))
+            self.library.timed.append(Kernel(node, members=[node]))
+
     def _write_foreign(self, node: Node) -> None:
         name = f"foreign_{len(self.foreign)}"
-        self.foreign[name] = node.params["function"].with_attr("global_symbol", name)
-        results = self._call(name, self._shape(node.params["sizes"]), *map(self._shaped, node.inputs))
+        self.foreign[name] = node
+        with self._timing(node):
+            results = self._call(name, self._shape(node.params["sizes"]), *map(self._shaped, node.inputs))
         for position, value in enumerate(node.outputs):
             self._call("vm.builtin.tuple_getitem", results, position, to=value)

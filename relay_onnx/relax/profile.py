@@ -9,6 +9,7 @@ import numpy as np
 
 from relay_onnx.core import Dim, Node, dims
 from relay_onnx.core.signature import Port
+from relay_onnx.kernels.choices import Choice, Choices
 from relay_onnx.kernels.fusion import Kernel
 from relay_onnx.kernels.segment import byte_size
 from relay_onnx.relax.build import compile_module
@@ -28,9 +29,11 @@ class KernelTime:
     bytes: int | None
 
 
-def profile(module: Any, target: Any, inputs: Mapping[str, Any], threads: int | None) -> list[KernelTime]:
+def profile(
+    module: Any, target: Any, tuned: Mapping[str, Choice], inputs: Mapping[str, Any], threads: int | None
+) -> list[KernelTime]:
     """The median time of each kernel, in the order in which they run."""
-    artifact, library = compile_module(module, target, {}, profile=True)
+    artifact, library = compile_module(module, target, {}, Choices(tuned), profile=True)
     assert library.timed is not None
     outputs = (*artifact.signature.outputs, Port("nanoseconds", "int64", (len(library.timed),)))
     model = Model(replace(artifact, signature=replace(artifact.signature, outputs=outputs)), threads)

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from tvm import relay
 from relay_onnx.core import dtypes
 from relay_onnx.core.signature import ATTRIBUTE, Port, Signature
 from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
+from relay_onnx.records import Choice
 from relay_onnx.relay import session
+from relay_onnx.relay.configs import configured
 from relay_onnx.relay.expressions import Expr, constant
 from relay_onnx.relay.legalize import legalize
 from relay_onnx.relay.module import CHECKS_ATTRIBUTE, typed
@@ -22,6 +25,8 @@ from relay_onnx.targets import parse_target, target_options
 
 register_shape_functions()
 
+KERNELS = f"relay-{tvm.__version__}"
+
 _DISABLED_PASSES = [
     # These regroup float arithmetic and drop casts that round. The core graph has had their safe rewrites.
     "SimplifyExpr",
@@ -30,10 +35,37 @@ _DISABLED_PASSES = [
     "ForwardFoldScaleAxis",
     # This would lift an operation out of the branch that makes it safe.
     "EliminateCommonSubexpr",
+    # This only labels kernels for TVM's profiler, and takes a twentieth of a build.
+    "LabelOps",
 ]
 
 
-def build(mod: Any, target: Any, params: dict[str, Any]) -> Model:
+def build(mod: Any, target: Any, params: dict[str, Any], tuned: Mapping[str, Choice]) -> Model:
+    return Model(compile_module(mod, target, params, tuned))
+
+
+def listing(mod: Any, target: Any, tuned: Mapping[str, Choice], stage: str) -> str:
+    """The kernels as "tir", the CPU's code as "asm", or the GPU's as "cuda"."""
+    lowered = []
+
+    @tvm.instrument.pass_instrument
+    class Watcher:
+        def run_before_pass(self, module: Any, info: Any) -> None:
+            if info.name == "tir.MakePackedAPI":
+                lowered.append(module)
+
+    module = compile_module(mod, target, {}, tuned, [Watcher()]).module
+    if stage == "tir":
+        return "".join(map(str, lowered[-1:]))  # the earlier ones only fold constants
+    kind, language = ("llvm", "s") if stage == "asm" else ("cuda", "cu")
+    return "\n".join(
+        part.get_source(language) for part in module._collect_from_import_tree(lambda m: m.type_key == kind)
+    )
+
+
+def compile_module(
+    mod: Any, target: Any, params: dict[str, Any], tuned: Mapping[str, Choice], instruments: Sequence[Any] = ()
+) -> Artifact:
     attributes = mod.attrs if isinstance(mod, tvm.IRModule) else None
     if not attributes or ATTRIBUTE not in attributes:
         raise InputError("`build` takes an IRModule from relay_onnx.from_onnx, with the attributes that it was given")
@@ -41,7 +73,7 @@ def build(mod: Any, target: Any, params: dict[str, Any]) -> Model:
     messages = json.loads(str(attributes[CHECKS_ATTRIBUTE]))
     mod = typed(mod)
     if messages and not _has_status(mod["main"].body):
-        warnings.warn("a pass has removed the module's run-time checks, so bad inputs go unreported", stacklevel=3)
+        warnings.warn("a pass has removed the module's run-time checks, so bad inputs go unreported", stacklevel=4)
         messages = []
     target = parse_target(target)
     if not tvm.get_global_func(f"target.build.{target.kind.name}", allow_missing=True):
@@ -49,11 +81,11 @@ def build(mod: Any, target: Any, params: dict[str, Any]) -> Model:
     config = dict(tvm.transform.PassContext.current().config)
 
     def work() -> tuple[Any, str]:
-        return _compile(_runnable(mod, signature, params, bool(messages)), target, config)
+        return compile_runnable(_runnable(mod, signature, params, bool(messages)), target, tuned, config, instruments)
 
     module, executor = session.on_deep_stack(work)
     details = {"executor": executor, "checks": messages}
-    return Model(Artifact("relay", module, signature, target_options(target), details=details))
+    return Artifact("relay", module, signature, target_options(target), details=details)
 
 
 def _has_status(body: Expr) -> bool:
@@ -72,8 +104,8 @@ def _runnable(mod: Any, signature: Signature, params: dict[str, Any], has_status
     names, expected = [old.name_hint for old in main.params], [port.name for port in signature.input_tensors]
     if names[:count] != expected or not set(names[count:]) <= set(ports):
         raise InputError(f"main must take the inputs {expected}, then weights, but a pass has made it take {names}")
-    for name in sorted(set(params) - set(ports)):
-        raise InputError(f"`params` holds {name!r}, which is not one of the module's weights")
+    if unknown := set(params) - set(ports):
+        raise InputError(f"`params` holds {min(unknown)!r}, which is not one of the module's weights")
     inputs = [relay.Var(input_name(position), old.type_annotation) for position, old in enumerate(main.params[:count])]
     weights = [_weight(ports[old.name_hint], params) for old in main.params[count:]]
     body = main.body.tuple_value if has_status else main.body
@@ -123,7 +155,9 @@ def _may_nest_branches(function: Expr) -> bool:
     return count > 1
 
 
-def _compile(mod: Any, target: Any, config: dict[str, Any]) -> tuple[Any, str]:
+def compile_runnable(
+    mod: Any, target: Any, tuned: Mapping[str, Choice], config: dict[str, Any], instruments: Sequence[Any] = ()
+) -> tuple[Any, str]:
     """The runtime module, and which executor it is for."""
     executor = "vm" if _needs_vm(mod) else "graph"
     disabled = list(_DISABLED_PASSES)
@@ -135,8 +169,8 @@ def _compile(mod: Any, target: Any, config: dict[str, Any]) -> tuple[Any, str]:
     def attempt(options: dict[str, Any]) -> Any:
         # LLVM finds common subexpressions itself, in far less time than TVM's pass takes.
         options = {"tir.disable_cse_tir": True, **config, **options}
-        passes = tvm.transform.PassContext(opt_level=3, disabled_pass=disabled, config=options)
-        with session.compiling(), passes:
+        passes = tvm.transform.PassContext(opt_level=3, disabled_pass=disabled, instruments=instruments, config=options)
+        with configured(tuned.values(), target), session.compiling(), passes:
             return relay.vm.compile(mod, target).mod if executor == "vm" else relay.build(mod, target).module
 
     try:

@@ -1,4 +1,4 @@
-"""The conditions under which TVM's compiler is run: a deep stack, no network, no noise and no work done twice."""
+"""The conditions under which TVM's compiler is run: a deep stack, no noise and no work done twice."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,6 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import tvm
-from tvm import autotvm
 from tvm.relay.backend import te_compiler
 
 from relay_onnx.relay.shape_functions import quick_broadcasting
@@ -65,7 +64,7 @@ def on_deep_stack(work: Callable[[], T]) -> T:
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    with _offline(), _without_advice(), _without_false_alarms(), _reusing_folding_kernels(), quick_broadcasting():
+    with _without_advice(), _without_false_alarms(), _reusing_folding_kernels(), quick_broadcasting():
         yield
 
 
@@ -97,12 +96,6 @@ def _reusing_folding_kernels() -> Iterator[None]:
         yield
     finally:
         tvm.register_func(hook, usual, override=True)
-
-
-def _offline() -> Any:
-    """Relay downloads tuning logs unless some are in force already. The caller's own are respected."""
-    has_logs = not isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext)
-    return contextlib.nullcontext() if has_logs else autotvm.apply_history_best([])
 
 
 @contextlib.contextmanager

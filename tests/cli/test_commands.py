@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -49,7 +50,17 @@ def test_compile_emits_text(cli, model):
     assert "float32[7, 96] = matmul(%x" in cli("compile", model, "--emit", "core", "--shape", "n=7")
     cli("compile", model, "--emit", "module", "-o", "module.txt")
     assert {"relax": "R.matmul", "relay": "nn.dense"}[installed_dialect()] in Path("module.txt").read_text()
+    assert "@T.prim_func" in cli("compile", model, "--emit", "tir", "--shape", "n=7")
+    assert "fmla" in cli(
+        "compile", model, "--emit", "asm", "--shape", "n=7", "--target", "llvm -mtriple=aarch64-linux-gnu"
+    )
+    assert "only for the target cuda" in cli("compile", model, "--emit", "cuda", "--target", "llvm", status=2)
     assert not list(Path().glob("*.so"))
+
+
+@pytest.mark.skipif(installed_dialect() == "relay" or not shutil.which("nvcc"), reason="it needs our kernels, and nvcc")
+def test_compile_emits_cuda_source(cli, model):
+    assert "__global__" in cli("compile", model, "--emit", "cuda")
 
 
 @pytest.mark.parametrize(

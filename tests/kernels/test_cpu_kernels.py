@@ -13,6 +13,7 @@ import pytest
 pytest.importorskip("tvm.tirx")
 
 import relay_onnx
+from relay_onnx.kernels.choices import Knobs
 from relay_onnx.kernels.cpu.machine import Machine
 from relay_onnx.relax.build import compile_module
 from relay_onnx.runtime import Model, cpu
@@ -23,10 +24,18 @@ X86_TARGETS = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "baseline": "x86-64"}
 NEEDS = {"avx512": "avx512vl", "avx2": "avx2", "baseline": "sse2"}
 
 
-@pytest.fixture(params=[*X86_TARGETS, *LAYOUTS])
-def check(request):
+def any_other(rng, knob, default, others):
+    """What tuning might choose, but for the direct kernel in place of Winograd's."""
+    others = [other for other in others if other != default and (knob, other) != ("winograd", 0)] or [default]
+    return others[rng.integers(len(others))]
+
+
+@pytest.fixture(params=[*X86_TARGETS, *LAYOUTS, "tuned"])
+def check(request, monkeypatch):
     """Compiles a model with seeded weights, compares it with onnxruntime, and says which kernels it must have used."""
     name, target = request.param, "llvm"
+    if name == "tuned":
+        monkeypatch.setattr(Knobs, "choose", lambda _, knob, default, others: any_other(run.rng, knob, default, others))
     if name in X86_TARGETS:
         if platform.machine() != "x86_64" or NEEDS[name] not in (cpu.host_features() or ()):
             pytest.skip(f"this CPU is not {name}")

@@ -20,7 +20,7 @@ def _moving(name: str, infer: Any, evaluate: Any) -> Primitive:
     return Primitive(name, infer, evaluate, evaluate_dims=evaluate)
 
 
-def shaped_type(x: Value, *, shape: Shape, **_: Any) -> TensorType:
+def shaped_type(x: Value, *_operands: Value, shape: Shape, **_params: Any) -> TensorType:
     """The type rule of a primitive whose result has the given shape."""
     return TensorType(shape, x.dtype)
 

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims
+from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels import arithmetic
@@ -31,11 +31,7 @@ _MAX_HEAD = 1024
 """Wider queries or values would leave too few of them in the cache."""
 
 
-def _type(*_: Value, shape: Shape, **_params: Any) -> TensorType:
-    return TensorType(shape, FLOAT32)
-
-
-ATTENTION = Primitive("attention", _type)
+ATTENTION = Primitive("attention", ops.shaped_type)
 """(Q, packed K, packed V, *others), with the `steps` and `clears_nan` of an `Attention`."""
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
+from relay_onnx.core import Dim, Node, Shape, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.code import Code
@@ -18,11 +18,7 @@ _PIXELS = 4
 _MAX_UNROLLED_TAPS = 7
 
 
-def _type(x: Value, *_: Value, shape: Shape, **_params: Any) -> TensorType:
-    return TensorType(shape, x.dtype)
-
-
-STENCIL = Primitive("stencil", _type)
+STENCIL = Primitive("stencil", ops.shaped_type)
 
 
 def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
+from relay_onnx.core import Dim, Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels.arithmetic import fma
@@ -52,13 +52,9 @@ def _transform_output(m: Sequence[Term]) -> list[Term]:
     return [m[0] + even + far_even, fma(far_odd, 2, odd), fma(far_even, 4, even), fma(far_odd, 8, odd) + m[5]]
 
 
-def _shaped(x: Value, *, shape: Shape, **_: Any) -> TensorType:
-    return TensorType(shape, x.dtype)
-
-
-TO_TILES = Primitive("to_winograd", _shaped)
+TO_TILES = Primitive("to_winograd", ops.shaped_type)
 """[batch, height, width, channels] to [batch, tile row, tile column, row, column, channels]."""
-FROM_TILES = Primitive("from_winograd", _shaped)
+FROM_TILES = Primitive("from_winograd", ops.shaped_type)
 
 
 def tile_size(w: Value, shape: Shape, knobs: Knobs, *, strides: Any, dilations: Any, **_: Any) -> int:

@@ -1,0 +1,100 @@
+"""Where measurements run."""
+
+import itertools
+import tempfile
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import tvm
+
+from relay_onnx.core.dtypes import Array
+from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.threads import thread_count, use_tvm_pool
+
+_numbers = itertools.count()
+
+
+class Machine:
+    """This one. `fleet.Server` is another, of which nothing is needed but TVM's runtime."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.device = threads, tvm.cpu()
+        self.started: dict[object, Any] = {}
+        """Programs that are needed again and again."""
+
+    def function(self, name: str) -> Any:
+        return tvm.get_global_func(name)
+
+    def load(self, library: bytes) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, self.new_name())).write_bytes(library)
+            return tvm.runtime.load_module(str(path))
+
+    def use_tvm_pool(self) -> None:
+        use_tvm_pool(self.threads, self.function)
+
+    def tensor(self, array: Array) -> Any:
+        make = tvm.nd.array if installed_dialect() == "relay" else tvm.runtime.tensor
+        return make(np.asarray(array, order="C"), self.device)
+
+    @staticmethod
+    def new_name() -> str:
+        """The loader would take a name that it has seen for the library that had it."""
+        return f"trial_{next(_numbers)}.so"
+
+
+Job: TypeAlias = Callable[[Machine], Any]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """In place of a job's result."""
+
+    reason: str
+
+    @staticmethod
+    def of(error: Exception) -> "Failure":
+        return Failure("".join(str(error).strip().splitlines()[-1:]) or type(error).__name__)
+
+
+class Machines(Protocol):
+    count: int
+    """How many jobs can run at once."""
+
+    def start(self, job: Job) -> None: ...
+
+    def finish(self, deadline: float) -> tuple[Job, Any] | None:
+        """A job that has ended and its result, or None if there is none by the deadline."""
+
+    def __enter__(self) -> "Machines": ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+
+class ThisMachine:
+    """It runs a job at once, so that no compiling disturbs it."""
+
+    count = 1
+
+    def __init__(self, threads: int | None) -> None:
+        self._machine = Machine(thread_count(threads))
+        self._results: deque[tuple[Job, Any]] = deque()
+
+    def start(self, job: Job) -> None:
+        try:
+            self._results.append((job, job(self._machine)))
+        except (RuntimeError, ValueError) as error:
+            self._results.append((job, Failure.of(error)))
+
+    def finish(self, deadline: float) -> tuple[Job, Any] | None:
+        return self._results.popleft() if self._results else None
+
+    def __enter__(self) -> "ThisMachine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._machine.started.clear()

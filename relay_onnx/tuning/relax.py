@@ -1,0 +1,118 @@
+"""Tuning on Relax. A trial builds the whole model with one candidate for each costly kernel, and profiles it.
+
+So a candidate is timed with the work that is fused into it and with the cache as the model leaves it, and one
+compilation serves every kernel.
+"""
+
+import gc
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from relay_onnx.core.dtypes import Array
+from relay_onnx.kernels.choices import Choices
+from relay_onnx.records import Choice, Record
+from relay_onnx.relax.build import compile_module
+from relay_onnx.relax.foreign import TRACE
+from relay_onnx.runtime import Artifact
+from relay_onnx.runtime.relax_engine import new_vm
+from relay_onnx.tuning.machines import Failure, Machine
+from relay_onnx.tuning.race import WHOLE, Program, Race, race
+from relay_onnx.tuning.run import Run, Trial
+from relay_onnx.tuning.search import Search
+
+_LARGE_BYTES = 1 << 22
+
+_BREADTHS = ((0.05, 6), (0.01, 3), (0.002, 1))
+"""From what share of the model's time a kernel is searched how widely."""
+
+
+def tune(run: Run, module: Any, target: Any, inputs: Sequence[Array]) -> None:
+    tuner = _Tuner(run, module, target, inputs)
+    run.kernels = list(tuner.searches)
+    run.search(tuner.next_trial, tuner.build_seconds)
+    run.confirm(tuner.default, lambda chosen: tuner.build(chosen)[0])
+
+
+class _Tuner:
+    def __init__(self, run: Run, module: Any, target: Any, inputs: Sequence[Array]) -> None:
+        self._run, self._module, self._target, self._inputs = run, module, target, inputs
+        self._suspects: list[dict[str, Choice]] = []
+        """Sets of candidates, of which one may have failed a trial."""
+        started = time.monotonic()
+        self.default, choices = self.build({})
+        seconds = run.baseline(self.default).seconds
+        self.build_seconds = time.monotonic() - started
+        self.searches: dict[str, Search] = {}
+        for kernel, knobs in choices.made.items():
+            share = seconds[kernel] / seconds[WHOLE] if kernel in seconds else 0
+            if breadth := next((breadth for least, breadth in _BREADTHS if share >= least), 0):
+                if kernel in choices.unscheduled:
+                    from relay_onnx.tuning.traces import sample_traces
+
+                    knobs.options[TRACE] = [None, *sample_traces(choices.unscheduled[kernel], target, 16 * breadth)]
+                if knobs.options:
+                    self.searches[kernel] = Search(run.records, kernel, knobs.options, breadth)
+
+    def build(self, wanted: Mapping[str, Choice]) -> tuple[Program, Choices]:
+        choices = Choices(wanted, is_trial=True)
+        artifact, library = compile_module(self._module, self._target, {}, choices, profile=True)
+        if artifact.weights[0].nbytes > _LARGE_BYTES:
+            gc.collect()  # cycles hold the weights of earlier trials
+        kernels = [(kernel.anchor or kernel.root).origin for kernel in library.timed or ()]
+        return Program(self._run.linked(artifact), partial(_Runner, artifact, self._inputs), kernels), choices
+
+    def next_trial(self) -> Trial | None:
+        if self._suspects:
+            wanted = self._suspects.pop()
+        else:
+            proposals = {kernel: search.propose() for kernel, search in self.searches.items()}
+            wanted = {kernel: choice for kernel, choice in proposals.items() if choice is not None}
+        if not wanted:
+            return None
+        try:
+            program, choices = self.build(wanted)
+        except (RuntimeError, ValueError) as error:  # TVM cannot lower every schedule that MetaSchedule writes
+            failure = Failure.of(error)
+            return Trial(lambda _: failure, partial(self._learn, wanted, Choices()))
+        job = partial(race, self.default, program, self.build_seconds / 4)
+        return Trial(job, partial(self._learn, wanted, choices))
+
+    def _learn(self, wanted: dict[str, Choice], choices: Choices, result: Race | Failure) -> list[Record]:
+        if isinstance(result, Failure) or result.mismatch:
+            items = list(wanted.items())
+            if len(items) == 1:
+                return [Record(*items[0], rejected=result.reason if isinstance(result, Failure) else result.mismatch)]
+            self._suspects += [dict(items[::2]), dict(items[1::2])]
+            return []
+        records = []
+        for kernel, choice in wanted.items():
+            knobs, search = choices.made[kernel], self.searches[kernel]
+            if knobs.taken != choice or kernel not in result.speedups:
+                search.give_up(choice)
+            if knobs.taken and kernel in result.speedups:
+                search.learn_options(knobs.taken, knobs.options)
+                records.append(Record(kernel, knobs.taken, result.speedups[kernel]))
+        return records
+
+
+class _Runner:
+    """A profiling build, whose last output is the nanoseconds of each kernel."""
+
+    def __init__(self, artifact: Artifact, inputs: Sequence[Array], machine: Machine, module: Any) -> None:
+        module.get_function("use_threads", query_imports=True)(machine.threads)
+        self._dtypes = [np.dtype(port.dtype) for port in artifact.signature.output_tensors]
+        self._vm, self._element = new_vm(module), machine.function("ffi.ArrayGetItem")
+        weights = machine.function("ffi.Array")(*(tensors := list(map(machine.tensor, artifact.weights))))
+        self._weights = tensors  # a server frees a tensor with its handle here, even if an array there holds it
+        self._main = partial(self._vm["main"], *map(machine.tensor, inputs), weights)
+
+    def outputs(self) -> list[Array]:
+        results = self._main()
+        return [self._element(results, place).numpy().view(dtype) for place, dtype in enumerate(self._dtypes)]
+
+    def times(self) -> Array:
+        return np.asarray(self._element(self._main(), len(self._dtypes)).numpy() / 1e9)

@@ -1,0 +1,124 @@
+"""What tuning does on either dialect: it keeps to the budget, keeps the records, and checks the result as a whole."""
+
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
+from relay_onnx.records import Choice, Record, Records
+from relay_onnx.runtime import Artifact, linking
+from relay_onnx.tuning.machines import Failure, Job, Machines
+from relay_onnx.tuning.race import WHOLE, Program, Race, race
+
+_ANSWER_SECONDS = 600
+"""How long a server may take over a measurement that tuning cannot do without."""
+
+
+@dataclass(frozen=True)
+class TuningReport:
+    seconds: float
+    trials: int
+    kernels: int
+    """How many of the model's kernels are worth tuning."""
+    improved: int
+    """For how many of them the records hold something faster."""
+    speedup: float | None
+    """Of the whole model with the records, once that has been measured."""
+
+
+class Trial(NamedTuple):
+    job: Job
+    learn: Callable[[Any], Sequence[Record]]
+    """From the job's result or its `Failure`."""
+
+
+@dataclass
+class Run:
+    records: Records
+    path: Path
+    machines: Machines
+    compiler: linking.Compiler
+    started: float
+    budget: float
+    progress: Callable[[TuningReport], object] | None
+    kernels: Collection[str] = ()
+    trials: int = 0
+    speedup: float | None = None
+
+    def report(self) -> TuningReport:
+        improved = len(self.records.chosen(self.kernels))
+        return TuningReport(time.monotonic() - self.started, self.trials, len(self.kernels), improved, self.speedup)
+
+    def linked(self, artifact: Artifact) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            return linking.link(artifact, self.compiler, Path(folder)).read_bytes()
+
+    def measure(self, job: Job) -> Any:
+        self.machines.start(job)
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while finished := self.machines.finish(deadline):
+            if finished[0] is job:  # and not one that the search had given up on
+                return finished[1]
+        raise ToolchainError(f"no server has answered for {_ANSWER_SECONDS} seconds")
+
+    def baseline(self, default: Program) -> Race:
+        """Where the time goes without tuning."""
+        result: Race | Failure = self.measure(partial(race, default, default, 0))
+        if isinstance(result, Failure):
+            raise InputError(f"the model fails on these inputs, or is not for that machine's CPU: {result.reason}")
+        if result.mismatch:
+            raise UnsupportedError("the model's outputs differ from run to run, so no candidate could be checked")
+        return result
+
+    def search(self, next_trial: Callable[[], Trial | None], build_seconds: float) -> None:
+        """Go on while there are trials, leaving time for `confirm`. `build_seconds` is what the whole model takes."""
+        stop = self.started + self.budget - 2 * (build_seconds + self._confirming_seconds)
+        running: dict[Job, Trial] = {}
+        while True:
+            has_room = len(running) < self.machines.count and time.monotonic() < stop
+            if has_room and (trial := next_trial()):
+                running[trial.job] = trial
+                self.machines.start(trial.job)
+            elif running and (finished := self.machines.finish(stop + build_seconds)):
+                self.records.append(self.path, running.pop(finished[0]).learn(finished[1]))
+                self.trials += 1
+                if self.progress:
+                    self.progress(self.report())
+            else:
+                break
+        if self.kernels and not self.trials and time.monotonic() > stop:
+            least = self.started + self.budget - stop + time.monotonic() - self.started
+            warnings.warn(f"the budget left no time for a trial; this model needs over {least:.0f} s", stacklevel=4)
+
+    def confirm(self, default: Program, build: Callable[[Mapping[str, Choice]], Program]) -> None:
+        """Race the model with all that was chosen. What is no faster there is rejected, and the rest goes again."""
+        for is_last in (False, True):
+            chosen = self.records.chosen(self.kernels)
+            if not chosen:
+                break
+            result: Race | Failure = self.measure(partial(race, default, build(chosen), self._confirming_seconds))
+            if isinstance(result, Failure) or result.mismatch:
+                self._reject(chosen, result.reason if isinstance(result, Failure) else result.mismatch)
+                break
+            losers = [kernel for kernel in chosen if result.speedups.get(kernel, 1) < 1]
+            if result.speedups[WHOLE] > 1 and (is_last or not losers):
+                self.speedup = result.speedups[WHOLE]
+                return
+            if is_last or not losers:
+                self._reject(chosen, "the model was no faster")
+                break
+            self.records.append(self.path, [Record(k, chosen[k], rejected="it was slower in the end") for k in losers])
+
+    def _reject(self, kernels: Collection[str], reason: str) -> None:
+        """Leave the kernels with their defaults, and not with runners-up that nothing has confirmed."""
+        while chosen := self.records.chosen(kernels):
+            self.records.append(self.path, [Record(k, choice, rejected=reason) for k, choice in chosen.items()])
+
+    @property
+    def _confirming_seconds(self) -> float:
+        return min(self.budget / 40, 20)
