@@ -48,6 +48,7 @@ def test_embed_layer_normalisation():
 MASKS = {
     "ends": np.array([3, 2], "int32"),
     "ends and starts": np.array([3, 2, 1, 0], "int32"),
+    "ends and offsets": np.array([3, 2, 0, 3, 6, 0, 3, 6], "int32"),
     "keys": np.array([[1, 0, 1], [1, 1, 0]], "int32"),
     "queries and keys": np.array([[[1, 0, 1]] * 3, [[1, 0, 0], [1, 1, 0], [1, 1, 1]]], "int32"),
 }

@@ -134,8 +134,10 @@ def _visible(mask: Value, batch: Dim, start: Dim, total: Dim) -> Value:
         return ops.window(ops.window(mask, 2, start, total - start), 3, 0, total) > 0
     if mask.rank != 1:
         raise ModelError(f"the mask must have a rank from 1 to 4, but is {mask.type}")
-    # The end of each sequence, then perhaps the start of each. Which it is may be known only at run time.
-    is_valid = dims.maximum(dims.equal(mask.size, batch), dims.equal(mask.size, 2 * batch))
-    ops.require(is_valid, "a mask of rank 1 must have one or two elements for each sequence")
+    # The end of each sequence, then perhaps either the start of each or offsets that only a GPU kernel reads.
+    # Which it is may be known only at run time.
+    has_starts = dims.equal(mask.size, 2 * batch)
+    is_valid = dims.maximum(dims.equal(mask.size, batch), has_starts, dims.equal(mask.size, 3 * batch + 2))
+    ops.require(is_valid, "a mask of rank 1 must have the length batch, 2 * batch or 3 * batch + 2")
     ends, starts = ops.shifted(mask.astype(INT64), 0, 0, 2 * batch).reshape(2, batch, 1, 1, 1)
-    return (ops.iota(total) >= starts) & (ops.iota(total) < ends)
+    return (ops.iota(total) >= starts * has_starts) & (ops.iota(total) < ends)

@@ -64,9 +64,7 @@ def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int, red
 @converter("ScatterND", widen=False)
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     positions = _tuple_positions(x, indices, 0, presumed_length=x.rank + indices.rank - 1 - updates.rank)
-    updates = ops.with_shape(
-        updates, indices.shape[:-1] + x.shape[len(positions) :], "the updates and their slices"
-    )
+    updates = ops.with_shape(updates, indices.shape[:-1] + x.shape[len(positions) :], "the updates and their slices")
     if not positions:  # an empty tuple addresses the whole tensor
         return _scatter(x[None], [ops.full(indices.shape[:-1], 0, dtypes.INT64)], updates, reduction)[0]
     return _scatter(x, positions, updates, reduction)
