@@ -23,7 +23,7 @@ DIFFERENCES = {
     "test_dft_inverse": ("it expects rounding noise of 2e-7 where the exact answer is 0", {"atol": 1e-6}),
     "test_dft_inverse_opset19": ("the same", {"atol": 1e-6}),
     "test_attention_4d_causal_fp16_expanded": (
-        "it casts its probabilities to float16, but 2 of its 192 values need them unrounded",
+        "it expects a softmax that rounds each step to float16; rounding once puts 2 of 192 values off by 1.2e-3",
         {"rtol": 2e-3},
     ),
 }
