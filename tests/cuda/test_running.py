@@ -18,7 +18,6 @@ from tvm import relax
 import relay_onnx
 from relay_onnx.cli import main
 from relay_onnx.kernels.cuda import nvcc
-from relay_onnx.relax.profile import profile
 from relay_onnx.runtime import gpu
 from relay_onnx.runtime.gpu import GpuTensor
 from relay_onnx.testing import ctx_list
@@ -90,15 +89,17 @@ def test_a_missing_or_broken_nvcc_is_named(monkeypatch, tmp_path):
     refused("needs nvcc, which was not found; install the CUDA toolkit")
 
 
-def test_what_is_for_cpus_only_is_refused(tmp_path, capsys):
+def test_what_is_for_cpus_only_is_refused(emulated, tmp_path, capsys):
     module, _ = relay_onnx.from_onnx(LOOKUP)
-    with pytest.raises(relay_onnx.UnsupportedError, match="profiling is supported only on the CPU"):
-        profile(module, "cuda", {"x": X, "at": AT}, None)
     with pytest.raises(relay_onnx.UnsupportedError, match=r"a pass has added .* only on the CPU"):
         relay_onnx.build(relax.transform.LegalizeOps()(module), "cuda")
-    onnx.save(LOOKUP, path := tmp_path / "lookup.onnx")
-    assert main(["compile", str(path), "--target", "cuda", "--bundle", str(tmp_path / "bundle")]) == 2
-    assert "a bundle needs a CPU target" in capsys.readouterr().err
+    onnx.save(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), path := tmp_path / "model.onnx")
+    for command, options, message in [
+        ("compile", ["--bundle", str(tmp_path / "bundle")], "a bundle needs a CPU target"),
+        ("bench", ["--profile"], "profiling is supported only on the CPU"),
+    ]:
+        assert main([command, str(path), "--target", "cuda", *options]) == 2
+        assert message in capsys.readouterr().err
 
 
 def test_a_model_that_cannot_start_says_why(library, emulated, monkeypatch):
