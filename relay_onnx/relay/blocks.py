@@ -112,7 +112,7 @@ class Block:
         if node.op.name not in RULES:
             raise UnsupportedError(f"node {node.origin!r}: Relay has no operator for {node.op.name}")
         read = self.read if is_static(node.output) else self._read_apart
-        site = Site(node, read, self._sizes, self._finish, self._program.config)
+        site = Site(node, read, self._values, self._sizes, self._finish, self._program.config)
         return [self._finish(RULES[node.op.name](site, *node.inputs, **node.params))]
 
     def _read_apart(self, value: Value) -> Expr:

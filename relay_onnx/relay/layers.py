@@ -25,7 +25,7 @@ def transposed(site: Site, matrix: Value) -> Expr:
     if matrix.const is not None:
         return constant(matrix.const.swapaxes(-1, -2), matrix.dtype)
     axes = (*range(matrix.rank - 2), matrix.rank - 1, matrix.rank - 2)
-    if (node := matrix.made_by("transpose")) and node.params["axes"] == axes:
+    if (node := site.maker(matrix, "transpose")) and node.params["axes"] == axes:
         return site.read(node.inputs[0])
     return relay.transpose(site.read(matrix), axes)
 
@@ -57,7 +57,7 @@ def _along_channels(site: Site, bias: Value) -> Expr | None:
         return None
     if bias.const is not None:
         return constant(bias.const.reshape(channels), bias.dtype)
-    if node := bias.made_by("reshape"):
+    if node := site.maker(bias, "reshape"):
         bias = node.inputs[0]
     return site.sizes.reshape(site.read(bias), bias.shape, (channels,))
 

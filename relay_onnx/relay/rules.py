@@ -1,6 +1,6 @@
 """The table of how each primitive is written in Relay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
@@ -33,6 +33,7 @@ class Site:
 
     node: Node
     read: Callable[[Value], Expr]
+    defined: Container[Value]
     sizes: Sizes
     finish: Finisher
     config: Config
@@ -44,6 +45,11 @@ class Site:
     @property
     def dtype(self) -> DType:
         return self.node.output.dtype
+
+    def maker(self, value: Value, name: str) -> Node | None:
+        """Like `made_by`, but only if the node's operands can be read: a loop's body sees only what it captures."""
+        node = value.made_by(name)
+        return node if node and all(operand in self.defined for operand in node.inputs) else None
 
 
 Rule: TypeAlias = Callable[..., Expr]

@@ -162,6 +162,14 @@ def test_a_failed_check_ends_a_loop_that_would_not_end():
         run([table, np.array(2**62)])
 
 
+def test_a_loop_uses_a_transpose_and_a_bias_that_were_made_outside_it():
+    def function(x, w, b):
+        weights, bias = w.T, b.reshape(1, 3)
+        return ops.while_loop(True, [x, ops.constant(0)], lambda x, k: (k < 2, [x @ weights + bias, k + 1]))
+
+    agree(function, [random(2, 3), random(3, 3), random(3)], rtol=1e-5, atol=1e-6)
+
+
 def test_a_value_outlives_nested_branches_that_use_it():
     def function(x, outer, inner):
         kept = ops.cumulative("sum", x, 0)
