@@ -16,7 +16,7 @@ import relay_onnx
 from relay_onnx.core import dtypes
 from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import TARGETS
-from relay_onnx.testing.oracle import by_name, consult
+from relay_onnx.testing.oracle import by_name
 from tests.matrix.cases import DIFFERENCES, Case
 from tests.matrix.results import Result, column_of, one_line, operators_in
 from tests.support.processes import share_cores
@@ -55,8 +55,7 @@ def judge(case, target):
                 if case.name not in DIFFERENCES:
                     raise
                 reason, tolerance = DIFFERENCES[case.name]
-                expected = expected if tolerance else consult(model, by_name(model, inputs)).outputs
-                _compare(replace(case, **tolerance or {}), actual, expected)
+                _compare(replace(case, **tolerance), actual, expected)
                 return "differs", reason
     return "exempt" if case.is_exempt else outcome, ""
 

@@ -45,6 +45,7 @@ def test_average_and_lp_pools():
         plain = AveragePool<kernel_shape=[2, 3], strides=[2, 1]>(x)
         without = AveragePool<kernel_shape=[3, 3], pads=[1, 2, 0, 1]>(x)
         counted = AveragePool<kernel_shape=[3, 3], pads=[1, 2, 0, 1], count_include_pad=1>(x)
+        overhang = AveragePool<kernel_shape=[3,3], strides=[3,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1>(x)
         dilated = AveragePool<kernel_shape=[2, 2], dilations=[2, 3], strides=[2, 3], ceil_mode=1>(x)
         l1 = LpPool<kernel_shape=[2, 2], p=1, auto_pad="SAME_UPPER">(x)
         l2 = LpPool<kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1>(x)
@@ -74,14 +75,15 @@ def test_ceil_mode_drops_a_window_that_starts_in_the_padding():
     assert_same(interpreter(model)([line(1, 2, 3, 4)]), [line(1, 3, 4)])
 
 
-def test_the_overhang_of_ceil_mode_is_padding():
-    """As the specification and its test data have it. onnxruntime and PyTorch give 4 for the last window."""
+def test_the_overhang_of_ceil_mode_is_padding_from_opset_22():
+    """As in ONNX's test data. Before that it is not, as in onnxruntime and PyTorch."""
     node = "y = AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>(x)"
     with pytest.warns(UserWarning, match="onnxruntime and PyTorch leave the overhang out"):
-        cross_check(graph("float[1,1,3] x", node), [line(1, 3, 4)], expected=[[line(2, 2)]])
+        cross_check(graph("float[1,1,3] x", node, opset=22), [line(1, 3, 4)], expected=[[line(2, 2)]])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert_same(interpreter(graph("float[1,1,4] x", node))([line(1, 3, 4, 6)]), [line(2, 5)])
+        assert_same(interpreter(graph("float[1,1,4] x", node, opset=22))([line(1, 3, 4, 6)]), [line(2, 5)])
+        assert_same(interpreter(graph("float[1,1,3] x", node, opset=21))([line(1, 3, 4)]), [line(2, 4)])
 
 
 def test_ceil_mode_does_not_enlarge_valid_pooling():
@@ -109,10 +111,9 @@ def pools(draw):
         assume(all(np.less_equal(strides, kernel)))  # onnxruntime crops where SAME needs less than no padding
     option = {"MaxPool": "storage_order", "AveragePool": "count_include_pad", "LpPool": "p"}[op]
     attributes += f", {option}={draw(st.integers(1, 3) if op == 'LpPool' else st.integers(0, 1))}"
-    assume(not ("ceil_mode=1" in attributes and "count_include_pad=1" in attributes))  # tested above
     x = random(draw(st.integers(1, 2)), 2, *(np.multiply(kernel, dilations) + ints(0, 4)).tolist())
     node = f"{'y, at' if op == 'MaxPool' else 'y'} = {op}<{attributes}>(x)"
-    return graph(declared("x", x.shape, is_open=draw(st.booleans())), node, opset=22), [x]
+    return graph(declared("x", x.shape, is_open=draw(st.booleans())), node, opset=21), [x]
 
 
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)

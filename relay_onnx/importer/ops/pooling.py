@@ -44,20 +44,31 @@ def _peak_indices(x: Value, peaks: Value, kernel: list[int], where: Placement, i
 
 @converter("AveragePool")
 def standard_average_pool(
-    x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, count_include_pad: int = 0, **placement: Any
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    node: NodeInfo,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    **placement: Any,
 ) -> Value:
-    """The specification divides by the whole window. The framework that exported the model may not have."""
-    where, given = _placed(x, kernel_shape, ceil_mode, placement), _placed(x, kernel_shape, 0, placement)
-    fits = all(dims.le(room, after) for (_, room), (_, after) in zip(where.pads, given.pads, strict=True))
-    if count_include_pad and not fits:
+    """The schema does not say whether the overhang that ceil_mode adds is padding.
+
+    onnxruntime and PyTorch leave it out of an average. ONNX's own test data, which is for opset 22, counts it.
+    """
+    where, given = _placed(x, kernel_shape, ceil_mode, placement), _placed(x, kernel_shape, 0, placement).pads
+    pairs = list(zip(given, where.pads, strict=True))
+    if count_include_pad and not all(dims.le(room, after) for (_, after), (_, room) in pairs):
+        if node.opset < 22:
+            counted = [(before, dims.minimum(after, room)) for (before, after), (_, room) in pairs]
+            overhang = [(0, room - after) for (_, after), (_, room) in zip(counted, where.pads, strict=True)]
+            return ops.avg_pool(ops.pad(x, counted), kernel_shape, *where._replace(pads=[*overhang]), count_pads=False)
         warnings.warn(
-            "an AveragePool with ceil_mode and count_include_pad divides a window that overhangs its padded input by "
-            "the whole kernel, as ONNX specifies; onnxruntime and PyTorch leave the overhang out",
+            "from opset 22, an AveragePool with ceil_mode and count_include_pad divides a window that overhangs its "
+            "padded input by the whole kernel, as ONNX's tests do; onnxruntime and PyTorch leave the overhang out",
             stacklevel=2,
         )
-    return average_pool(
-        x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **placement
-    )
+    return ops.avg_pool(x, kernel_shape, *where, count_pads=bool(count_include_pad))
 
 
 def average_pool(
