@@ -15,7 +15,7 @@ export PIP_CONSTRAINT := .ci/constraints.txt
 # Packages are installed without bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-relay relay-baseline official cuda gpu-bundle lint package gate matrix bench accuracy clean
+.PHONY: help demo test test-relay relay-baseline official cuda gpu-bundle lint package gate matrix bench tune accuracy clean
 .NOTPARALLEL:
 
 help:
@@ -68,6 +68,9 @@ matrix: .venv/ready .venv-relay/ready ## run everything on both dialects, and wr
 
 bench: .venv/openvino ## time ten models beside onnxruntime and OpenVINO
 	$(RELAX)/python -m benchmarks.speed $(ARGS)
+
+tune: .venv/ready ## tune the ten models, and write their records to tuning/
+	$(RELAX)/python -m tuning.recipe $(ARGS)
 
 accuracy: .venv/ready ## compare real models with onnxruntime
 	$(RELAX)/python -m benchmarks.accuracy $(ARGS)

@@ -15,11 +15,13 @@ from relay_onnx.core.dtypes import Array
 from relay_onnx.testing.comparison import relative_error
 
 
-def build(model: Path, library: Path, threads: int, like: Mapping[str, Array] | None = None) -> tuple[Job, float]:
+def build(
+    model: Path, library: Path, threads: int, like: Mapping[str, Array] | None = None, records: Path | None = None
+) -> tuple[Job, float]:
     """Compile and export, for the shapes of the inputs `like` or else with open dims. Also gives the seconds taken."""
     shapes = {name: array.shape for name, array in (like or {}).items()}
     start = time.perf_counter()
-    relay_onnx.compile(model, shape=shapes).export(library)
+    relay_onnx.compile(model, shape=shapes, tuning_records=records).export(library)
     seconds = time.perf_counter() - start
     dims = {
         dim.dim_param: size

@@ -1,0 +1,68 @@
+"""Tune the benchmark models, keep the records that builds use, and time each model with and without them."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import relay_onnx
+from benchmarks.building import build, worst_error
+from benchmarks.engines import OURS
+from benchmarks.models import TITLES, model_path, sample_inputs
+from benchmarks.report import milliseconds
+from benchmarks.worker import Worker, interleave
+from relay_onnx.api import records_for
+from relay_onnx.testing.oracle import OnnxRuntime
+
+
+def keep_what_is_used(everything: Path, kept: Path) -> None:
+    chosen = records_for("llvm").read(everything).chosen()
+    lines = [(line, json.loads(line)) for line in everything.read_text().splitlines(keepends=True)]
+    kept.parent.mkdir(exist_ok=True)
+    kept.write_text("".join(sorted(line for line, record in lines if chosen.get(record["kernel"]) == record["choice"])))
+
+
+def compare(name: str, records: Path, threads: int) -> list[str]:
+    """In processes of their own, so that nothing of tuning's own measurement carries over."""
+    model, feeds = model_path(name), sample_inputs(name)
+    with tempfile.TemporaryDirectory() as folder:
+        before, _ = build(model, Path(folder, "untuned.so"), threads, feeds)
+        after, _ = build(model, Path(folder, "tuned.so"), threads, feeds, records)
+        with Worker(OURS, before) as untuned, Worker(OURS, after) as tuned:
+            untuned.run(feeds)
+            error = worst_error(tuned.run(feeds), OnnxRuntime(model).run(feeds))
+            slow, fast = interleave({"untuned": untuned, "tuned": tuned}, rounds=15, seconds=0.15).values()
+    return [milliseconds(slow), milliseconds(fast), f"{slow / fast:.2f}", f"{error:.1e}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m tuning.recipe", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--budget", type=float, default=300, metavar="SECONDS", help="for each model")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--work", type=Path, default=Path("build/tuning"), help="for all records; it resumes from them")
+    args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    folder = Path(__file__).with_name(records_for("llvm").scope.target.replace(" ", "-"))
+
+    print("| Model | Seconds | Trials | Kernels changed | Untuned, ms | Tuned, ms | Gain | Error |")
+    print("| --- |" + " ---: |" * 7)
+    for name in args.models:
+        feeds, everything = sample_inputs(name), args.work / f"{name}.jsonl"
+        shapes = {key: array.shape for key, array in feeds.items()}
+        report = relay_onnx.tune(
+            model_path(name), everything, budget=args.budget, shape=shapes, inputs=feeds, threads=args.threads
+        )
+        row = [TITLES[name], f"{report.seconds:.0f}", str(report.trials), f"{report.improved} of {report.kernels}"]
+        kept = folder / everything.name
+        if report.improved:
+            keep_what_is_used(everything, kept)
+            row += compare(name, kept, args.threads)
+        else:
+            kept.unlink(missing_ok=True)
+            row += ["", "", "the same code", ""]
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
