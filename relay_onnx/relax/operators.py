@@ -44,11 +44,14 @@ def is_standard(node: Node) -> bool:
         )
         if node.op is ops.CONV_TRANSPOSE and is_static and _transposed_padding(node) is None:
             return False
-        return node.op.name in WRITERS and is_static and node.output.rank <= 5 and node.output.dtype.kind == "f"
+        has_dtype = node.output.dtype.kind == "f" or (node.op is ops.CONV and node.output.dtype == dtypes.INT32)
+        return node.op.name in WRITERS and is_static and node.output.rank <= 5 and has_dtype
     if node.op is ops.PAD:
         fill = node.inputs[1].const
         is_plain = fill is not None and fill.dtype.kind in "iuf" and abs(float(fill)) < 2**24
         return is_plain and dims.is_static(size for pair in params["widths"] for size in pair)
+    if node.op is ops.dequantize:
+        return node.output.rank > 0 and dims.is_static(node.inputs[1].shape)
     if node.op is ops.clip:
         return bool(np.isfinite([params["low"], params["high"]]).all())
     return node.op.name in WRITERS
@@ -111,6 +114,17 @@ WRITERS["clip"] = lambda node, size, x: op.clip(x, float(node.params["low"]), fl
 @reads("clip")
 def _(call: Any, size: SizeReader, x: Value) -> Value | None:
     return ops.clip(x, low=call.args[1].value, high=call.args[2].value) if x.dtype.kind == "f" else None
+
+
+WRITERS["dequantize"] = lambda node, size, *operands: op.dequantize(*operands, node.params["axis"], "float32")
+
+
+@reads("dequantize")
+def _(call: Any, size: SizeReader, x: Value, scale: Value, zero: Value) -> Value | None:
+    has_dtypes = ops.is_byte(x.dtype) and zero.dtype == x.dtype and scale.dtype.name == str(call.ty.dtype) == "float32"
+    axis = int(call.attrs.axis) % x.rank if scale.rank else 0
+    is_plain = has_dtypes and scale.shape == zero.shape and scale.shape in ((), x.shape[axis:][:1])
+    return ops.dequantize(x, scale, zero, axis=axis) if is_plain else None
 
 
 # Moving elements.

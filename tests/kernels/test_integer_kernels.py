@@ -10,6 +10,7 @@ pytest.importorskip("tvm.tirx")
 import relay_onnx
 from relay_onnx.kernels.cpu.machine import CpuCode, Machine
 from relay_onnx.relax.build import compile_module
+from relay_onnx.targets import parse_target
 from tests.support.checking import assert_same, interpreter, parse, runner
 
 
@@ -29,30 +30,70 @@ def product(left, right, zero):
 OPERANDS = [("uint8", "int8", 0), ("int8", "int8", -9), ("uint8", "uint8", 7)]
 
 
-@pytest.mark.parametrize("operands", OPERANDS)
-@pytest.mark.parametrize("machine", [None, Machine(4, 32)], ids=["this-cpu", "portable"])
-def test_products_are_exact(operands, machine):
-    model, inputs = product(*operands)
-    with mock.patch.object(Machine, "of", (lambda _: machine) if machine else Machine.of):
-        assert_same(runner(model)(inputs), interpreter(model)(inputs))
+@pytest.fixture(params=["this-cpu", "portable", "vnni"])
+def groups(request, monkeypatch):
+    """How many integers each multiply-add of a build takes. VNNI's instruction is spelled out, to run anywhere."""
+    machines = {"portable": Machine(4, 32), "vnni": Machine(16, 32, quad_product="any")}
+    multiply_add, seen = CpuCode.multiply_add, set()
 
-
-@pytest.mark.parametrize("operands", OPERANDS)
-def test_the_layout_for_vnni_is_exact_with_its_instruction_spelled_out(operands):
-    model, inputs = product(*operands)
-    multiply_add, groups = CpuCode.multiply_add, set()
-
-    def spelled_out(code, *terms):
-        groups.add(terms[-1])
-        with mock.patch.object(code, "machine", Machine(16, 32)):
+    def watched(code, *terms):
+        seen.add(terms[-1])
+        with mock.patch.object(code, "machine", Machine(16, 32) if request.param == "vnni" else code.machine):
             return multiply_add(code, *terms)
 
-    with (
-        mock.patch.object(Machine, "of", lambda _: Machine(16, 32, quad_product="any")),
-        mock.patch.object(CpuCode, "multiply_add", spelled_out),
-    ):
-        assert_same(runner(model)(inputs), interpreter(model)(inputs))
-    assert groups == {4}
+    monkeypatch.setattr(CpuCode, "multiply_add", watched)
+    if request.param in machines:
+        monkeypatch.setattr(Machine, "of", lambda _: machines[request.param])
+    has_vnni = bool(Machine.of(parse_target("llvm")).quad_product)
+    return lambda vnni, otherwise: seen == (vnni if has_vnni else otherwise)
+
+
+def with_weights(text, **weights):
+    model = parse(text)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
+
+
+@pytest.mark.parametrize("operands", OPERANDS)
+def test_products_are_exact(operands, groups):
+    model, inputs = product(*operands)
+    assert_same(runner(model)(inputs), interpreter(model)(inputs))
+    assert groups(vnni={4}, otherwise={2})
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_convolutions_are_exact_and_pad_with_the_zero_point(dtype, groups):
+    text = f"""g({dtype}[1,6,7,9] x, {dtype} z) => (int32[?,?,?,?] a, int32[?,?,?,?] b, int32[?,?,?,?] c)
+        <{dtype} fixed = {{100}}> {{
+        a = ConvInteger<group=2, pads=[1,0,1,2]>(x, grouped, z)
+        b = ConvInteger<strides=[2,1], pads=[1,1,1,1]>(x, full, fixed)
+        c = ConvInteger<group=6, pads=[1,1,1,1]>(x, depthwise, z) }}"""
+    shapes = {"grouped": (22, 3, 3, 2), "full": (5, 6, 3, 3), "depthwise": (6, 1, 3, 3)}
+    model = with_weights(text, **{name: extremes(shape, "int8") for name, shape in shapes.items()})
+    inputs = [extremes((1, 6, 7, 9), dtype), np.array(-56).astype(dtype)]
+    assert_same(runner(model)(inputs), interpreter(model)(inputs))
+    assert groups(vnni={4}, otherwise={2})
+
+
+def test_products_of_dequantised_operands_are_done_in_integers_with_vnni(groups):
+    text = """g(uint8[2,6,5,5] x) => (float[?,?,?,?] a, float[?,?] b) <float s = {0.02}, uint8 z = {77}> {
+        real = DequantizeLinear(x, s, z)
+        filters = DequantizeLinear<axis=0>(w, scales) a = Conv<pads=[1,1,1,1]>(real, filters)
+        flat = Flatten(real) rows = DequantizeLinear<axis=0>(v, scales) b = Gemm<transB=1>(flat, rows) }"""
+    scales = np.linspace(0.01, 0.02, 9, dtype=np.float32)
+    model = with_weights(text, w=extremes((9, 6, 3, 3), "int8"), v=extremes((9, 150), "int8"), scales=scales)
+    inputs = [extremes((2, 6, 5, 5), "uint8")]
+    assert_same(runner(model)(inputs), interpreter(model)(inputs), atol=1e-4)
+    assert groups(vnni={4}, otherwise={1})
+
+
+def test_scales_along_the_depth_keep_a_product_in_floats(groups):
+    text = """g(uint8[13,70] x) => (float[?,?] y) <float s = {0.02}> {
+        a = DequantizeLinear(x, s) b = DequantizeLinear<axis=0>(w, scales) y = MatMul(a, b) }"""
+    model = with_weights(text, w=extremes((70, 9), "int8"), scales=np.linspace(0.01, 0.02, 70, dtype=np.float32))
+    inputs = [extremes((13, 70), "uint8")]
+    assert_same(runner(model)(inputs), interpreter(model)(inputs), atol=1e-4)
+    assert groups(vnni={1}, otherwise={1})
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the targets are x86's")
@@ -63,11 +104,3 @@ def test_the_layout_for_vnni_is_exact_with_its_instruction_spelled_out(operands)
 def test_each_cpu_gets_its_instruction(cpu, instruction):
     artifact, _ = compile_module(relay_onnx.from_onnx(product(*OPERANDS[0])[0])[0], f"llvm -mcpu={cpu}", {})
     assert instruction in artifact.module.imports[0].inspect_source("s")
-
-
-def test_a_grouped_convolution_with_odd_channels():
-    model = parse("""g(uint8[1,6,7,9] x) => (int32[?,?,?,?] y) <uint8 z = {200}>
-        { y = ConvInteger<group=2, pads=[1,0,1,2]>(x, w, z) }""")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(extremes((22, 3, 3, 2), "int8"), "w"))
-    inputs = [extremes((1, 6, 7, 9), "uint8")]
-    assert_same(runner(model)(inputs), interpreter(model)(inputs))

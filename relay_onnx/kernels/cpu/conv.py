@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
+from relay_onnx.core.graph import Operand
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels.cpu.gemm import gemm
 from relay_onnx.kernels.cpu.machine import CpuCode
@@ -24,7 +25,7 @@ def _type(x: Value, *_: Value, shape: Shape, **_params: Any) -> TensorType:
 
 
 CONV = Primitive("direct_conv", _type)
-"""(image, packed weights, a pixel of zeros) to [pixels, channels], which reshapes to `shape`."""
+"""(image, packed weights, a pixel of padding) to [pixels, channels], which reshapes to `shape`."""
 
 
 def conv(
@@ -33,27 +34,28 @@ def conv(
     shape: Shape,
     planner: Planner,
     group: int = 1,
+    fill: Operand = 0,
     *,
     groups: int,
     strides: Any,
     pads: Any,
     dilations: Any,
 ) -> Value:
-    """x and `shape` are channels-last, and the weights are as ONNX has them."""
+    """x and `shape` are channels-last, and the weights are as ONNX has them. The padding holds `fill`."""
     outputs, channels, *kernel = w.shape
     if groups == 1 and set(kernel) == set(strides) == {1} and set(pads) == {(0, 0)}:
         return gemm(x, w.reshape(outputs, channels).T, planner, group)
     if groups == 1 and dims.le(channels, _FEW_CHANNELS - 1):
         # Once it is padded, a row of the window is contiguous, which gives the innermost loop some length.
-        x, pads = ops.pad(x, [pads[-1], (0, 0)]), (*pads[:-1], (0, 0))
+        x, pads = ops.pad(x, [pads[-1], (0, 0)], fill), (*pads[:-1], (0, 0))
     depth, row_bytes = channels * dims.product(kernel), 4 * channels * dims.product(strides)
     plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, group)
     with folding_everything():
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
         panels = pack(w, plan.tile, len(kernel) + 1)
-        zeros = ops.full([channels * kernel[-1] + 1], 0, x.dtype)
+        padding = ops.full([channels * kernel[-1] + 1], fill, x.dtype)
     geometry = {"strides": strides, "pads": pads, "dilations": dilations}
-    return CONV(x, panels, zeros, shape=shape, plan=plan, **geometry).reshape(*shape)
+    return CONV(x, panels, padding, shape=shape, plan=plan, **geometry).reshape(*shape)
 
 
 def conv_transpose(
@@ -86,13 +88,13 @@ def conv_transpose(
 
 
 def _write(reader: Reader, node: Node) -> None:
-    code, (x, panels, zeros), params = reader.code, node.inputs, node.params
+    code, (x, panels, outside), params = reader.code, node.inputs, node.params
     assert isinstance(code, CpuCode)
     groups, panel_count, *kernel, run, _ = panels.shape
     group_channels, columns = run, params["shape"][-1] // groups
     if groups == 1 and params["pads"][-1] == (0, 0) and params["dilations"][-1] == 1:
         run, kernel = run * kernel[-1], [*kernel[:-1], 1]
-    image, padding = reader.dense(x), reader.dense(zeros)
+    image, padding = reader.dense(x), reader.dense(outside)
 
     def pixel(group: Dim, position: Sequence[Dim], tap: Sequence[Dim]) -> Memory:
         axes = zip(position[1:], tap, params["strides"], params["pads"], params["dilations"], strict=True)

@@ -23,6 +23,8 @@ _SMALL_PRODUCT = 512
 
 
 def lower(graph: Graph, machine: Machine, choices: Choices) -> Graph:
+    if machine.quad_product:  # without it, floats are as fast and have Winograd's method
+        graph = rewrite(graph, integer.from_dequantized)
     graph = decompose(graph, _has_kernel)
     graph = rewrite(graph, partial(fuse_attention, machine, choices, use_counts(graph)))
     graph = rewrite(graph, partial(_to_kernel, machine, choices))
@@ -77,7 +79,12 @@ def _conv(planner: Planner, x: Value, w: Value, *, groups: int, **geometry: Any)
     if w.shape[:2] == (groups, 1):
         with folding_everything():
             taps = ops.moveaxis(w[:, 0], 0, -1)
-        return stencil(x, taps, op="sum", shape=shape, planner=planner, kernel=w.shape[2:], **geometry)
+        # Floats multiply faster, and hold the sum of so few products of narrow integers exactly.
+        dtype = FLOAT32 if dims.le(dims.product(w.shape[2:]) * 510**2, 2**24) else x.dtype
+        operands = x.astype(dtype), taps.astype(dtype)
+        return stencil(*operands, op="sum", shape=shape, planner=planner, kernel=w.shape[2:], **geometry).astype(
+            x.dtype
+        )
     if x.dtype != FLOAT32:
         return integer.convolve(x, w, shape, planner, groups=groups, **geometry)
     if groups == 1 and (size := winograd.tile_size(w, shape, planner.knobs, **geometry)):
