@@ -10,7 +10,8 @@ from typing import Any
 from relay_onnx.errors import InputError
 from relay_onnx.importer import ModelSource, import_model
 from relay_onnx.importer.renaming import export_renamed
-from relay_onnx.records import Choice, Paths, Records, Scope
+from relay_onnx.kernels.choices import Choice
+from relay_onnx.records import Paths, Records, Scope
 from relay_onnx.runtime import Model
 from relay_onnx.runtime.engine import installed_dialect
 from relay_onnx.targets import parse_target, target_options

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from relay_onnx.errors import InputError
+from relay_onnx.kernels.choices import Choice
 from relay_onnx.runtime import cpu
 
 FORMAT = 1
@@ -27,7 +28,6 @@ LEAST_SPEEDUP = 1.02
 _START = '{"format"'
 _VECTOR_UNITS = ("avx512_vnni", "avx512f", "avx_vnni", "avx2", "avx", "sve", "asimd")
 
-Choice: TypeAlias = Mapping[str, Any]
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 

@@ -12,7 +12,7 @@ from tvm import relay
 from relay_onnx.core import dtypes
 from relay_onnx.core.signature import ATTRIBUTE, Port, Signature
 from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
-from relay_onnx.records import Choice
+from relay_onnx.kernels.choices import Choice
 from relay_onnx.relay import session
 from relay_onnx.relay.configs import configured
 from relay_onnx.relay.expressions import Expr, constant

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import autotvm
 
-from relay_onnx.records import Choice
+from relay_onnx.kernels.choices import Choice
 
 
 def as_choice(task: Any, config: Any) -> Choice:

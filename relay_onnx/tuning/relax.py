@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from relay_onnx.core.dtypes import Array
-from relay_onnx.kernels.choices import Choices
-from relay_onnx.records import Choice, Record
+from relay_onnx.kernels.choices import Choice, Choices
+from relay_onnx.records import Record
 from relay_onnx.relax.build import compile_module
 from relay_onnx.relax.foreign import TRACE
 from relay_onnx.runtime import Artifact

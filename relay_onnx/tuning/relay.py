@@ -17,7 +17,8 @@ from tvm.contrib.graph_executor import GraphModule
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.signature import Signature
 from relay_onnx.errors import UnsupportedError
-from relay_onnx.records import CONFIRMATIONS, LEAST_SPEEDUP, Choice, Record, identity
+from relay_onnx.kernels.choices import Choice
+from relay_onnx.records import CONFIRMATIONS, LEAST_SPEEDUP, Record, identity
 from relay_onnx.relay import session
 from relay_onnx.relay.building import compile_module, compile_runnable
 from relay_onnx.relay.configs import as_choice, configured

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
-from relay_onnx.records import Choice, Record, Records
+from relay_onnx.kernels.choices import Choice
+from relay_onnx.records import Record, Records
 from relay_onnx.runtime import Artifact, linking
 from relay_onnx.tuning.machines import Failure, Job, Machines
 from relay_onnx.tuning.race import WHOLE, Program, Race, race

@@ -25,7 +25,7 @@ LOOP = parse("""g(float[k] x, int64 count) => (float[m] grown, float[t,k] rows, 
     r = Relu(grown) found = NonZero(r) }""")
 
 QUANTISED = parse("""g(uint8[1,2,3] x) => (float[1,2,3] a, float[1,2,3] b, int32[1,1,2] c)
-    <float s = {0.5}, uint8 z = {200}, float[2] scales = {1, 3}, uint8[2] zeros = {0, 255}, uint8[1,2,2] w = {1,2,3,4}> {
+    <float s = {0.5}, uint8 z = {200}, float[2] scales = {1,3}, uint8[2] zeros = {0,255}, uint8[1,2,2] w = {1,2,3,4}> {
     a = DequantizeLinear(x, s, z) b = DequantizeLinear(x, scales, zeros) c = ConvInteger(x, w, z) }""")
 
 CASES = {
