@@ -64,6 +64,9 @@ def _multiply_adds(node: Node) -> Dim:
             return node.output.size * dims.product(node.inputs[1].shape[2:-1]) * int(node.params["plan"].tile.group)
         case "stencil" if node.inputs[1:]:
             return node.output.size * dims.product(node.params["kernel"])
+        case "expansion":
+            wide = dims.product(node.inputs[0].shape) * node.output.shape[-1]
+            return wide + node.output.size * dims.product(node.params["kernel"])
         case "attention":
             q, _, v, *_ = node.inputs
             return dims.product(node.output.shape[:-1]) * v.shape[-2] * (q.shape[-1] + node.output.shape[-1])

@@ -14,6 +14,7 @@ pytest.importorskip("tvm.tirx")
 
 import relay_onnx
 from relay_onnx.kernels.choices import Knobs
+from relay_onnx.kernels.cpu import expansion
 from relay_onnx.kernels.cpu.machine import Machine
 from relay_onnx.relax.build import compile_module
 from relay_onnx.runtime import Model, cpu
@@ -122,6 +123,27 @@ def test_depthwise_convolution_and_pooling(check):
         b = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)
         y = AveragePool<kernel_shape=[2,9], pads=[1,4,0,2]>(x) }}"""
     check(text, {"w": random(c, 1, 2, 3)}, [[random(1, c, h, w)]], {"stencil"})
+
+
+@pytest.mark.parametrize(
+    ("kernel", "geometry", "activation"),
+    [
+        ((3, 3), "strides=[2,2], pads=[0,0,1,1]", "s = Sigmoid(e) a = Mul(e, s)"),
+        ((2, 5), "dilations=[2,1], pads=[3,1,2,2]", "a = PRelu(e, slopes)"),
+    ],
+)
+def test_a_widening_convolution_fused_with_a_depthwise_one(check, monkeypatch, kernel, geometry, activation):
+    monkeypatch.setattr(expansion, "LEAST_BYTES", 0)
+    c, h, w = sizes(check.rng, (3, 20), (9, 70), (20, 40))
+    text = f"""g(float[n,{c},{h},{w}] x) => (float[?,?,?,?] y) {{
+        e = Conv(x, widen, b) {activation} d = Conv<group=80, {geometry}>(a, taps, b) y = Relu(d) }}"""
+    weights = {
+        "widen": random(80, c, 1, 1),
+        "b": random(80),
+        "slopes": random(80, 1, 1),
+        "taps": random(80, 1, *kernel),
+    }
+    check(text, weights, [[random(2, c, h, w)]], {"expansion"})
 
 
 def test_attention_with_a_scale_and_a_row_that_is_masked_entirely(check):

@@ -41,6 +41,17 @@ def test_tokens_from_a_convolution_are_not_transposed_again():
     assert kernels(text, w=(16, 16, 1))[-1][-2:] == ["gemm", "add"]
 
 
+@pytest.mark.parametrize(
+    ("activation", "also", "is_fused"),
+    [("Relu(e)", "", True), ("Relu(e)", ", e", False), ("Add(e, map)", "", False), ("Add(e, other)", "", False)],
+)
+def test_a_wide_image_is_not_stored_unless_more_than_its_depthwise_convolution_needs_it(activation, also, is_fused):
+    text = f"""g(float[1,8,64,64] x) => (y{also}) {{
+        e = Conv(x, u) other = Conv(x, v) a = {activation} y = Conv<group=96>(a, w) }}"""
+    found = kernels(text, u=(96, 8, 1, 1), v=(96, 8, 1, 1), map=(64, 1), w=(96, 1, 3, 3))
+    assert any("expansion" in kernel for kernel in found) == is_fused
+
+
 def test_what_is_broadcast_is_computed_once():
     text = "g(float[64,64] x, float[64] v) => (float[64,64] y) { e = Exp(v) y = Mul(x, e) }"
     assert kernels(text) == [["exp"], ["mul"]]

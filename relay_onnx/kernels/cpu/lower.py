@@ -11,6 +11,7 @@ from relay_onnx.core.rewrite import decompose, rewrite, use_counts
 from relay_onnx.kernels.choices import Choices
 from relay_onnx.kernels.cpu import conv, integer, winograd
 from relay_onnx.kernels.cpu.attention import fuse_attention
+from relay_onnx.kernels.cpu.expansion import fuse_expansions
 from relay_onnx.kernels.cpu.gemm import gemm
 from relay_onnx.kernels.cpu.machine import Machine
 from relay_onnx.kernels.cpu.plans import Planner
@@ -27,6 +28,7 @@ def lower(graph: Graph, machine: Machine, choices: Choices) -> Graph:
         graph = rewrite(graph, integer.from_dequantized)
     graph = decompose(graph, _has_kernel)
     graph = rewrite(graph, partial(fuse_attention, machine, choices, use_counts(graph)))
+    graph = fuse_expansions(graph, machine, choices)
     graph = rewrite(graph, partial(_to_kernel, machine, choices))
     graph = decompose(graph, stays_whole)
     return rewrite(graph, drop_idle_transpose)

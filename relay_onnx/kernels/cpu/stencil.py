@@ -1,34 +1,39 @@
 """Windows that keep the channels apart, over channels-last tensors: depthwise convolution and pooling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from relay_onnx.core import Dim, Node, Shape, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.cpu.machine import CpuCode, is_worth_threads
 from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader
+from relay_onnx.kernels.terms import Term
 
 _PIXELS = 4
 """Neighbours that are computed together, so that they share loads and hide each other's latency."""
 
 _MAX_UNROLLED_TAPS = 7
 
-
 STENCIL = Primitive("stencil", ops.shaped_type)
 
 
 def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
     """The sum or max over each window. Weights, if given, are [*kernel, channels] and scale the terms of a sum."""
-    _, inside = _inner_columns(x.shape[-2], shape[-2], **geometry)
-    usual = _PIXELS + 1 if isinstance(inside, int) and inside % (_PIXELS + 1) < inside % _PIXELS else _PIXELS
-    pixels = planner.knobs.choose("pixels", usual, (6, 3, 5, 4, 7, 8, 2, 10, 12))
+    pixels = choose_pixels(planner, x.shape[-2], shape[-2], **geometry)
     work = dims.product((*shape, *geometry["kernel"])) // planner.machine.lanes
     threads = planner.knobs.switch("threads", is_worth_threads(work))
     return STENCIL(x, *weights, op=op, shape=shape, pixels=pixels, threads=threads, **geometry)
+
+
+def choose_pixels(planner: Planner, source: Dim, width: Dim, **geometry: Any) -> int:
+    _, inside = _inner_columns(source, width, **geometry)
+    usual = _PIXELS + 1 if isinstance(inside, int) and inside % (_PIXELS + 1) < inside % _PIXELS else _PIXELS
+    return planner.knobs.choose("pixels", usual, (6, 3, 5, 4, 7, 8, 2, 10, 12))
 
 
 def _inner_columns(
@@ -40,57 +45,76 @@ def _inner_columns(
     return first, dims.maximum(dims.minimum((source + before - span) // stride + 1, width) - first, 0)
 
 
-def _source(node: Node, axis: int, position: Dim, tap: Dim) -> Dim:
-    stride, dilation, (before, _) = (node.params[name][axis] for name in ("strides", "dilations", "pads"))
-    source: Dim = position * stride + tap * dilation - before
-    return source
+@dataclass(frozen=True)
+class Windows:
+    """Those of a node that has STENCIL's parameters."""
 
+    reader: Reader
+    node: Node
+    sizes: Shape
+    """Of the image's spatial axes."""
+    read: Callable[[Sequence[Dim]], Term]
+    """An element of the image."""
+    channels: Callable[[], Iterator[Dim]]
+    """Writes the loops over the channels."""
+    weights: Value | None
 
-def _write(reader: Reader, node: Node) -> None:
-    """Whole groups of pixels whose windows lie inside the row need no tests. The others go one at a time."""
-    code, x, params = reader.code, node.inputs[0], node.params
-    assert isinstance(code, CpuCode)
-    (*outer, width, _), pixels = node.output.shape, params["pixels"]
-    first, inside = _inner_columns(x.shape[-2], width, **params)
-    groups = inside // pixels if params["kernel"][-1] <= _MAX_UNROLLED_TAPS else 0
-    with code.tasks(outer, params["threads"]) as index:
+    def write_row(self, index: Sequence[Dim]) -> None:
+        """Whole groups of pixels whose windows lie inside the row need no tests. The others go one at a time."""
+        code, params, width = self.reader.code, self.node.params, self.node.output.shape[-2]
+        pixels, (first, inside) = params["pixels"], _inner_columns(self.sizes[-1], width, **params)
+        groups = inside // pixels if params["kernel"][-1] <= _MAX_UNROLLED_TAPS else 0
         if groups != 0:
             with code.loop(groups) as group:
-                columns = [first + group * pixels + pixel for pixel in range(pixels)]
-                _write_pixels(reader, node, index, columns, is_inside=True)
+                self._write_pixels(index, [first + group * pixels + pixel for pixel in range(pixels)], is_inside=True)
         if width - groups * pixels != 0:
             with code.loop(width - groups * pixels) as edge:
                 column = code.opaque(edge + groups * pixels * dims.less(first - 1, edge), width)
-                _write_pixels(reader, node, index, [column], is_inside=False)
+                self._write_pixels(index, [column], is_inside=False)
+
+    def _write_pixels(self, index: Sequence[Dim], columns: Sequence[Dim], is_inside: bool) -> None:
+        code, result, kernel, op = (
+            self.reader.code,
+            self.node.output,
+            self.node.params["kernel"],
+            self.node.params["op"],
+        )
+        identity = code.literal(ops.identity_element(op, result.dtype), result.dtype)
+        for channel in self.channels():
+            totals = [code.variable(identity, code.lanes) for _ in columns]
+            with code.loops(kernel[:-1]) as taps:
+                line = [self._source(axis, index[1 + axis], tap) for axis, tap in enumerate(taps)]
+                with code.when(code.within(line, self.sizes[:-1])):
+                    for tap in range(kernel[-1]) if is_inside else self._existing_taps(columns[0]):
+                        for total, column in zip(totals, columns, strict=True):
+                            element = self.read((index[0], *line, self._source(-1, column, tap), channel))
+                            total.set(self._combined(total.get(), element, (*taps, tap, channel)))
+            for total, column in zip(totals, columns, strict=True):
+                self.reader.finish((*index, code.opaque(column, result.shape[-2]), channel), total.get())
+
+    def _combined(self, total: Term, element: Term, tap: Sequence[Dim]) -> Term:
+        if self.weights is None:
+            return arithmetic.COMBINERS[self.node.params["op"]](total, element)
+        return arithmetic.fma(element, self.reader.at(self.weights, tap), total)
+
+    def _source(self, axis: int, position: Dim, tap: Dim) -> Dim:
+        stride, dilation, (before, _) = (self.node.params[name][axis] for name in ("strides", "dilations", "pads"))
+        source: Dim = position * stride + tap * dilation - before
+        return source
+
+    def _existing_taps(self, column: Dim) -> Iterator[Dim]:
+        code, taps = self.reader.code, self.node.params["kernel"][-1]
+        with code.loop(taps) as tap, code.when(code.within([self._source(-1, column, tap)], self.sizes[-1:])):
+            yield tap
 
 
-def _write_pixels(reader: Reader, node: Node, index: Sequence[Dim], columns: Sequence[Dim], is_inside: bool) -> None:
-    code, (x, *weights), kernel, op = reader.code, node.inputs, node.params["kernel"], node.params["op"]
-    identity = code.literal(ops.identity_element(op, x.dtype), x.dtype)
-    for channel in code.vectors(node.output.shape[-1]):
-        totals = [code.variable(identity, code.lanes) for _ in columns]
-        with code.loops(kernel[:-1]) as taps:
-            line = [_source(node, axis, index[1 + axis], tap) for axis, tap in enumerate(taps)]
-            with code.when(code.within(line, x.shape[1:-2])):
-                for tap in range(kernel[-1]) if is_inside else _existing_taps(code, node, columns[0]):
-                    for total, column in zip(totals, columns, strict=True):
-                        element = reader.at(x, (index[0], *line, _source(node, -1, column, tap), channel))
-                        if weights:
-                            total.set(
-                                arithmetic.fma(element, reader.at(weights[0], (*taps, tap, channel)), total.get())
-                            )
-                        else:
-                            total.set(arithmetic.COMBINERS[op](total.get(), element))
-        for total, column in zip(totals, columns, strict=True):
-            reader.finish((*index, code.opaque(column, node.output.shape[-2]), channel), total.get())
-
-
-def _existing_taps(code: Code, node: Node, column: Dim) -> Iterator[Dim]:
-    with (
-        code.loop(node.params["kernel"][-1]) as tap,
-        code.when(code.within([_source(node, -1, column, tap)], [node.inputs[0].shape[-2]])),
-    ):
-        yield tap
+def _write(reader: Reader, node: Node) -> None:
+    code, (x, *weights) = reader.code, node.inputs
+    assert isinstance(code, CpuCode)
+    channels = partial(code.vectors, x.shape[-1])
+    windows = Windows(reader, node, x.shape[1:-1], partial(reader.at, x), channels, next(iter(weights), None))
+    with code.tasks(node.output.shape[:-2], node.params["threads"]) as index:
+        windows.write_row(index)
 
 
 TEMPLATES = {"stencil": Template(_write, (Need.DENSE,), has_epilogue=True)}
