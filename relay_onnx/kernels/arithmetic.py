@@ -51,11 +51,11 @@ def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     return functools.reduce(lambda total, c: fma(x, total, c), coefficients[-3::-1], fma(x, *coefficients[:-3:-1]))
 
 
-def _reduced_exp(x: Term) -> tuple[Term, Term]:
+def _reduced_exp(x: Term, ln2_parts: Sequence[float]) -> tuple[Term, Term]:
     """exp(x) as (m, n), where it is m * 2**n."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
-    rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
+    rest = functools.reduce(lambda rest, part: fma(whole, -part, rest), ln2_parts, x)
     return _polynomial(rest, _EXP), shifted.view(INT32) - 0x4B400000
 
 
@@ -66,17 +66,17 @@ def _power_of_two(exponent: Term) -> Term:
 def exp(x: Term) -> Term:
     if x.dtype != FLOAT32:
         return x.code.function("exp", x)
-    mantissa, exponent = _reduced_exp(at_most(at_least(x, -104.0), 89.0))
+    mantissa, exponent = _reduced_exp(at_most(at_least(x, -104.0), 89.0), (_LN2_HIGH, _LN2_LOW))
     half = exponent >> 1  # two steps reach infinity and the subnormals
     return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 def exp_of_negative(x: Term) -> Term:
-    """A shorter exp for x <= 0, which gives 0 in place of subnormals: they are slow to compute with."""
+    """A shorter exp for x <= 0. It loses no more than rounding x did, and flushes most subnormals, which are slow."""
     if x.dtype != FLOAT32:
         return exp(x)
-    mantissa, exponent = _reduced_exp(at_least(x, -87.0))
-    return (x < -87.0).select(0, mantissa * _power_of_two(exponent))
+    mantissa, exponent = _reduced_exp(at_least(x, -88.0), [math.log(2)])
+    return mantissa * _power_of_two(exponent)  # the bits of 2**-127 are those of 0
 
 
 def _saturating(x: Term, limit: float, odd: Sequence[float], even: Sequence[float]) -> Term:

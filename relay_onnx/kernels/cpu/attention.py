@@ -183,7 +183,7 @@ class _Block:
         return self.reader.dense(packed).shifted(flatten((*matrix, 0, 0, 0), packed.shape))
 
     def _matrix(self, columns: int) -> _Matrix:
-        return _Matrix(self.code.local(self.plan.block * columns, FLOAT32), columns)
+        return _Matrix(self.code.scratch(self.plan.block * columns, FLOAT32), columns)
 
     def _multiply(self, tile: Tile, left: _Matrix, depth: Dim, right: _Panels, result: _Matrix) -> None:
         def steps(_: Sequence[Dim], rows: Sequence[Dim]) -> Steps:

@@ -154,7 +154,7 @@ def _write(reader: Reader, node: Node) -> None:
     with code.tasks((batch, dims.ceildiv(result_height, band), panels.shape[0]), True) as (image, number, panel):
         top = code.opaque(dims.minimum(dims.maximum(number * band * stride - params["pads"][0][0], 0), height - rows))
         source = reader.dense(x).shifted((image * height + top) * width * depth)
-        wide, first = code.local(rows * width * tile.columns, FLOAT32), panel * tile.columns
+        wide, first = code.scratch(rows * width * tile.columns, FLOAT32), panel * tile.columns
         vectors = tile.vectors
         if channels % tile.columns != 0:
             vectors = code.opaque(dims.minimum(vectors, channels // tile.lanes - panel * vectors), vectors + 1)

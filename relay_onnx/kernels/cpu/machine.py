@@ -11,7 +11,7 @@ import tvm
 from tvm import tirx
 
 from relay_onnx.core import Dim, dims
-from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, UINT32
+from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT32, UINT64, DType
 from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.fusion import estimate
 from relay_onnx.kernels.reader import unflatten
@@ -80,6 +80,12 @@ class CpuCode(Code):
         else:
             with self.loops(extents) as index:
                 yield index
+
+    def scratch(self, size: int, dtype: DType) -> Memory:
+        """A `local` array that cannot live in registers. TVM aligns to 16 bytes, so vectors would straddle lines."""
+        roomy = self.local(size + CACHE_LINE // dtype.itemsize, dtype)
+        address = self.let(tirx.reinterpret("uint64", roomy.address()), UINT64)
+        return roomy.shifted(self.opaque(((CACHE_LINE - address % CACHE_LINE) / dtype.itemsize).astype(INT64)))
 
     def function(self, name: str, *operands: Term) -> Term:
         dtype, lanes = operands[0].dtype, operands[0].lanes

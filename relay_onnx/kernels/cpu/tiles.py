@@ -109,7 +109,7 @@ class Product:
                 left = read()
                 for total, vector in zip(row_totals, right, strict=True):
                     total.set(code.multiply_add(left, vector, total.get(), tile.group))
-        results = code.local(len(rows) * tile.columns, self.panels.dtype)
+        results = code.scratch(len(rows) * tile.columns, self.panels.dtype)
         for place, total in enumerate(total for row_totals in totals for total in row_totals):
             results.store(place * tile.lanes, total.get())
         with code.loop(count) as row:
