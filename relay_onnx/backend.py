@@ -14,7 +14,7 @@ from onnx.backend import base
 
 from relay_onnx import api
 from relay_onnx.errors import InputError, UnsupportedError
-from relay_onnx.importer import ModelSource, load_model
+from relay_onnx.importer import ModelSource, fed_inputs, load_model
 from relay_onnx.importer.containers import declared_type
 from relay_onnx.importer.operands import ConstantRequired
 from relay_onnx.importer.ports import is_fixed
@@ -35,12 +35,7 @@ class PreparedModel(base.BackendRep):
         self._source = model if folder else proto  # only a path leads to external data
         self._target = target
         graph = proto.graph
-        weights = {tensor.name for tensor in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
-        self._types = {
-            info.name: declared_type(info.type, f"the input {info.name!r}")
-            for info in graph.input
-            if info.name not in weights
-        }
+        self._types = {info.name: declared_type(info.type, f"the input {info.name!r}") for info in fed_inputs(proto)}
         self._outputs = base.namedtupledict("Outputs", [info.name for info in graph.output])
         self._compiled: tuple[Model, dict[str, _Aspect], Hashable] | None = None
         if all(tensor.HasField("shape") for _, tensor in self._types.values()):

@@ -16,7 +16,7 @@ from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.core.rewrite import rewrite, use_counts
 from relay_onnx.kernels.arithmetic import RULES
 from relay_onnx.kernels.choices import Choices
-from relay_onnx.kernels.cpu.machine import CACHE_BYTES, CpuCode, Machine
+from relay_onnx.kernels.cpu.machine import CACHE_BYTES, CACHE_LINE, CpuCode, Machine
 from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.cpu.stencil import Windows, choose_pixels
 from relay_onnx.kernels.cpu.tiles import Product, Steps, pack
@@ -64,6 +64,11 @@ def fuse_expansions(graph: Graph, machine: Machine, choices: Choices) -> Graph:
     return rewrite(graph, rule) if blocks else graph
 
 
+def _band_bytes(machine: Machine) -> int:
+    """CPUs with wider vectors have larger caches."""
+    return max(machine.lanes, 8) * CACHE_BYTES // 16
+
+
 def _is_convolution(node: Node | None) -> bool:
     return (
         node is not None and node.op is ops.CONV and node.output.dtype == FLOAT32 and node.inputs[1].const is not None
@@ -84,7 +89,7 @@ def _block_before(depthwise: Node, uses: Counter[Value], machine: Machine) -> _B
     rows = 4 * ops.window_span(depthwise.inputs[1].shape[2], depthwise.params["dilations"][0])
     if channels % machine.lanes != 0 or not dims.le(LEAST_BYTES, 4 * channels * height * width):
         return None
-    if not dims.le(4 * rows * width * 4 * machine.lanes, CACHE_BYTES):  # a band would be mostly overlap
+    if not dims.le(4 * rows * width * 2 * machine.lanes, _band_bytes(machine)):  # a band would be mostly overlap
         return None
 
     nodes: dict[Node, None] = {}
@@ -117,8 +122,9 @@ def _fused(planner: Planner, x: Value, w: Value, block: _Block, depthwise: Node)
     shape, width = channels_last_shape(depthwise.output.shape), x.shape[3]
     stride, span = geometry["strides"][0], ops.window_span(geometry["kernel"][0], geometry["dilations"][0])
     assert isinstance(shape[1], int) and isinstance(width, int) and isinstance(span, int)
-    tile = planner.tile(width * dims.minimum(span, x.shape[2]), w.shape[0])
-    most = max((CACHE_BYTES // 2 // (4 * width * tile.columns) - span) // stride + 1, 1)
+    # Each panel stores its own channels of every pixel, which is quicker if they fill whole cache lines.
+    tile = planner.tile(width * dims.minimum(span, x.shape[2]), w.shape[0], multiple=CACHE_LINE // 4)
+    most = max((_band_bytes(planner.machine) // (4 * width * tile.columns) - span) // stride + 1, 1)
     usual = 2 * math.ceil(shape[1] / most / 2)
     bands = planner.knobs.choose(
         "bands", usual, (n for n in (2 * usual, usual + 2, usual - 2) if n >= max(usual // 2, 2))

@@ -21,12 +21,10 @@ CACHE_LINE = 64
 CACHE_BYTES = 256 << 10
 """What a kernel may expect to keep in one core's L2 cache while other data streams through."""
 
+WORTH_THREADS = 16_000
+"""Below this many operations, waking the other threads costs more than they save."""
+
 _INTRINSICS = {"fma": "fmuladd", **{name: name for name in ("fabs", "sqrt", "floor", "ceil", "rint")}}
-
-
-def is_worth_threads(operations: Dim) -> bool:
-    """For less work, waking the other threads costs more than they save."""
-    return estimate(operations) >= 16_000
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class CpuCode(Code):
         return self.block(lambda body: tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"{name}_body"), body))
 
     def parallel(self, extents: Sequence[Dim], work: Dim) -> contextlib.AbstractContextManager[tuple[Dim, ...]]:
-        return self.tasks(extents, is_worth_threads(dims.product(extents) * work))
+        return self.tasks(extents, estimate(dims.product(extents) * work) >= WORTH_THREADS)
 
     @contextlib.contextmanager
     def tasks(self, extents: Sequence[Dim], threads: bool) -> Iterator[tuple[Dim, ...]]:

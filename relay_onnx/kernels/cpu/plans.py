@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from relay_onnx.core import Dim, dims
 from relay_onnx.kernels.choices import Knobs
-from relay_onnx.kernels.cpu.machine import CACHE_BYTES, Machine, is_worth_threads
+from relay_onnx.kernels.cpu.machine import CACHE_BYTES, WORTH_THREADS, Machine
 from relay_onnx.kernels.fusion import estimate
 
 _LATENCY = 9
@@ -69,15 +69,22 @@ class Planner:
     machine: Machine
     knobs: Knobs
 
-    def tile(self, rows: Dim, columns: Dim, group: int = 1, knob: str = "tile") -> Tile:
+    def tile(self, rows: Dim, columns: Dim, group: int = 1, knob: str = "tile", multiple: int = 1) -> Tile:
+        """The default is the cheapest one whose columns are a `multiple`, if there is one."""
         tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(self.machine, rows, columns, group)}
-        return tiles[self.knobs.choose(knob, next(iter(tiles)), tiles)]
+        usual = min(tiles, key=lambda name: tiles[name].columns % multiple != 0)
+        return tiles[self.knobs.choose(knob, usual, tiles)]
+
+    def threads(self, operations: Dim) -> bool:
+        """For much work there is no choice, so that tuning on a busy machine cannot take the threads away."""
+        work = estimate(operations)
+        return work >= 8 * WORTH_THREADS or self.knobs.switch("threads", work >= WORTH_THREADS)
 
     def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, group: int) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
         knobs, tile = self.knobs, self.tile(rows, columns, group)
         tiles, panels = dims.ceildiv(rows, tile.rows), dims.ceildiv(columns, tile.columns)
-        threads = knobs.switch("threads", is_worth_threads(batch * tiles * panels * depth * tile.rows * tile.vectors))
+        threads = self.threads(batch * tiles * panels * depth * tile.rows * tile.vectors)
         weights_stay = 4 * estimate(depth * columns) <= CACHE_BYTES // 2
         usual = "rows" if weights_stay and estimate(batch * tiles) >= 16 else "blocks"
         order = knobs.choose("order", usual, ("blocks", "rows", "panels"))

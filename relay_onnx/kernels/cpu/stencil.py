@@ -8,7 +8,7 @@ from typing import Any
 from relay_onnx.core import Dim, Node, Shape, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.cpu.machine import CpuCode, is_worth_threads
+from relay_onnx.kernels.cpu.machine import CpuCode
 from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader
@@ -25,8 +25,7 @@ STENCIL = Primitive("stencil", ops.shaped_type)
 def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
     """The sum or max over each window. Weights, if given, are [*kernel, channels] and scale the terms of a sum."""
     pixels = choose_pixels(planner, x.shape[-2], shape[-2], **geometry)
-    work = dims.product((*shape, *geometry["kernel"])) // planner.machine.lanes
-    threads = planner.knobs.switch("threads", is_worth_threads(work))
+    threads = planner.threads(dims.product((*shape, *geometry["kernel"])) // planner.machine.lanes)
     return STENCIL(x, *weights, op=op, shape=shape, pixels=pixels, threads=threads, **geometry)
 
 
