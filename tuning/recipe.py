@@ -1,7 +1,6 @@
 """Tune the benchmark models, keep the records that builds use, and time each model with and without them."""
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 
@@ -12,14 +11,16 @@ from benchmarks.models import TITLES, model_path, sample_inputs
 from benchmarks.report import milliseconds
 from benchmarks.worker import Worker, interleave
 from relay_onnx.api import records_for
+from relay_onnx.records import Record
 from relay_onnx.testing.oracle import OnnxRuntime
 
 
 def keep_what_is_used(everything: Path, kept: Path) -> None:
-    chosen = records_for("llvm").read(everything).chosen()
-    lines = [(line, json.loads(line)) for line in everything.read_text().splitlines(keepends=True)]
+    records = records_for("llvm").read(everything)
+    best = {kernel: evidence for kernel in sorted(records.evidence) if (evidence := records.best(kernel))}
     kept.parent.mkdir(exist_ok=True)
-    kept.write_text("".join(sorted(line for line, record in lines if chosen.get(record["kernel"]) == record["choice"])))
+    kept.unlink(missing_ok=True)
+    records.append(kept, [Record(k, item.choice, speedup) for k, item in best.items() for speedup in item.speedups])
 
 
 def compare(name: str, records: Path, threads: int) -> list[str]:

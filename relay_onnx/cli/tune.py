@@ -51,7 +51,9 @@ def main(args: argparse.Namespace) -> int:
     records = args.output or Path(f"{source.path.stem}.tuning.jsonl")
     given = source.read_inputs(args.input)
     module = source.module()
-    inputs = sources.inputs_for(sources.input_ports(module), given, args.seed) if given or args.seed else None
+    ports = sources.input_ports(module)
+    is_open = any(isinstance(dim, str) for port in ports for dim in port.shape)
+    inputs = None if is_open and not given else sources.inputs_for(ports, given, args.seed)
     activity = f"Tuning {source.path.name} for {args.budget:.0f} s"
     try:
         with terminal.progress(activity) as show:

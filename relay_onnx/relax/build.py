@@ -31,6 +31,9 @@ def build(mod: Any, target: Any, params: Mapping[str, Any], tuned: Mapping[str, 
     model = Model(compile_module(mod, target, params, choices)[0])
     if tuned and tuned.keys().isdisjoint(choices.made):
         warnings.warn("no tuning record is for a kernel of this model; was it tuned with other shapes?", stacklevel=3)
+    for kernel, knobs in choices.made.items():
+        if knobs.taken != knobs.wanted:
+            warnings.warn(f"ignoring what does not fit its kernel in the tuning record for {kernel}", stacklevel=3)
     return model
 
 

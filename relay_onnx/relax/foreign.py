@@ -1,6 +1,5 @@
 """What a pass has added to a module and we have no kernel for. TVM's own pipeline compiles it."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,7 +54,6 @@ def _traced(function: Any, knobs: Knobs) -> Any:
     try:
         s_tir.schedule.Trace.apply_json_to_schedule(knobs.wanted[TRACE], schedule)
     except Exception:  # the type depends on the step that fails
-        warnings.warn("ignoring a tuning record whose schedule does not fit its kernel", stacklevel=2)
         return function
     knobs.taken[TRACE] = knobs.wanted[TRACE]
     return schedule.mod["main"]

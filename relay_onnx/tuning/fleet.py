@@ -18,6 +18,9 @@ from relay_onnx.tuning.machines import Failure, Job, Machine
 PATIENCE = 20.0
 """For how many seconds there may be no server to be had."""
 
+_FIRST_JOB_SECONDS, _LEAST_JOB_SECONDS = 600.0, 60.0
+"""A server hangs if a job takes ten times as long as any before it, but no less than this."""
+
 _ATTEMPTS = 3
 """A job that ends this many sessions is taken to be their cause."""
 
@@ -44,14 +47,17 @@ class Server(Machine):
 
 
 class Fleet:
-    """A thread for each server takes jobs from one queue. When a server goes away, its job goes back there."""
+    """A thread for each server takes jobs from one queue. The job of one that goes away or hangs goes back there."""
 
     def __init__(self, tracker: str, key: str, threads: int | None) -> None:
         thread_count(threads)  # checks it; these cores say nothing of the servers'
-        self._name, self._address, self._key, self._threads = tracker, _address(tracker), key, threads
+        self._name, self._address, self._key, self.threads = tracker, _address(tracker), key, threads
         self._jobs: queue.Queue[tuple[Job, int]] = queue.Queue()
         self._results: queue.Queue[tuple[Job, Any]] = queue.Queue()
         self._connected: set[threading.Thread] = set()
+        self._working: dict[threading.Thread, tuple[Job, int, float]] = {}
+        """A thread's job, which attempt that is, and when it began."""
+        self._longest: float | None = None
         self._stopping = threading.Event()
         try:
             with self._tracker() as connection:
@@ -85,12 +91,26 @@ class Fleet:
             with contextlib.suppress(queue.Empty):
                 return self._results.get(timeout=_POLL)
             now = time.monotonic()
+            self._abandon_overdue(now)
             if self._connected:
                 last_seen = now
             if now > last_seen + PATIENCE:
                 raise ToolchainError(f"the RPC tracker at {self._name} has no free server with the key {self._key!r}")
             if now > deadline:
                 return None
+
+    def _abandon_overdue(self, now: float) -> None:
+        limit = _FIRST_JOB_SECONDS if self._longest is None else max(10 * self._longest, _LEAST_JOB_SECONDS)
+        for worker, (job, attempt, began) in list(self._working.items()):
+            if now > began + limit and self._working.pop(worker, None) is not None:
+                self._connected.discard(worker)
+                self._retry(job, attempt, Failure("it did not end"))
+
+    def _retry(self, job: Job, attempt: int, failure: Failure) -> None:
+        if attempt < _ATTEMPTS:
+            self._jobs.put((job, attempt + 1))
+        else:
+            self._results.put((job, failure))
 
     @contextlib.contextmanager
     def _tracker(self) -> Iterator[Any]:
@@ -109,30 +129,33 @@ class Fleet:
             if server := self._free_server():
                 self._connected.add(threading.current_thread())
                 self._serve(server)
-                self._connected.remove(threading.current_thread())
+                self._connected.discard(threading.current_thread())
                 del server  # which ends the session
             self._stopping.wait(_POLL)
 
     def _free_server(self) -> Server | None:
         with contextlib.suppress(OSError, RuntimeError), self._tracker() as connection:
             if connection.summary()["queue_info"].get(self._key, {}).get("free"):
-                return Server(connection.request(self._key, max_retry=1), self._threads)
+                return Server(connection.request(self._key, max_retry=1), self.threads)
         return None
 
     def _serve(self, server: Server) -> None:
-        while not self._stopping.is_set():
+        worker = threading.current_thread()
+        while not self._stopping.is_set() and worker in self._connected:
             try:
                 job, attempt = self._jobs.get(timeout=_POLL)
             except queue.Empty:
                 continue
+            self._working[worker] = job, attempt, (began := time.monotonic())
             try:
-                self._results.put((job, job(server)))
+                result = job(server)
             except Exception as error:  # a lost connection has many types
-                if attempt < _ATTEMPTS:
-                    self._jobs.put((job, attempt + 1))
-                else:
-                    self._results.put((job, Failure.of(error)))
+                if self._working.pop(worker, None):
+                    self._retry(job, attempt, Failure.of(error))
                 return
+            self._working.pop(worker, None)
+            self._longest = max(self._longest or 0, time.monotonic() - began)
+            self._results.put((job, result))
 
 
 def _address(text: str) -> tuple[str, int]:

@@ -64,6 +64,8 @@ class Failure:
 class Machines(Protocol):
     count: int
     """How many jobs can run at once."""
+    threads: int | None
+    """On how many threads, if that was given."""
 
     def start(self, job: Job) -> None: ...
 
@@ -81,7 +83,7 @@ class ThisMachine:
     count = 1
 
     def __init__(self, threads: int | None) -> None:
-        self._machine = Machine(thread_count(threads))
+        self.threads, self._machine = threads, Machine(thread_count(threads))
         self._results: deque[tuple[Job, Any]] = deque()
 
     def start(self, job: Job) -> None:

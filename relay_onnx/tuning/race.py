@@ -10,7 +10,7 @@ import numpy as np
 from relay_onnx.core import dtypes
 from relay_onnx.core.dtypes import Array
 from relay_onnx.testing.comparison import relative_error
-from relay_onnx.tuning.machines import Machine
+from relay_onnx.tuning.machines import Failure, Machine
 
 WHOLE = ""
 """Stands for all kernels together."""
@@ -45,6 +45,11 @@ class Race:
     seconds: dict[str, float] = field(default_factory=dict)
     """Of the default, for each kernel that ran."""
     speedups: dict[str, float] = field(default_factory=dict)
+
+
+def fault(result: Race | Failure) -> str:
+    """Why a candidate must not be used, if it must not."""
+    return result.reason if isinstance(result, Failure) else result.mismatch
 
 
 def race(default: Program, candidate: Program, seconds: float, machine: Machine) -> Race:

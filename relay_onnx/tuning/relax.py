@@ -20,7 +20,7 @@ from relay_onnx.relax.foreign import TRACE
 from relay_onnx.runtime import Artifact
 from relay_onnx.runtime.relax_engine import new_vm
 from relay_onnx.tuning.machines import Failure, Machine
-from relay_onnx.tuning.race import WHOLE, Program, Race, race
+from relay_onnx.tuning.race import WHOLE, Program, Race, fault, race
 from relay_onnx.tuning.run import Run, Trial
 from relay_onnx.tuning.search import Search
 
@@ -53,7 +53,10 @@ class _Tuner:
                 if kernel in choices.unscheduled:
                     from relay_onnx.tuning.traces import sample_traces
 
-                    knobs.options[TRACE] = [None, *sample_traces(choices.unscheduled[kernel], target, 16 * breadth)]
+                    knobs.options[TRACE] = [
+                        None,
+                        *sample_traces(choices.unscheduled[kernel], target, run.machines.threads, 16 * breadth),
+                    ]
                 if knobs.options:
                     self.searches[kernel] = Search(run.records, kernel, knobs.options, breadth)
 
@@ -85,17 +88,18 @@ class _Tuner:
         if isinstance(result, Failure) or result.mismatch:
             items = list(wanted.items())
             if len(items) == 1:
-                return [Record(*items[0], rejected=result.reason if isinstance(result, Failure) else result.mismatch)]
+                return [Record(*items[0], rejected=fault(result))]
             self._suspects += [dict(items[::2]), dict(items[1::2])]
             return []
         records = []
         for kernel, choice in wanted.items():
-            knobs, search = choices.made[kernel], self.searches[kernel]
-            if knobs.taken != choice or kernel not in result.speedups:
-                search.give_up(choice)
-            if knobs.taken and kernel in result.speedups:
-                search.learn_options(knobs.taken, knobs.options)
+            knobs = choices.made[kernel]
+            is_measured = bool(knobs.taken) and kernel in result.speedups
+            if is_measured:
+                self.searches[kernel].learn_options(knobs.taken, knobs.options)
                 records.append(Record(kernel, knobs.taken, result.speedups[kernel]))
+            if not is_measured or knobs.taken != choice:
+                records.append(Record(kernel, choice, rejected="it does not fit the kernel"))
         return records
 
 

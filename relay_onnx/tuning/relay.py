@@ -26,7 +26,7 @@ from relay_onnx.runtime import Artifact
 from relay_onnx.runtime.relay_engine import input_name
 from relay_onnx.testing.inputs import random_array
 from relay_onnx.tuning.machines import Failure, Machine
-from relay_onnx.tuning.race import WHOLE, Program, Race, race
+from relay_onnx.tuning.race import WHOLE, Program, Race, fault, race
 from relay_onnx.tuning.run import Run, Trial
 
 _PRODUCTS = {"batch_matmul", "conv2d", "conv2d_transpose", "conv3d", "dense"}
@@ -138,11 +138,7 @@ class _Operator:
         self._is_waiting = False
         if isinstance(result, Failure) or result[-1].mismatch:
             score(0)
-            return [
-                Record(
-                    self.name, choice, rejected=result.reason if isinstance(result, Failure) else result[-1].mismatch
-                )
-            ]
+            return [Record(self.name, choice, rejected=fault(result if isinstance(result, Failure) else result[-1]))]
         score(min(item.speedups[WHOLE] for item in result))
         return [Record(self.name, choice, item.speedups[WHOLE]) for item in result]
 

@@ -1,5 +1,6 @@
 """What tuning does on either dialect: it keeps to the budget, keeps the records, and checks the result as a whole."""
 
+import math
 import tempfile
 import time
 import warnings
@@ -15,9 +16,6 @@ from relay_onnx.records import Record, Records
 from relay_onnx.runtime import Artifact, linking
 from relay_onnx.tuning.machines import Failure, Job, Machines
 from relay_onnx.tuning.race import WHOLE, Program, Race, race
-
-_ANSWER_SECONDS = 600
-"""How long a server may take over a measurement that tuning cannot do without."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +59,10 @@ class Run:
 
     def measure(self, job: Job) -> Any:
         self.machines.start(job)
-        deadline = time.monotonic() + _ANSWER_SECONDS
-        while finished := self.machines.finish(deadline):
-            if finished[0] is job:  # and not one that the search had given up on
+        while True:
+            finished = self.machines.finish(math.inf)
+            if finished and finished[0] is job:  # and not one that the search had given up on
                 return finished[1]
-        raise ToolchainError(f"no server has answered for {_ANSWER_SECONDS} seconds")
 
     def baseline(self, default: Program) -> Race:
         """Where the time goes without tuning."""
@@ -86,10 +83,11 @@ class Run:
                 running[trial.job] = trial
                 self.machines.start(trial.job)
             elif running and (finished := self.machines.finish(stop + build_seconds)):
-                self.records.append(self.path, running.pop(finished[0]).learn(finished[1]))
-                self.trials += 1
-                if self.progress:
-                    self.progress(self.report())
+                if trial := running.pop(finished[0], None):  # a server that was given up on may answer after all
+                    self.records.append(self.path, trial.learn(finished[1]))
+                    self.trials += 1
+                    if self.progress:
+                        self.progress(self.report())
             else:
                 break
         if self.kernels and not self.trials and time.monotonic() > stop:
@@ -97,22 +95,26 @@ class Run:
             warnings.warn(f"the budget left no time for a trial; this model needs over {least:.0f} s", stacklevel=4)
 
     def confirm(self, default: Program, build: Callable[[Mapping[str, Choice]], Program]) -> None:
-        """Race the model with all that was chosen. What is no faster there is rejected, and the rest goes again."""
+        """Race the whole model with all that was chosen, and once more without what was slower there."""
+        program, built = default, None
         for is_last in (False, True):
-            chosen = self.records.chosen(self.kernels)
-            if not chosen:
-                break
-            result: Race | Failure = self.measure(partial(race, default, build(chosen), self._confirming_seconds))
-            if isinstance(result, Failure) or result.mismatch:
-                self._reject(chosen, result.reason if isinstance(result, Failure) else result.mismatch)
-                break
+            if not (chosen := self.records.chosen(self.kernels)):
+                return
+            try:
+                program, built = program if chosen == built else build(chosen), chosen
+            except UnsupportedError as error:
+                self._reject(chosen, str(error))
+                return
+            result: Race | Failure = self.measure(partial(race, default, program, self._confirming_seconds))
+            if isinstance(result, Failure):
+                raise ToolchainError(f"the tuned model could not be measured as a whole: {result.reason}")
             losers = [kernel for kernel in chosen if result.speedups.get(kernel, 1) < 1]
-            if result.speedups[WHOLE] > 1 and (is_last or not losers):
+            if not result.mismatch and result.speedups[WHOLE] > 1 and (is_last or not losers):
                 self.speedup = result.speedups[WHOLE]
                 return
-            if is_last or not losers:
-                self._reject(chosen, "the model was no faster")
-                break
+            if result.mismatch or is_last:
+                self._reject(chosen, result.mismatch or "the model was no faster")
+                return
             self.records.append(self.path, [Record(k, chosen[k], rejected="it was slower in the end") for k in losers])
 
     def _reject(self, kernels: Collection[str], reason: str) -> None:
@@ -122,4 +124,4 @@ class Run:
 
     @property
     def _confirming_seconds(self) -> float:
-        return min(self.budget / 40, 20)
+        return min(max(self.budget / 40, 2), 20)

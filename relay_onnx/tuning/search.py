@@ -37,11 +37,6 @@ class Search:
         if options:
             self._options[identity(choice)] = options
 
-    def give_up(self, choice: Choice) -> None:
-        """For a choice that could not be measured, or that would otherwise be in doubt for ever."""
-        self._records.evidence[self._kernel].pop(identity(choice), None)
-        self._proposed.add(identity(choice))
-
     def _in_doubt(self) -> Choice | None:
         """A choice that may beat the best, or the best while it may still be luck."""
         best = self._records.best(self._kernel)

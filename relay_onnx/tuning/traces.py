@@ -9,15 +9,15 @@ from tvm.s_tir import meta_schedule
 from relay_onnx.runtime.threads import thread_count
 
 
-def sample_traces(function: Any, target: dict[str, Any], count: int) -> list[Any]:
+def sample_traces(function: Any, target: dict[str, Any], threads: int | None, count: int) -> list[Any]:
     """Up to so many ways to schedule a PrimFunc, as JSON. They are the same each time, so that tuning can resume."""
     space = meta_schedule.space_generator.PostOrderApply(sch_rules="llvm", postprocs="llvm", mutator_probs="llvm")
     strategy = meta_schedule.search_strategy.ReplayTrace()
-    with_cores = tvm.target.Target(target | {"num-cores": thread_count(None)})
-    threads, seed = 1, 1
+    with_cores = tvm.target.Target(target | {"num-cores": threads or thread_count(None)})
+    workers, seed = 1, 1
     # TuneContext's own constructor first parses the tensor intrinsics of every GPU, which takes a minute.
     context = meta_schedule._ffi_api.TuneContext(
-        tvm.IRModule({"main": function}), with_cores, space, strategy, "main", threads, seed, lambda *_: None
+        tvm.IRModule({"main": function}), with_cores, space, strategy, "main", workers, seed, lambda *_: None
     )
     try:
         meta_schedule._ffi_api.TuneContextInitialize(context)

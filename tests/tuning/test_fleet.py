@@ -1,5 +1,6 @@
 """TVM's own tracker and servers, on loopback."""
 
+import math
 import socket
 import threading
 import time
@@ -21,17 +22,36 @@ def farm(monkeypatch):
     monkeypatch.setenv("TVM_BIND_THREADS", "0")
     tracker = Tracker(HOST, *PORTS, silent=True)
     servers = [rpc.Server(HOST, *PORTS, key="board", tracker_addr=(HOST, tracker.port), silent=True) for _ in range(2)]
-    while len(rpc.connect_tracker(HOST, tracker.port).summary()["server_info"]) < 2:
+    for _ in range(1200):
+        if len(rpc.connect_tracker(HOST, tracker.port).summary()["server_info"]) == 2:
+            break
         time.sleep(0.05)
     yield {"target": "llvm -mcpu=native", "rpc_tracker": f"{HOST}:{tracker.port}", "rpc_key": "board"}, servers
     for process in (*servers, tracker):
         process.terminate()
 
 
+def check_that_the_job_of_a_server_that_hangs_moves(options, monkeypatch):
+    tried, released = [], threading.Event()
+
+    def job(server):
+        tried.append(server)
+        return released.wait() if len(tried) == 1 else "answered"
+
+    with monkeypatch.context() as patch, fleet.Fleet(options["rpc_tracker"], "board", None) as machines:
+        patch.setattr(fleet, "_FIRST_JOB_SECONDS", 1)
+        machines.start(job)
+        assert machines.finish(math.inf) == (job, "answered") and tried[0] is not tried[1]
+        released.set()
+    tried.clear()  # which ends the sessions
+
+
 def test_tuning_outlives_one_server_and_reports_the_loss_of_the_last(farm, dense, tmp_path, monkeypatch):
     (options, servers), path = farm, tmp_path / "records"
     with pytest.raises(relay_onnx.InputError, match="no server with the key 'bored'; it has 'board'"):
         relay_onnx.tune(dense, path, **options | {"rpc_key": "bored"})
+
+    check_that_the_job_of_a_server_that_hangs_moves(options, monkeypatch)
 
     serve, load, used, lost, stops = fleet.Fleet._serve, fleet.Server.load, set(), [], []
 

@@ -81,6 +81,20 @@ def test_cheap_kernels_are_left_alone_and_nothing_is_kept_unless_the_model_is_fa
     assert (lines(path)[-1]["choice"], lines(path)[-1]["rejected"]) == ({"pixels": 3}, "the model was no faster")
 
 
+def test_a_record_that_cannot_apply_is_rejected_and_not_measured_for_ever(pretend, tmp_path):
+    pretend(lambda choice: 1)
+    relay_onnx.tune(POOLS, path := tmp_path / "records", budget=1000, shape={"n": 30})
+    kernel = lines(path)[0]["kernel"]
+    api.records_for("llvm").append(path, [Record(kernel, {}, 2), *[Record(kernel, {"pixels": 99}, 3)] * 3])
+    assert relay_onnx.tune(POOLS, path, budget=1000, shape={"n": 30}).improved == 0
+    assert [line["choice"] for line in lines(path) if "rejected" in line] == [{"pixels": 99}, {}]
+
+
+def test_a_module_without_its_weights_is_refused(dense, tmp_path):
+    with pytest.raises(relay_onnx.InputError, match="freeze_params=True"):
+        relay_onnx.tune(relay_onnx.from_onnx(dense, freeze_params=False)[0], tmp_path / "records")
+
+
 def test_a_model_with_random_outputs_is_refused(tmp_path):
     with pytest.raises(relay_onnx.UnsupportedError, match="differ from run to run"):
         relay_onnx.tune(parse("g(float[9] x) => (float[9] y) { y = RandomNormalLike(x) }"), tmp_path / "records")
