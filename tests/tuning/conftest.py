@@ -1,3 +1,6 @@
+import random as standard_random
+
+import numpy as np
 import onnx
 import pytest
 
@@ -10,6 +13,13 @@ def hurried(monkeypatch):
     """No test goes by a timing, so races are as short as can be."""
     monkeypatch.setattr(race, "_TURN_SECONDS", 0)
     monkeypatch.setattr(run.Run, "_confirming_seconds", 0)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """AutoTVM draws from both global generators."""
+    standard_random.seed(0)
+    np.random.seed(0)
 
 
 @pytest.fixture

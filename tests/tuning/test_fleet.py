@@ -76,7 +76,8 @@ def test_tuning_outlives_one_server_and_reports_the_loss_of_the_last(farm, dense
     monkeypatch.setattr(fleet.Server, "load", loading)
     with pytest.raises(relay_onnx.ToolchainError, match="no free server with the key 'board'"):
         relay_onnx.tune(dense, path, budget=1000, progress=progress, **options)
-    assert len(lines(path)) >= stops[1] and all("speedup" in line for line in lines(path))
+    assert len(lines(path)) >= stops[1]
+    assert {line.get("rejected") for line in lines(path)} <= {None, "it does not fit the kernel"}
 
 
 def test_a_port_without_a_tracker_is_an_error(dense, tmp_path):

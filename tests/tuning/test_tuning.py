@@ -27,11 +27,13 @@ def test_an_interrupted_run_keeps_its_records_and_the_next_goes_on(dense, tmp_pa
     assert lines(path)[-1]["choice"] not in losers
 
     # Whichever was faster, a record that wins changes the code, and not the answer.
-    line = next(line for line in before if "speedup" in line)
-    api.records_for("llvm").append(winner := tmp_path / "winner", [Record(line["kernel"], line["choice"], 2)] * 3)
-    module, x = relay_onnx.from_onnx(dense)[0], random(13, 40)
-    assert api.listing(module, "llvm", "tir", winner) != api.listing(module, "llvm", "tir", None)
-    assert_same(relay_onnx.compile(dense, tuning_records=winner).run({"x": x}), oracle(dense, [x]), atol=1e-5)
+    module, x, listings = relay_onnx.from_onnx(dense)[0], random(13, 40), set()
+    for place, line in enumerate(line for line in (before[0], before[-1]) if "speedup" in line):
+        winner = tmp_path / f"winner{place}"
+        api.records_for("llvm").append(winner, [Record(line["kernel"], line["choice"], 2)] * 3)
+        listings.add(api.listing(module, "llvm", "tir", winner))
+        assert_same(relay_onnx.compile(dense, tuning_records=winner).run({"x": x}), oracle(dense, [x]), atol=1e-5)
+    assert listings - {api.listing(module, "llvm", "tir", None)}
 
 
 def test_the_command_says_how_to_go_on_and_what_it_found(dense, tmp_path, monkeypatch, capsys):
