@@ -24,6 +24,7 @@ CONFIRMATIONS = 3
 """How often a choice must have been measured for a build to use it. The best of many single timings is mostly luck."""
 
 LEAST_SPEEDUP = 1.02
+"""Two loads of one library can differ by nearly as much."""
 
 _START = '{"format"'
 _VECTOR_UNITS = ("avx512_vnni", "avx512f", "avx_vnni", "avx2", "avx", "sve", "asimd")

@@ -1,18 +1,21 @@
 """Tune the benchmark models, keep the records that builds use, and time each model with and without them."""
 
 import argparse
+import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import relay_onnx
 from benchmarks.building import build, worst_error
 from benchmarks.engines import OURS
 from benchmarks.models import TITLES, model_path, sample_inputs
-from benchmarks.report import milliseconds
 from benchmarks.worker import Worker, interleave
 from relay_onnx.api import records_for
 from relay_onnx.records import Record
 from relay_onnx.testing.oracle import OnnxRuntime
+
+_COMPARING_SECONDS = 30
 
 
 def keep_what_is_used(everything: Path, kept: Path) -> None:
@@ -32,8 +35,11 @@ def compare(name: str, records: Path, threads: int) -> list[str]:
         with Worker(OURS, before) as untuned, Worker(OURS, after) as tuned:
             untuned.run(feeds)
             error = worst_error(tuned.run(feeds), OnnxRuntime(model).run(feeds))
-            slow, fast = interleave({"untuned": untuned, "tuned": tuned}, rounds=15, seconds=0.15).values()
-    return [milliseconds(slow), milliseconds(fast), f"{slow / fast:.2f}", f"{error:.1e}"]
+            gains, deadline = list[float](), time.monotonic() + _COMPARING_SECONDS
+            while time.monotonic() < deadline:
+                slow, fast = interleave({"untuned": untuned, "tuned": tuned}, rounds=2, seconds=0.1).values()
+                gains.append(slow / fast)
+    return [f"{statistics.median(gains):.2f}", f"{error:.1e}"]
 
 
 def main() -> None:
@@ -46,8 +52,8 @@ def main() -> None:
     args.work.mkdir(parents=True, exist_ok=True)
     folder = Path(__file__).with_name(records_for("llvm").scope.target.replace(" ", "-"))
 
-    print("| Model | Seconds | Trials | Kernels changed | Untuned, ms | Tuned, ms | Gain | Error |")
-    print("| --- |" + " ---: |" * 7)
+    print("| Model | Seconds | Trials | Kernels changed | Gain | Error |")
+    print("| --- |" + " ---: |" * 5)
     for name in args.models:
         feeds, everything = sample_inputs(name), args.work / f"{name}.jsonl"
         shapes = {key: array.shape for key, array in feeds.items()}
@@ -61,7 +67,7 @@ def main() -> None:
             row += compare(name, kept, args.threads)
         else:
             kept.unlink(missing_ok=True)
-            row += ["", "", "the same code", ""]
+            row += ["the same code", ""]
         print(f"| {' | '.join(row)} |", flush=True)
 
 

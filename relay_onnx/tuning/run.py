@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
 from relay_onnx.kernels.choices import Choice
-from relay_onnx.records import Record, Records
+from relay_onnx.records import LEAST_SPEEDUP, Record, Records
 from relay_onnx.runtime import Artifact, linking
 from relay_onnx.tuning.machines import Failure, Job, Machines
 from relay_onnx.tuning.race import WHOLE, Program, Race, race
@@ -109,7 +109,7 @@ class Run:
             if isinstance(result, Failure):
                 raise ToolchainError(f"the tuned model could not be measured as a whole: {result.reason}")
             losers = [kernel for kernel in chosen if result.speedups.get(kernel, 1) < 1]
-            if not result.mismatch and result.speedups[WHOLE] > 1 and (is_last or not losers):
+            if not result.mismatch and result.speedups[WHOLE] >= LEAST_SPEEDUP and (is_last or not losers):
                 self.speedup = result.speedups[WHOLE]
                 return
             if result.mismatch or is_last:
