@@ -37,6 +37,12 @@ class Knobs:
         self.taken[name] = setting
         return setting
 
+    @property
+    def is_misfit(self) -> bool:
+        """Whether something is wanted that the kernel cannot do."""
+        made = {name: settings[0] for name, settings in self.options.items()} | self.taken
+        return any(made.get(name) != setting for name, setting in self.wanted.items())
+
     def switch(self, name: str, default: bool) -> bool:
         return self.choose(name, default, [not default])
 

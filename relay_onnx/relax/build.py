@@ -32,7 +32,7 @@ def build(mod: Any, target: Any, params: Mapping[str, Any], tuned: Mapping[str, 
     if tuned and tuned.keys().isdisjoint(choices.made):
         warnings.warn("no tuning record is for a kernel of this model; was it tuned with other shapes?", stacklevel=3)
     for kernel, knobs in choices.made.items():
-        if knobs.taken != knobs.wanted:
+        if knobs.is_misfit:
             warnings.warn(f"ignoring what does not fit its kernel in the tuning record for {kernel}", stacklevel=3)
     return model
 

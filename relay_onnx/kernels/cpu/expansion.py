@@ -144,7 +144,7 @@ def _fused(planner: Planner, x: Value, w: Value, block: _Block, depthwise: Node)
         steps=tuple(steps),
         tile=tile,
         band=math.ceil(shape[1] / bands),
-        pixels=choose_pixels(planner, width, shape[2], **geometry),
+        pixels=choose_pixels(planner, "sum", width, shape[2], **geometry),
         **geometry,
     )
     return channels_first(result)

@@ -85,8 +85,8 @@ class Planner:
         knobs, tile = self.knobs, self.tile(rows, columns, group)
         tiles, panels = dims.ceildiv(rows, tile.rows), dims.ceildiv(columns, tile.columns)
         threads = self.threads(batch * tiles * panels * depth * tile.rows * tile.vectors)
-        weights_stay = 4 * estimate(depth * columns) <= CACHE_BYTES // 2
-        usual = "rows" if weights_stay and estimate(batch * tiles) >= 16 else "blocks"
+        weight_bytes = 4 * estimate(depth * columns)
+        usual = "rows" if weight_bytes <= CACHE_BYTES and estimate(batch * tiles) >= 16 else "blocks"
         order = knobs.choose("order", usual, ("blocks", "rows", "panels"))
         if order == "rows":
             return Plan(tile, order, 1, False, threads)
@@ -94,5 +94,5 @@ class Planner:
         if isinstance(tiles, int) and tiles:
             counts = (count for count in _BLOCK_COUNTS if count <= tiles)
             block = math.ceil(tiles / knobs.choose("blocks", math.ceil(tiles / block), counts))
-        prefetch = order == "blocks" and knobs.switch("prefetch", not weights_stay and block >= 3)
+        prefetch = order == "blocks" and knobs.switch("prefetch", weight_bytes > CACHE_BYTES // 2 and block >= 3)
         return Plan(tile, order, block, prefetch, threads)

@@ -24,14 +24,15 @@ STENCIL = Primitive("stencil", ops.shaped_type)
 
 def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
     """The sum or max over each window. Weights, if given, are [*kernel, channels] and scale the terms of a sum."""
-    pixels = choose_pixels(planner, x.shape[-2], shape[-2], **geometry)
+    pixels = choose_pixels(planner, op, x.shape[-2], shape[-2], **geometry)
     threads = planner.threads(dims.product((*shape, *geometry["kernel"])) // planner.machine.lanes)
     return STENCIL(x, *weights, op=op, shape=shape, pixels=pixels, threads=threads, **geometry)
 
 
-def choose_pixels(planner: Planner, source: Dim, width: Dim, **geometry: Any) -> int:
+def choose_pixels(planner: Planner, op: str, source: Dim, width: Dim, **geometry: Any) -> int:
     _, inside = _inner_columns(source, width, **geometry)
     usual = _PIXELS + 1 if isinstance(inside, int) and inside % (_PIXELS + 1) < inside % _PIXELS else _PIXELS
+    usual = 2 if op == "max" else usual  # as tuning finds
     return planner.knobs.choose("pixels", usual, (6, 3, 5, 4, 7, 8, 2, 10, 12))
 
 
