@@ -17,7 +17,7 @@ from relay_onnx.cli import terminal
 from relay_onnx.cli.arrays import read_arrays
 from relay_onnx.cli.shapes import parse_shapes
 from relay_onnx.core import dtypes
-from relay_onnx.core.signature import ATTRIBUTE, Port, Signature
+from relay_onnx.core.signature import Port
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import Model, elf
 from relay_onnx.runtime.model import with_threads
@@ -77,10 +77,6 @@ class Source:
         module = self.module()
         with terminal.progress(f"Compiling {self.path.name}"):
             return with_threads(relay_onnx.build(module, target or "llvm", tuning_records=self.records), threads)
-
-
-def input_ports(module: Any) -> Sequence[Port]:
-    return Signature.from_json(str(module.attrs[ATTRIBUTE])).inputs
 
 
 def _dtype_entry(text: str) -> tuple[str, str]:

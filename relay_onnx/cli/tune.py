@@ -46,12 +46,13 @@ def _seconds(text: str) -> float:
 
 def main(args: argparse.Namespace) -> int:
     from relay_onnx.cli import sources
+    from relay_onnx.core.signature import Signature
 
     source = sources.Source(args)
     records = args.output or Path(f"{source.path.stem}.tuning.jsonl")
     given = source.read_inputs(args.input)
     module = source.module()
-    ports = sources.input_ports(module)
+    ports = Signature.of(module).inputs
     is_open = any(isinstance(dim, str) for port in ports for dim in port.shape)
     inputs = None if is_open and not given else sources.inputs_for(ports, given, args.seed)
     activity = f"Tuning {source.path.name} for {args.budget:.0f} s"

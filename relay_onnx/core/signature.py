@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from relay_onnx.core.graph import TensorType
 
@@ -72,6 +72,11 @@ class Signature:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
+
+    @staticmethod
+    def of(module: Any) -> Signature:
+        """The one that an IRModule from `from_onnx` carries."""
+        return Signature.from_json(str(module.attrs[ATTRIBUTE]))
 
     @staticmethod
     def from_json(text: str) -> Signature:

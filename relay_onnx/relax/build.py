@@ -54,7 +54,7 @@ def compile_module(
     """With `profile`, the program has one more output: the nanoseconds spent in each of `Library.timed`."""
     if not isinstance(mod, tvm.IRModule) or ATTRIBUTE not in (mod.attrs or {}):
         raise InputError("build takes a module that from_onnx has made")
-    signature, target = Signature.from_json(str(mod.attrs[ATTRIBUTE])), parse_target(target)
+    signature, target = Signature.of(mod), parse_target(target)
     choices = choices or Choices()
     device = Cpu(target, choices) if target.kind.name == "llvm" else Cuda(target)
     library = Library(device, timed=[] if profile else None)

@@ -69,7 +69,7 @@ def compile_module(
     attributes = mod.attrs if isinstance(mod, tvm.IRModule) else None
     if not attributes or ATTRIBUTE not in attributes:
         raise InputError("`build` takes an IRModule from relay_onnx.from_onnx, with the attributes that it was given")
-    signature = Signature.from_json(str(attributes[ATTRIBUTE]))
+    signature = Signature.of(mod)
     messages = json.loads(str(attributes[CHECKS_ATTRIBUTE]))
     mod = typed(mod)
     if messages and not _has_status(mod["main"].body):

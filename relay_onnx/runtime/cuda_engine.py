@@ -1,10 +1,8 @@
 """Running a Relax executable whose tensors are on a GPU. native/cuda.c, within the library, talks to the driver."""
 
 import contextlib
-import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,8 +20,7 @@ def _linked(artifact: Artifact) -> Any:
     """A module that is fresh from the compiler has yet to be joined with its kernels."""
     if not artifact.fatbin:
         return artifact.module
-    with tempfile.TemporaryDirectory() as folder:
-        code = linking.link(artifact, linking.find_compiler(artifact.target), Path(folder)).read_bytes()
+    code = linking.linked(artifact, linking.find_compiler(artifact.target))
     return load_code([(0, code)], "relax", "the compiled model")
 
 

@@ -75,6 +75,12 @@ def link(artifact: Artifact, compiler: Compiler, folder: Path, extra: Sequence[s
     return folder / "out"
 
 
+def linked(artifact: Artifact, compiler: Compiler) -> bytes:
+    """A library of the code alone, to be loaded and not kept."""
+    with tempfile.TemporaryDirectory() as folder:
+        return link(artifact, compiler, Path(folder)).read_bytes()
+
+
 def ffi_include_folders() -> list[str]:
     from tvm_ffi import libinfo
 

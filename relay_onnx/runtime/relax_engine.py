@@ -4,10 +4,8 @@ import bisect
 import ctypes
 import importlib.metadata
 import math
-import tempfile
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,8 +57,7 @@ def _with_thread_pool(artifact: Artifact, threads: int) -> tuple[Any, bool]:
         if not any("TVMBackendParallelLaunch" in part.inspect_source("ll") for part in fresh):
             return module, False
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                code = linking.link(artifact, linking.find_compiler(artifact.target), Path(folder)).read_bytes()
+            code = linking.linked(artifact, linking.find_compiler(artifact.target))
         except (OSError, ToolchainError, UnsupportedError):
             return module, True
         module = load_code([(0, code)], "relax", "the compiled model")

@@ -82,7 +82,7 @@ def _module(model: Any, shape: Any, dtype: Any, constants: Any) -> Any:
         return api.from_onnx(model, shape, dtype, constants=constants)[0]
     if ATTRIBUTE not in (model.attrs or {}):
         raise InputError("tune takes a model, or a module that from_onnx has made")
-    if Signature.from_json(str(model.attrs[ATTRIBUTE])).params:
+    if Signature.of(model).params:
         raise InputError("tune needs the weights within the module; import it with freeze_params=True")
     if shape or dtype or constants:
         raise InputError("a module is imported already; `shape`, `dtype` and `constants` belong to from_onnx")
@@ -90,7 +90,7 @@ def _module(model: Any, shape: Any, dtype: Any, constants: Any) -> Any:
 
 
 def _arrays(module: Any, inputs: Mapping[str, Any] | None) -> list[Array]:
-    ports = Signature.from_json(str(module.attrs[ATTRIBUTE])).inputs
+    ports = Signature.of(module).inputs
     if inputs is None:
         if names := dict.fromkeys(repr(dim) for port in ports for dim in port.shape if isinstance(dim, str)):
             raise InputError(

@@ -17,7 +17,7 @@ from relay_onnx.kernels.choices import Choice, Choices
 from relay_onnx.records import Record
 from relay_onnx.relax.build import compile_module
 from relay_onnx.relax.foreign import TRACE
-from relay_onnx.runtime import Artifact
+from relay_onnx.runtime import Artifact, linking
 from relay_onnx.runtime.relax_engine import new_vm
 from relay_onnx.tuning.machines import Failure, Machine
 from relay_onnx.tuning.race import WHOLE, Program, Race, fault, race
@@ -66,7 +66,9 @@ class _Tuner:
         if artifact.weights[0].nbytes > _LARGE_BYTES:
             gc.collect()  # cycles hold the weights of earlier trials
         kernels = [(kernel.anchor or kernel.root).origin for kernel in library.timed or ()]
-        return Program(self._run.linked(artifact), partial(_Runner, artifact, self._inputs), kernels), choices
+        return Program(
+            linking.linked(artifact, self._run.compiler), partial(_Runner, artifact, self._inputs), kernels
+        ), choices
 
     def next_trial(self) -> Trial | None:
         if self._suspects:

@@ -22,7 +22,7 @@ from relay_onnx.records import CONFIRMATIONS, LEAST_SPEEDUP, Record, identity
 from relay_onnx.relay import session
 from relay_onnx.relay.building import compile_module, compile_runnable
 from relay_onnx.relay.configs import as_choice, configured
-from relay_onnx.runtime import Artifact
+from relay_onnx.runtime import Artifact, linking
 from relay_onnx.runtime.relay_engine import input_name
 from relay_onnx.testing.inputs import random_array
 from relay_onnx.tuning.machines import Failure, Machine
@@ -157,7 +157,7 @@ def _races(default: Program, candidate: Program, machine: Machine) -> list[Race]
 
 
 def _program(run: Run, artifact: Artifact, inputs: Sequence[Array]) -> Program:
-    return Program(run.linked(artifact), partial(_Runner, artifact.details, inputs))
+    return Program(linking.linked(artifact, run.compiler), partial(_Runner, artifact.details, inputs))
 
 
 class _Runner:

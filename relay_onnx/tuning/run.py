@@ -1,7 +1,6 @@
 """What tuning does on either dialect: it keeps to the budget, keeps the records, and checks the result as a whole."""
 
 import math
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
 from relay_onnx.kernels.choices import Choice
 from relay_onnx.records import LEAST_SPEEDUP, Record, Records
-from relay_onnx.runtime import Artifact, linking
+from relay_onnx.runtime import linking
 from relay_onnx.tuning.machines import Failure, Job, Machines
 from relay_onnx.tuning.race import WHOLE, Program, Race, race
 
@@ -52,10 +51,6 @@ class Run:
     def report(self) -> TuningReport:
         improved = len(self.records.chosen(self.kernels))
         return TuningReport(time.monotonic() - self.started, self.trials, len(self.kernels), improved, self.speedup)
-
-    def linked(self, artifact: Artifact) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            return linking.link(artifact, self.compiler, Path(folder)).read_bytes()
 
     def measure(self, job: Job) -> Any:
         self.machines.start(job)
