@@ -39,9 +39,9 @@ WORDS = Primitive(
 ALIASES = (ops.RESHAPE, WORDS)
 """As steps, these run no code: the result shares the memory of the operand."""
 
-_VIEWS = {"reshape", "transpose", "broadcast", "slice"}
+VIEWS = {"reshape", "transpose", "broadcast", "slice"}
 _GENERATORS = {"iota", "dims"}
-_INLINED = {*RULES, *_VIEWS, *_GENERATORS, "take", "pad"}
+_INLINED = {*RULES, *VIEWS, *_GENERATORS, "take", "pad"}
 
 
 class Need(enum.Enum):
@@ -158,7 +158,7 @@ def fuse(graph: Graph, templates: Mapping[str, Template]) -> list[Kernel | Node]
 def _can_join(node: Node, wishes: Sequence[_Wish], template: Template | None) -> bool:
     if Need.DENSE in wishes or any(isinstance(wish, _Access) and wish.depth > MAX_FUSED_DEPTH for wish in wishes):
         return False
-    if node.op.name in _VIEWS | _GENERATORS:
+    if node.op.name in VIEWS | _GENERATORS:
         return True
     match wishes:
         case [_Access(kernel=kernel, is_one_to_one=is_one_to_one)] if template:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.code import Code
-from relay_onnx.kernels.fusion import Kernel, is_literal
+from relay_onnx.kernels.fusion import VIEWS, Kernel, is_literal
 from relay_onnx.kernels.terms import Memory, Term
 
 Index: TypeAlias = tuple[Dim, ...]
@@ -44,6 +44,20 @@ def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Index:
     )
 
 
+def _viewed(view: Node, index: Sequence[Dim]) -> Index:
+    """The index in its operand of an element of a view."""
+    x, params = view.inputs[0], view.params
+    match view.op.name:
+        case "reshape":
+            return reindex(index, view.output.shape, x.shape)
+        case "broadcast":
+            return broadcast_index(index, x.shape)
+        case "transpose":
+            return tuple(index[params["axes"].index(axis)] for axis in range(x.rank))
+    window = zip(params["starts"], params["steps"], index, strict=True)
+    return tuple(start + step * position for start, step, position in window)
+
+
 class Reader:
     """A kernel's view of its values: those in memory are loaded, and its members are computed."""
 
@@ -74,21 +88,42 @@ class Reader:
             self.code.computed[key] = term
         return self.code.computed[key]
 
+    def locate(self, value: Value, index: Sequence[Dim]) -> Memory | None:
+        """The memory that starts at an element, if there are only views between it and memory."""
+        while value not in self.memory:
+            view = None if is_literal(value) else value.made_by(*VIEWS)
+            if view is None:
+                return None
+            if view.op is ops.RESHAPE and view.inputs[0] in self.memory:
+                return self.memory[view.inputs[0]].shifted(flatten(index, value.shape))
+            value, index = view.inputs[0], _viewed(view, index)
+        return self.memory[value].shifted(flatten(index, value.shape))
+
     def finish(self, index: Sequence[Dim], result: Term) -> None:
         """Given the anchor's result at an index, compute and store what follows from it."""
-        anchor, root = self.kernel.anchor, self.kernel.root.output
-        assert anchor
-        value = anchor.output
-        while value is not root:
+        self.output[self.destination(index)] = self.finished(index, result)
+
+    def finished(self, index: Sequence[Dim], result: Term) -> Term:
+        """What `finish` stores."""
+        spilled = self.code.spill(result)
+        self._anchor_result = lambda: spilled[self.code.lane]
+        return self.at(self.kernel.root.output, self._root_index(index))
+
+    def destination(self, index: Sequence[Dim]) -> Dim:
+        """Where in the output `finish` stores it."""
+        return flatten(self._root_index(index), self.kernel.root.output.shape)
+
+    def _root_index(self, index: Sequence[Dim]) -> Sequence[Dim]:
+        assert self.kernel.anchor
+        value = self.kernel.anchor.output
+        while value is not self.kernel.root.output:
             user = next(node for node in self.kernel.members if value in node.inputs)
             if user.op is ops.TRANSPOSE:
                 index = [index[axis] for axis in user.params["axes"]]
             else:
                 index = reindex(index, value.shape, user.output.shape)
             value = user.output
-        spilled = self.code.spill(result)
-        self._anchor_result = lambda: spilled[self.code.lane]
-        self.output[flatten(index, root.shape)] = self.at(root, index)
+        return index
 
     def _compute(self, node: Node, index: Index) -> Term:
         code, params, name = self.code, node.params, node.op.name
@@ -104,21 +139,11 @@ class Reader:
                 result = position.equals(place).select(code.index(element), result)
             return result.astype(node.output.dtype)
         x = node.inputs[0]
-        match name:
-            case "reshape" if x in self.memory:
-                return self.memory[x][flatten(index, node.output.shape)]
-            case "reshape":
-                return self.at(x, reindex(index, node.output.shape, x.shape))
-            case "broadcast":
-                return self.at(x, broadcast_index(index, x.shape))
-            case "transpose":
-                return self.at(x, [index[params["axes"].index(axis)] for axis in range(x.rank)])
-            case "slice":
-                window = zip(params["starts"], params["steps"], index, strict=True)
-                return self.at(x, [start + step * position for start, step, position in window])
-            case "take":
-                return self._take(node, index)
-        return self._pad(node, index)
+        if name == "reshape" and x in self.memory:
+            return self.memory[x][flatten(index, node.output.shape)]
+        if name in VIEWS:
+            return self.at(x, _viewed(node, index))
+        return self._take(node, index) if name == "take" else self._pad(node, index)
 
     def _take(self, node: Node, index: Index) -> Term:
         code, (x, indices), axis = self.code, node.inputs, node.params["axis"]

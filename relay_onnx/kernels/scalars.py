@@ -3,15 +3,20 @@
 Reading the device's memory waits for all its work. So an integer or a boolean of one element is computed by the host
 whenever the host has its operands. It then becomes a known value that holds a symbol, and kernels take it as they take
 sizes. Such a symbol may be any int64, so this comes after every rewrite that reasons about dims.
+
+For the same reason, checks of what is on the device are put off and then read together. Kernels stay within their
+memory whatever the elements are, so only sizes, control flow and `write_row` have to wait for the checks.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from relay_onnx.core import Graph, Node, Value, dims, ops
-from relay_onnx.core.primitive import Primitive
+from relay_onnx.core.dtypes import BOOL, INT64
+from relay_onnx.core.primitive import Primitive, tracing
 
 SET_SYMBOL = Primitive("set_symbol", lambda *_, rule, params, symbol: (), has_effect=True)
 """The host applies an elementwise rule to scalars, and the symbol has the result from here on."""
@@ -57,6 +62,11 @@ def _counted(body: Graph) -> list[int]:
         places = kept
 
 
+def _trusts_device(node: Node) -> bool:
+    reads_back = node.op.has_effect and not all(value.is_known for value in node.inputs)
+    return reads_back or bool(node.subgraphs) or node.op is ops.WRITE_ROW
+
+
 class _Placer:
     """Goes through one graph."""
 
@@ -64,6 +74,7 @@ class _Placer:
         self._held = dict(held)
         """The known value that stands for each one that the host has."""
         self._nodes: list[Node] = []
+        self._put_off: list[Node] = []
 
     def place(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -72,12 +83,34 @@ class _Placer:
                 rule, params = ("copy", {}) if node.op.name in _VIEWS else (node.op.name, node.params)
                 self._held[node.output] = _holding(self._set(rule, node.inputs, params), node.output)
                 continue
+            if node.op is ops.CHECK and not node.inputs[0].is_known:
+                self._put_off.append(node)
+                continue
+            if _trusts_device(node):
+                self._settle_checks()
             if node.op is ops.COND:
                 self._place_cond(node)
             elif node.op is ops.WHILE:
                 self._place_loop(node)
             self._nodes.append(node)
+        self._settle_checks()
         graph.nodes, graph.outputs = self._nodes, [self._held.get(value, value) for value in graph.outputs]
+
+    def _settle_checks(self) -> None:
+        checks, self._put_off = self._put_off, []
+        if len(checks) < 2:
+            self._nodes += checks
+            return
+        with tracing() as combining:
+            first_failed = ops.constant(-1, INT64)
+            for number, check in reversed(list(enumerate(checks))):
+                first_failed = ops.where(check.inputs[0], first_failed, number)
+        self._nodes += combining.nodes
+        failed = _holding(self._fetch(first_failed), first_failed)
+        for number, check in enumerate(checks):
+            difference = _holding(self._set("sub", [failed, ops.constant(number, INT64)], {}), failed)
+            holds = _holding(self._set("cast", [difference], {"dtype": BOOL}), check.inputs[0])
+            self._nodes.append(replace(check, inputs=(holds,)))
 
     def _set(self, rule: str, inputs: Iterable[Value], params: Mapping[str, Any]) -> dims.Symbol:
         symbol = dims.Symbol("scalar")

@@ -213,8 +213,9 @@ class Program:
         kept = [value for value in births if last_use.get(value, -1) >= positions.stop]
         lifetimes = {value: (birth, last_use.get(value, birth)) for value, birth in births.items() if value not in kept}
         offsets, total = plan_arena(lifetimes)
-        blocks: list[_Block] = [(value, byte_size(value), [value]) for value in kept]
-        blocks += [("arena", total, list(offsets))] if offsets else []
+        # The arena comes first, so that it gets the block that it had last time, and a CUDA graph still fits.
+        blocks: list[_Block] = [("arena", total, list(offsets))] if offsets else []
+        blocks += [(value, byte_size(value), [value]) for value in kept]
         is_recycled = self._recycled is not None and all(isinstance(size, int) for _, size, _ in blocks)
         if self._recycled is not None and is_recycled:
             self._recycled += blocks

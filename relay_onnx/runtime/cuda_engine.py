@@ -15,6 +15,9 @@ from relay_onnx.runtime.artifact import Artifact
 from relay_onnx.runtime.gpu import GpuTensor
 from relay_onnx.runtime.library import load_code
 
+_VECTOR_BYTES = 16
+"""Kernels assume that every tensor starts at a multiple of this."""
+
 
 def _linked(artifact: Artifact) -> Any:
     """A module that is fresh from the compiler has yet to be joined with its kernels."""
@@ -47,12 +50,12 @@ class Engine:
             for port in artifact.signature.outputs
             for _ in port.tensors
         ]
-        self._idle: list[Any] = []
+        self._idle: list[tuple[Any, Any]] = []
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         stays = any(isinstance(x, GpuTensor) for x in inputs)
         with self._running() as main:
-            tensors = [x.tensor if isinstance(x, GpuTensor) else self._upload(x) for x in inputs]
+            tensors = [self._aligned(x.tensor) if isinstance(x, GpuTensor) else self._upload(x) for x in inputs]
             seen, outputs = {tensor.data_ptr() for tensor in tensors}, list[Any]()
             for result, may_stay in zip(main(*tensors, self._weights), self._may_stay, strict=True):
                 if stays and may_stay:  # it may be an input or another output under a new name
@@ -66,12 +69,13 @@ class Engine:
     def _running(self) -> Iterator[Any]:
         """The main function of a VM that no other thread is using. The GPU has finished when this ends."""
         try:
-            vm = self._idle.pop()
+            vm, main = self._idle.pop()
         except IndexError:
             vm = relax_engine.new_vm(self._module)
+            main = vm["main"]
         try:
             try:
-                yield vm["main"]
+                yield main
             finally:
                 self._finish()
         except ValueError as error:
@@ -81,12 +85,15 @@ class Engine:
         except RuntimeError as error:
             raise LibraryError(f"the model failed on the GPU: {error}") from None
         finally:
-            self._idle.append(vm)
+            self._idle.append((vm, main))
 
     def _placed(self, tensor: Any) -> Any:
         copy = self._allocate(tvm_ffi.Shape(tensor.shape), tensor.dtype)
         self._copy(copy, tensor)
         return copy
+
+    def _aligned(self, tensor: Any) -> Any:
+        return self._placed(tensor) if tensor.data_ptr() % _VECTOR_BYTES else tensor
 
     def _upload(self, array: Array) -> Any:
         return self._placed(relax_engine.wrap(np.asarray(array, order="C")))

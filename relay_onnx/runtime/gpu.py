@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ DLPACK_DEVICE = (2, 0)
 """CUDA, and the first of its devices."""
 
 _MAJOR, _MINOR = 75, 76  # attributes of a device
-_DEFAULT_STREAM = 1  # as DLPack numbers it
+_DEFAULT_STREAM, _NO_WAITING = 1, -1  # as DLPack numbers them
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,46 @@ def find() -> Gpu | None:
         return None
 
 
+@functools.cache
 def is_shareable(dtype: DType) -> bool:
     """DLPack packs the types of fewer than 8 bits, which kernels hold one to a byte."""
     return not dtypes.is_emulated(dtype) or dtype.name.startswith(("bfloat16", "float8"))
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> DType:
+    return np.dtype(str(dtype))
+
+
+class _ExchangeApi(ctypes.Structure):
+    """The start of DLPack's table of C functions."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 5),
+        ("current_stream", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int32, ctypes.c_void_p)),
+    )
+
+
+@functools.cache
+def _exchange_api(tensor_class: type) -> _ExchangeApi | None:
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = getattr(tensor_class, "__dlpack_c_exchange_api__", None)
+    try:
+        api = _ExchangeApi.from_address(
+            unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+        )
+    except ValueError:
+        return None
+    return api if api.major == 1 else None
+
+
+def _stream_to_ask_for(tensor_class: type) -> int:
+    """PyTorch takes as long as several kernels to find that its stream is ours, so this asks it the quick way."""
+    api, stream = _exchange_api(tensor_class), ctypes.c_void_p()
+    is_ours = api and api.current_stream(*DLPACK_DEVICE, ctypes.byref(stream)) == 0 and not stream
+    return _NO_WAITING if is_ours else _DEFAULT_STREAM
 
 
 class GpuTensor:
@@ -71,22 +109,22 @@ class GpuTensor:
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
-        self.shape, self.ndim, self.dtype = tuple(tensor.shape), tensor.ndim, np.dtype(str(tensor.dtype))
+        self.shape, self.ndim, self.dtype = tuple(tensor.shape), tensor.ndim, _numpy_dtype(tensor.dtype)
 
     @staticmethod
-    def borrowed(value: Any, name: str) -> GpuTensor:
+    def borrowed(value: Any, device: Any, name: str) -> GpuTensor:
         """The memory of another library's tensor. That library makes our stream wait for its own."""
         import tvm_ffi
 
-        if tuple(value.__dlpack_device__()) != DLPACK_DEVICE:
+        if tuple(device) != DLPACK_DEVICE:
             raise InputError(f"the input {name!r} is neither in the CPU's memory nor in that of the first GPU")
-        tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=_DEFAULT_STREAM))
+        tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=_stream_to_ask_for(type(value))))
         borrowed = GpuTensor(tensor)
         if not is_shareable(borrowed.dtype):
             raise InputError(f"the input {name!r} is {borrowed.dtype.name}, which must come as a NumPy array")
-        if tensor.numel() and not tensor.is_contiguous():
+        if not tensor.is_contiguous() and tensor.numel():
             raise InputError(f"the input {name!r} is on the GPU, so it must be contiguous")
-        if tensor.data_ptr() % borrowed.dtype.itemsize:  # such a load would end all use of CUDA
+        if tensor.data_ptr() % borrowed.dtype.itemsize:
             raise InputError(f"the input {name!r} is on the GPU, so its address must be a multiple of its item size")
         return borrowed
 

@@ -13,7 +13,7 @@ from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers
 from relay_onnx.runtime.gpu import GpuTensor
 
-_DLPACK_CPU = 1
+_DLPACK_HOST = (1, 3)  # ordinary memory, and that which is pinned for CUDA
 
 
 class InputChecker:
@@ -75,7 +75,7 @@ def _as_array(value: Any, port: Port, on_gpu: bool) -> Any:
     if isinstance(value, list | tuple | range | int | float):
         return _from_numbers(value, dtype, port.name)
     array = _foreign(value, port.name, on_gpu)
-    if array.dtype.name != dtype.name:
+    if array.dtype is not dtype and array.dtype.name != dtype.name:
         raise InputError(
             f"the input {port.name!r} must be {dtype.name}, but is {array.dtype.name}; "
             f"convert it with .astype({dtype.name!r})"
@@ -88,9 +88,9 @@ def _foreign(value: Any, name: str, on_gpu: bool) -> Array | GpuTensor:
         return np.asarray(value)
     try:
         if hasattr(value, "__dlpack__"):
-            if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _DLPACK_CPU:
+            if hasattr(value, "__dlpack_device__") and (device := value.__dlpack_device__())[0] not in _DLPACK_HOST:
                 if on_gpu:
-                    return GpuTensor.borrowed(value, name)
+                    return GpuTensor.borrowed(value, device, name)
                 raise InputError(f"the input {name!r} is not in the CPU's memory; copy it there first")
             return np.from_dlpack(value)
         array = np.asarray(value)

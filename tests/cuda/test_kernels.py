@@ -8,7 +8,8 @@ import pytest
 
 pytest.importorskip("tvm.tirx")
 
-from relay_onnx.kernels.cuda import attention, grid, nvcc, tiles
+from relay_onnx.kernels.cuda import attention, grid, nvcc
+from relay_onnx.kernels.cuda.tiling import Tile, Tiling
 from tests.cuda.checking import agrees
 from tests.support.checking import oracle, parse, random
 
@@ -17,10 +18,16 @@ def kernels_in(source):
     return re.findall(r"__launch_bounds__\(\d+\) (\w+)_", source)
 
 
-@pytest.mark.parametrize("tiling", [(128, 128, 1), (64, 32, 2), (16, 64, 4)])
-def test_products_and_convolutions(emulated, monkeypatch, tiling):
+def force(monkeypatch, tile, parts=1):
     for module in ("gemm", "windows"):
-        monkeypatch.setattr(f"relay_onnx.kernels.cuda.{module}.choose_tiling", lambda *_: tiles.Tiling(*tiling, False))
+        monkeypatch.setattr(f"relay_onnx.kernels.cuda.{module}.choose_tiling", lambda *a: Tiling(tile, parts, a[-1]))
+
+
+@pytest.mark.parametrize(
+    ("tile", "parts"), [(Tile(128, 128, 16, 8, 8), 1), (Tile(64, 32, 32, 8, 4), 2), (Tile(16, 16, 64, 4, 4), 4)]
+)
+def test_products_and_convolutions(emulated, monkeypatch, tile, parts):
+    force(monkeypatch, tile, parts)
     monkeypatch.setattr(grid, "MAX_BLOCKS", 3)
     model = parse("""
         g (float[2, m, k] a, float[2, 70, k] b, float[70] c, float[n, 6, 13, 12] x, float[10, 3, 3, 2] w)
@@ -40,10 +47,12 @@ def test_products_and_convolutions(emulated, monkeypatch, tiling):
     )
 
 
-@pytest.mark.parametrize(("dtype", "tile"), [("float16", (128, 64)), ("bfloat16", (32, 32))])
+@pytest.mark.parametrize(
+    ("dtype", "tile"), [("float16", Tile(128, 64, 32, 8, 4)), ("bfloat16", Tile(32, 32, 64, 2, 2))]
+)
 def test_halves_are_multiplied_on_tensor_cores(emulated, sources, monkeypatch, dtype, tile):
     """The sums are small integers, so every way to add them up gives the same."""
-    monkeypatch.setattr(tiles, "_TILES", (tile,))
+    force(monkeypatch, tile)
     text = """
         g (T[m, 21] a, T[70, 21] b, T[1, 3, 6, 7] x) => (T[m, 70] y, T[1, 5, 6, 7] z) <T[5, 3, 3, 3] w = {W}> {
             y = Gemm<transB = 1>(a, b)
@@ -55,10 +64,10 @@ def test_halves_are_multiplied_on_tensor_cores(emulated, sources, monkeypatch, d
         model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weights, "w"))
     expected = [y.astype(dtype) for y in oracle(exact, [a, b, x])]
     agrees(narrow, [operand.astype(dtype) for operand in (a, b, x)], expected=[expected], tolerance=0)
-    assert sources[0].count("  mma_") == 2
+    assert len(re.findall(r"^ +mma_", sources[0], re.MULTILINE)) == 2
 
 
-@pytest.mark.parametrize(("tile", "clears_nan"), [((64, 32), True), ((16, 128), False)])
+@pytest.mark.parametrize(("tile", "clears_nan"), [((64, 32, 4), True), ((16, 128, 1), False)])
 def test_attention_of_open_sizes(emulated, sources, monkeypatch, tile, clears_nan):
     monkeypatch.setattr(attention, "choose_tile", lambda *_: tile)
     monkeypatch.setattr(grid, "MAX_BLOCKS", 3)

@@ -143,6 +143,37 @@ def test_a_tensor_that_kernels_cannot_read_is_refused(library, emulated):
     assert x.stream == 1  # its library is asked to make the default stream wait
 
 
+@pytest.mark.parametrize(("current", "asked"), [(0, -1), (0x7000, 1)])
+def test_a_library_is_asked_to_wait_unless_it_is_on_the_default_stream(current, asked):
+    @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int32, ctypes.c_void_p)
+    def current_stream(_kind, _device, out):
+        ctypes.c_uint64.from_address(out).value = current
+        return 0
+
+    table, name = (
+        (ctypes.c_uint64 * 7)(1, 0, 0, 0, 0, 0, ctypes.cast(current_stream, ctypes.c_void_p).value),
+        b"dlpack_exchange_api",
+    )
+    wrap = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    capsule = wrap(("PyCapsule_New", ctypes.pythonapi))(table, name, None)
+    x = type("Exchanging", (Foreign,), {"__dlpack_c_exchange_api__": capsule})(X)
+    GpuTensor.borrowed(x, (2, 0), "x")
+    assert x.stream == asked
+
+
+def test_pinned_memory_counts_as_the_cpus(library, emulated):
+    pinned = type("Pinned", (), {"__dlpack_device__": lambda _: (3, 0), "__dlpack__": X.__dlpack__})()
+    assert_same(relay_onnx.load(library).run({"x": pinned, "at": AT}), oracle(LOOKUP, [X, AT]))
+
+
+def test_a_tensor_within_another_is_copied_for_vector_loads(emulated):
+    source = parse("g (float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, x) }")
+    model, whole = relay_onnx.compile(source, "cuda"), random(65)
+    engine, view = model._start(), tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
+    (y,) = model.run({"x": GpuTensor(view(engine._upload(whole), tvm_ffi.Shape((8, 8)), tvm_ffi.dtype("float32"), 4))})
+    assert_same([engine._download(y.tensor)], oracle(source, [whole[1:].reshape(8, 8)]))
+
+
 def test_a_gpu_joins_the_test_targets(emulated, monkeypatch):
     monkeypatch.delenv("RELAY_TEST_TARGETS", raising=False)
     assert "cuda" in dict(ctx_list())
@@ -187,7 +218,7 @@ def test_failures_on_the_gpu_are_reported(emulated, monkeypatch):
     fatbin = nvcc.fatbin
     for edit, message in [
         (("__launch_bounds__(256)", "__launch_bounds__(32)"), "launching a kernel gave CUDA_ERROR_INVALID_VALUE"),
-        ((") {\n  float", ") {\n  if (threadIdx.x) __syncthreads();\n  float"), "gave CUDA_ERROR_LAUNCH_FAILED"),
+        (("await_earlier_kernels();", "if (threadIdx.x) __syncthreads();"), "gave CUDA_ERROR_LAUNCH_FAILED"),
     ]:
         monkeypatch.setattr(nvcc, "fatbin", lambda source, targets, edit=edit: fatbin(source.replace(*edit), targets))
         with pytest.raises(relay_onnx.LibraryError, match=message):

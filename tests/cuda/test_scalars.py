@@ -5,6 +5,7 @@ import pytest
 
 pytest.importorskip("tvm.tirx")
 
+import relay_onnx
 from tests.cuda.checking import agrees
 from tests.support.checking import parse, random
 
@@ -90,3 +91,31 @@ def test_shape_arithmetic_launches_nothing(emulated):
             y = ConstantOfShape(sizes)
         }""")
     assert costs(emulated, agrees(model, [random(2, 3)]), [random(2, 3)]).tolist() == [1, 1]
+
+
+def test_checks_of_elements_take_one_copy_and_report_the_first_failure(emulated):
+    model = parse("""
+        g (int32[4] x, int32[7] table, int64[2] a, int64[2] b, int32[2] divisor) => (int32[2] y) {
+            first = Gather(x, a)
+            second = Gather(table, b)
+            sum = Add(first, second)
+            y = Div(sum, divisor)
+        }""")
+    tables, good, far = [random(n, dtype="int32") for n in (4, 7)], np.array([3, -4]), np.array([0, 2**40])
+    ones, zeros = np.ones(2, np.int32), np.zeros(2, np.int32)
+    run = agrees(model, [*tables, good, good, ones])
+    assert costs(emulated, run, [*tables, good, good, ones])[0] == 2
+    for inputs, message in [([far, far, ones], "a dim of 4"), ([good, far, zeros], "a dim of 7")]:
+        with pytest.raises(relay_onnx.InputError, match=message):
+            run([*tables, *inputs])
+
+
+def test_a_size_waits_for_the_checks_before_it(emulated):
+    model = parse("""
+        g (int64[2] sizes, int64[1] at) => (float[?] y) {
+            shape = Gather(sizes, at)
+            y = ConstantOfShape(shape)
+        }""")
+    sizes = np.array([3, 2**31 - 1])
+    with pytest.raises(relay_onnx.InputError, match="out of range"):
+        agrees(model, [sizes, np.array([0])])([sizes, np.array([2])])

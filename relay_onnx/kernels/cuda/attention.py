@@ -9,20 +9,21 @@ from collections import Counter
 from collections.abc import Sequence
 
 from relay_onnx.core import Dim, Node, TensorType, Value, dims
-from relay_onnx.core.dtypes import FLOAT32
+from relay_onnx.core.dtypes import FLOAT32, UINT8
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.attention import apply_steps, find_attention
 from relay_onnx.kernels.cuda.gemm import THIN, left_operand, right_operand
-from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, CudaCode, on_gpu
-from relay_onnx.kernels.cuda.multipliers import SIDE, SLAB, Scalars
-from relay_onnx.kernels.cuda.tiles import Slab, each_result, each_slab, product_tile
+from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, SHARED_BYTES, CudaCode, on_gpu
+from relay_onnx.kernels.cuda.multipliers import Scalars
+from relay_onnx.kernels.cuda.slabs import Panel
+from relay_onnx.kernels.cuda.tiles import finish_tile, product_tile
 from relay_onnx.kernels.fusion import Need, Template, estimate
-from relay_onnx.kernels.reader import Reader, broadcast_index
+from relay_onnx.kernels.reader import Index, Reader, broadcast_index
 from relay_onnx.kernels.terms import Memory, Term
 
-_KEYS = 64
-"""In a tile."""
+_CREW = 16
+"""How many threads share each query."""
 
 ATTENTION = Primitive("attention", lambda *_, shape, **_params: TensorType(shape, FLOAT32))
 """(Q, K, V, *others), with the `steps` and `clears_nan` of an `Attention`."""
@@ -37,17 +38,17 @@ def fuse_attention(uses: Counter[Value], node: Node, inputs: Sequence[Value]) ->
     return ATTENTION(found.q, found.k, found.v, *found.others, **params)
 
 
-def choose_tile(batch: Dim, queries: Dim, width: Dim) -> tuple[int, int]:
-    """A block's part of the result. Blocks that are side by side each compute the same scores."""
+def choose_tile(batch: Dim, queries: Dim, width: Dim) -> tuple[int, int, int]:
+    """A block's rows and columns of the result, and a thread's rows. Blocks side by side compute the same scores."""
     columns = next((size for size in (16, 32, 64) if estimate(width) <= size), 128)
     others = batch * dims.ceildiv(width, columns)
     fitting = (size for size in (64, 32) if size < 2 * estimate(queries))
     rows = next((size for size in fitting if estimate(others * dims.ceildiv(queries, size)) >= BLOCKS_TO_FILL), 16)
-    return rows, columns
+    return rows, columns, rows // 16
 
 
 class _RunningSoftmax:
-    """The state of a thread's rows. It shares them with its `SIDE` neighbours, and adds up only its own columns."""
+    """The state of a thread's rows. It shares them with its crew, and adds up only its own columns."""
 
     def __init__(self, code: CudaCode, height: int, clears_nan: bool) -> None:
         self._code, self._clears_nan = code, clears_nan
@@ -59,7 +60,7 @@ class _RunningSoftmax:
         highest = code.variable(earlier)
         with code.unrolled(count) as j:
             highest.set(arithmetic.at_least(highest.get(), scores[j]))  # it skips a NaN, which reaches the total anyway
-        self._peaks[i] = peak = code.across_team(arithmetic.at_least, highest.get(), SIDE)
+        self._peaks[i] = peak = code.across_lanes(arithmetic.at_least, highest.get(), _CREW, step=2)
         base = code.kept(peak.equals(-math.inf).select(0, peak))  # later keys may yet be visible
         factor = code.kept(arithmetic.exp_of_negative(earlier - base))
         self._totals[i] *= factor
@@ -71,7 +72,7 @@ class _RunningSoftmax:
 
     def scale(self, i: Dim, keys: Dim) -> Term:
         """What makes a row's weights add up to 1. It is not finite for a row that is masked entirely."""
-        total = self._code.across_team(arithmetic.COMBINERS["sum"], self._totals[i], SIDE)
+        total = self._code.across_lanes(arithmetic.COMBINERS["sum"], self._totals[i], _CREW, step=2)
         counts = total > 0 if self._clears_nan else self._code.index(keys) > 0
         return self._code.kept(counts.select(1 / total, 0))
 
@@ -79,45 +80,63 @@ class _RunningSoftmax:
         return arithmetic.isnan(x).select(0, x) if self._clears_nan else x
 
 
+def _scores(reader: Reader, node: Node, scoring: Scalars, products: Memory, corner: Index) -> Memory:
+    """f of this thread's products. Keys past the end get -inf."""
+    code, (*batch, top, first) = scoring.code, corner
+    queries, keys = node.output.shape[-2], node.inputs[1].shape[-1]
+    scores = code.local(scoring.height * scoring.width, FLOAT32)
+    with code.unrolled(scoring.height) as i, code.unrolled(scoring.width) as j:
+        place, key = i * scoring.width + j, first + scoring.column(j)
+        index = (*batch, code.clamped(top + scoring.row(scoring.crew, i), queries), code.clamped(key, keys))
+        others = [reader.at(x, broadcast_index(index, x.shape)) for x in node.inputs[3:]]
+        score, exists = apply_steps(node.params["steps"], products[place], others), code.within([key], [keys])
+        scores[place] = score if isinstance(exists, bool) else exists.select(score, -math.inf)
+    return scores
+
+
 def _write(reader: Reader, node: Node) -> None:
-    code, (q, k, v, *others), (*batch, queries, width) = on_gpu(reader), node.inputs, node.output.shape
-    depth, keys = k.shape[-2:]
-    rows, columns = choose_tile(dims.product(batch), queries, width)
-    scoring, mixing = Scalars(code, rows, _KEYS), Scalars(code, rows, columns)
-    height, own_keys, own_columns = rows // SIDE, _KEYS // SIDE, columns // SIDE
+    code, (*batch, queries, width) = on_gpu(reader), node.output.shape
+    q, k, v = left_operand(node.inputs[0]), right_operand(node.inputs[1]), right_operand(node.inputs[2])
+    rows, columns, height = choose_tile(dims.product(batch), queries, width)
+    keys = 64 if columns <= 64 else 32
+    weight_layout, value_layout = q.layout(rows, keys), v.layout(columns, keys)
+    room = SHARED_BYTES - value_layout.bytes  # for the slabs of Q and K, and after them for the weights
+    slab = 32 if 2 * (q.layout(rows, 32).bytes + k.layout(keys, 32).bytes) <= room else 16
+    grid = (*batch, dims.ceildiv(queries, rows), dims.ceildiv(width, columns))
 
-    with code.blocks((*batch, dims.ceildiv(queries, rows), dims.ceildiv(width, columns))) as (*outer, down, across):
+    with code.blocks(grid, rows // height * _CREW) as (*outer, down, across):
         index, top, side = tuple(outer), down * rows, across * columns
+        scoring = Scalars(code, q.layout(rows, slab), k.layout(keys, slab), height, keys // _CREW)
+        mixing = Scalars(code, weight_layout, value_layout, height, columns // _CREW)
+        shared = code.local(SHARED_BYTES, UINT8, "shared")
+        weights, values = (code.memory(shared.address(start), FLOAT32) for start in (0, room))
         softmax = _RunningSoftmax(code, height, node.params["clears_nan"])
-        sums = code.registers(height * own_columns, FLOAT32, 0)
-        weights = code.local(estimate(Scalars.place(rows, 0, _KEYS)), FLOAT32, "shared")
-        query_slab = Slab(scoring, left_operand(reader, q), rows, index, top, depth)
-        value_slab = Slab(mixing, right_operand(reader, v), columns, index, side, keys)
+        sums = code.registers(height * mixing.width, FLOAT32, 0)
 
-        with code.loop(dims.ceildiv(keys, _KEYS)) as turn:
-            first = turn * _KEYS
-            key_slab = Slab(scoring, right_operand(reader, k), _KEYS, index, first, depth)
-            products = product_tile(scoring, query_slab, key_slab, 0, dims.ceildiv(depth, SLAB), FLOAT32)
-            scores = code.registers(height * own_keys, FLOAT32, -math.inf)
-            for place, query, key in each_result(scoring, (top, first), (queries, keys)):
-                rest = [reader.at(x, broadcast_index((*index, query, key), x.shape)) for x in others]
-                scores[place] = apply_steps(node.params["steps"], products[place], rest)
+        def scale_row(i: Dim, factor: Term) -> None:
+            with code.unrolled(mixing.width) as j:
+                sums[i * mixing.width + j] *= factor
 
+        with code.loop(dims.ceildiv(k.extent, keys)) as turn:
+            first = turn * keys
+            Panel(reader, v, value_layout, index, side).fetch(values, first)
+            code.call("end_copy_group")
+            panels = Panel(reader, q, scoring.left, index, top), Panel(reader, k, scoring.right, index, first)
+            products = product_tile(scoring, shared, room, *panels, 0, dims.ceildiv(q.depth, slab), FLOAT32)
+            scores = _scores(reader, node, scoring, products, (*index, top, first))
             with code.unrolled(height) as i:
-                factor = softmax.weigh(i, scores.shifted(i * own_keys), own_keys)
-                with code.unrolled(own_keys) as j:
-                    weights[Scalars.place(rows, scoring.row(i), scoring.column(j))] = scores[i * own_keys + j]
-                with code.unrolled(own_columns) as j:
-                    sums[i * own_columns + j] *= factor
-            for slab in each_slab(code, [value_slab], first, _KEYS // SLAB):
-                mixing.multiply(weights.shifted(Scalars.place(rows, 0, slab * SLAB)), value_slab.shared, sums)
+                scale_row(i, softmax.weigh(i, scores.shifted(i * scoring.width), scoring.width))
+                with code.unrolled(scoring.width) as j:
+                    place = weight_layout.place(scoring.row(scoring.crew, i), scoring.column(j))
+                    weights[place] = scores[i * scoring.width + j]
+            code.call("await_copies<0>")
+            code.barrier()
+            mixing.multiply(weights, values, sums)
+            code.barrier()
 
         with code.unrolled(height) as i:
-            scale = softmax.scale(i, keys)
-            with code.unrolled(own_columns) as j:
-                sums[i * own_columns + j] *= scale
-        for place, query, column in each_result(mixing, (top, side), (queries, width)):
-            reader.finish((*index, query, column), sums[place])
+            scale_row(i, softmax.scale(i, k.extent))
+        finish_tile(reader, mixing, shared, sums, (top, side), (queries, width), lambda *at: (*index, *at))
 
 
 TEMPLATES = {"attention": Template(_write, (Need.STRIDED,), has_epilogue=True)}

@@ -1,13 +1,16 @@
 """Matrix products of any dtype."""
 
+import functools
+import operator
+
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
-from relay_onnx.kernels.cuda.grid import on_gpu
 from relay_onnx.kernels.cuda.halves import narrowed
-from relay_onnx.kernels.cuda.tiles import Operand, choose_tiling, write_product
-from relay_onnx.kernels.fusion import Need, Template
+from relay_onnx.kernels.cuda.slabs import Operand
+from relay_onnx.kernels.cuda.tiles import write_product
+from relay_onnx.kernels.cuda.tiling import choose_tiling
+from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Index, Reader, broadcast_index
-from relay_onnx.kernels.terms import Term
 
 THIN = 4
 """A product with no more rows or columns than this, or no deeper, would leave most of a tile empty."""
@@ -32,7 +35,13 @@ def gemm(a: Value, b: Value, has_tensor_cores: bool) -> Value:
         return ops.reduce("sum", products, -1).reshape(*shape)
     halves = narrowed(a, b) if has_tensor_cores else None
     tiling = choose_tiling(dims.product(batch), rows, columns, a.shape[-1], a.dtype, bool(halves))
-    return ops.reduce("sum", GEMM(*halves or (a, b), tiling=tiling), 0).reshape(*shape)
+    return added_up(GEMM(*halves or (a, b), tiling=tiling)).reshape(*shape)
+
+
+def added_up(parts: Value) -> Value:
+    """Elementwise, so that it can join the kernel of what follows, such as a layer norm."""
+    count = estimate(parts.shape[0])
+    return parts if count == 1 else functools.reduce(operator.add, (parts[part] for part in range(count)))
 
 
 def _is_row_major(matrix: Value) -> bool:
@@ -42,30 +51,29 @@ def _is_row_major(matrix: Value) -> bool:
     return transpose is None or bool(transpose.params["axes"][-1] == matrix.rank - 1)
 
 
-def left_operand(reader: Reader, a: Value) -> Operand:
-    def element(batch: Index, row: Dim, position: Dim) -> Term:
-        return reader.at(a, (*broadcast_index(batch, a.shape[:-2]), row, position))
+def left_operand(a: Value) -> Operand:
+    def index(batch: Index, row: Dim, position: Dim) -> Index:
+        return (*broadcast_index(batch, a.shape[:-2]), row, position)
 
-    return Operand(element, a.dtype, a.shape[-2], is_along_depth=_is_row_major(a))
+    return Operand(a, index, a.shape[-2], a.shape[-1], is_along_depth=_is_row_major(a))
 
 
-def right_operand(reader: Reader, b: Value) -> Operand:
-    def element(batch: Index, column: Dim, position: Dim) -> Term:
-        return reader.at(b, (*broadcast_index(batch, b.shape[:-2]), position, column))
+def right_operand(b: Value) -> Operand:
+    def index(batch: Index, column: Dim, position: Dim) -> Index:
+        return (*broadcast_index(batch, b.shape[:-2]), position, column)
 
-    return Operand(element, b.dtype, b.shape[-1], is_along_depth=not _is_row_major(b))
+    return Operand(b, index, b.shape[-1], b.shape[-2], is_along_depth=not _is_row_major(b))
 
 
 def _write(reader: Reader, node: Node) -> None:
     a, b = node.inputs
     write_product(
-        on_gpu(reader),
+        reader,
         node.params["tiling"],
         node.output.shape[1:-2],
-        left_operand(reader, a),
-        right_operand(reader, b),
-        a.shape[-1],
-        lambda part, at, row, column, total: reader.finish((part, *at, row, column), total),
+        left_operand(a),
+        right_operand(b),
+        lambda part, batch, row, column: (part, *batch, row, column),
     )
 
 

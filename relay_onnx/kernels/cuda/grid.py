@@ -7,7 +7,8 @@ from typing import Any
 from tvm import tirx
 
 from relay_onnx.core import Dim, dims
-from relay_onnx.core.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64, DType
+from relay_onnx.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
+from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.cuda.source import KernelSource, is_pointer, print_kernel
 from relay_onnx.kernels.reader import Index, Reader, unflatten
@@ -15,7 +16,11 @@ from relay_onnx.kernels.terms import Memory, Number, Term, int32, prim_type
 
 WARP = 32
 THREADS = 256
-"""In each block."""
+"""In a block, unless its kernel asks for another number."""
+
+MOST_THREADS = 1024
+SHARED_BYTES = 48 << 10
+"""What a block can have on every GPU."""
 
 BLOCKS_TO_FILL = 128
 """About how many multiprocessors a GPU has. With fewer blocks than this, some stay idle."""
@@ -31,7 +36,7 @@ class CudaCode(Code):
         self._kernels = kernels
         self._launches: set[int] = set()
         self._name = ""
-        self._shares_tensors = False
+        self.threads = THREADS
         self.thread: Dim = 0
         """The position within the block."""
 
@@ -41,22 +46,22 @@ class CudaCode(Code):
         yield
 
     @contextlib.contextmanager
-    def blocks(self, extents: Sequence[Dim]) -> Iterator[Index]:
+    def blocks(self, extents: Sequence[Dim], threads: int = THREADS) -> Iterator[Index]:
         """A launch, in which all threads of a block share the work of each index."""
-        count = dims.product(extents)
+        count, self.threads = dims.product(extents), threads
         grid = dims.minimum(count, MAX_BLOCKS)
         launched = self.index(grid)
         has_work = launched > 0
         # What the host has done besides launching, such as declaring arrays, the device does again.
         prologue = [statement for place, statement in enumerate(self._statements) if place not in self._launches]
         with self.block(lambda body: body):
-            self.thread = self.opaque(self._builtin("threadIdx.x"), THREADS)
+            self.thread = self.opaque(self._builtin("threadIdx.x"), threads)
             block = self.opaque(self._builtin("blockIdx.x"), grid)
             with self.loop(1 if dims.le(count, MAX_BLOCKS) else dims.ceildiv(count - block, MAX_BLOCKS)) as turn:
                 task = self.opaque(block + turn * MAX_BLOCKS, count)
                 yield tuple(map(self.opaque, unflatten(task, extents), extents))
         statements = [*prologue, self._statements.pop()]
-        source, variables = print_kernel(self._name, statements, THREADS, restrict=not self._shares_tensors)
+        source, variables = print_kernel(self._name, statements, threads)
         self._launches.add(len(self._statements))
         with self.when(has_work):
             self._launch(self._kernels.setdefault(source, len(self._kernels)), launched, variables)
@@ -71,7 +76,7 @@ class CudaCode(Code):
             "device_launch",
             int32(number),
             blocks.expr,
-            int32(THREADS),
+            int32(self.threads),
             arguments.address(),
             int32(len(variables)),
         )
@@ -80,8 +85,8 @@ class CudaCode(Code):
     @contextlib.contextmanager
     def teams(self, extents: Sequence[Dim], size: int) -> Iterator[tuple[Index, Dim]]:
         """A launch with `size` neighbouring threads for each index. It gives the index, and the place in the team."""
-        tasks, per_block = dims.product(extents), THREADS // size
-        with self.blocks([dims.ceildiv(tasks, per_block)]) as (block,):
+        tasks, per_block = dims.product(extents), THREADS // size if size <= WARP else 1
+        with self.blocks([dims.ceildiv(tasks, per_block)], per_block * size) as (block,):
             task = block * per_block + self.thread // size
             with self.when(per_block == 1 or self.within([task], [tasks])):
                 yield unflatten(self.opaque(task, tasks), extents), self.opaque(self.thread % size, size)
@@ -93,10 +98,14 @@ class CudaCode(Code):
 
     def strided(self, extent: Dim, first: Dim, step: int) -> Iterator[Dim]:
         """`first`, which is below `step`, and every `step`th position after it."""
-        with self.loop(dims.ceildiv(extent, step)) as turn:
-            position = turn * step + first
-            with self.when(self.within([position], [extent])):
-                yield self.opaque(position, extent)
+        with self.loop(dims.ceildiv(extent - first, step)) as turn:
+            yield self.opaque(turn * step + first, extent)
+
+    def clamped(self, position: Dim, extent: Dim) -> Dim:
+        """The position, or the last one if it is past the end. Unlike a branch, this lets loads overlap."""
+        if dims.le(position + 1, extent):
+            return position
+        return self.opaque(arithmetic.at_most(self.index(position), self.index(extent - 1)), extent)
 
     def unrolled(self, extent: int) -> contextlib.AbstractContextManager[Dim]:
         """Arrays stay in registers only if every loop over them is unrolled."""
@@ -108,13 +117,18 @@ class CudaCode(Code):
             array[place] = initial
         return array
 
-    def barrier(self, *, for_tensors: bool = False) -> None:
-        """Every thread of the block must get here.
+    def call(self, name: str, *arguments: Any) -> None:
+        """A function of CUDA or of intrinsics.cuh, for its effect."""
+        self.emit(tirx.Evaluate(tirx.call_extern("void", name, *arguments)))
 
-        `for_tensors` says that they then read what others wrote to a tensor, which `__restrict__` would deny.
-        """
-        self._shares_tensors |= for_tensors
-        self.emit(tirx.Evaluate(tirx.call_extern("void", "__syncthreads")))
+    def barrier(self) -> None:
+        """Every thread of the block must get here."""
+        self.call("__syncthreads")
+
+    def start_copy(self, to: Memory, source: Memory, count: int, exists: Term | bool) -> None:
+        """Into shared memory. The elements are one aligned vector, and count as zeros unless they exist."""
+        flag = exists if isinstance(exists, Term) else self.literal(exists, BOOL)
+        self.call(f"start_copy<{count * to.dtype.itemsize}>", to.address(), source.address(), flag.expr)
 
     def kept(self, value: Term) -> Term:
         """Computed here, rather than at each use."""
@@ -125,22 +139,24 @@ class CudaCode(Code):
         arguments = self.literal(2**WARP - 1, UINT32).expr, value.expr, int32(distance)
         return self.let(tirx.call_extern(prim_type(value.dtype), "__shfl_xor_sync", *arguments), value.dtype)
 
+    def across_lanes(self, combine: Callable[[Term, Term], Term], value: Term, count: int, step: int = 1) -> Term:
+        """Combine the values of `count` lanes that are `step` apart, and give each of them the result."""
+        for bit in reversed(range(count.bit_length() - 1)):
+            value = self.kept(combine(value, self.exchanged(value, step << bit)))
+        return value
+
     def across_team(self, combine: Callable[[Term, Term], Term], value: Term, size: int) -> Term:
-        """Combine the values of a whole block, or of up to a warp, and give each of those threads the result."""
-        for distance in (16, 8, 4, 2, 1):
-            if distance < size:
-                value = self.kept(combine(value, self.exchanged(value, distance)))
-        if size <= WARP:
+        """The same for a team, which is a whole block or up to a warp."""
+        value, warps = self.across_lanes(combine, value, min(size, WARP)), size // WARP
+        if warps <= 1:
             return value
-        totals = self.local(THREADS // WARP, value.dtype, "shared")
+        totals = self.local(warps, value.dtype, "shared")
         with self.when(self.index(self.thread % WARP).equals(0)):
             totals[self.thread // WARP] = value
         self.barrier()
-        value = totals[0]
-        for warp in range(1, THREADS // WARP):
-            value = self.kept(combine(value, totals[warp]))
+        value = totals[self.thread % warps]
         self.barrier()
-        return value
+        return self.across_lanes(combine, value, warps)
 
     def function(self, name: str, *operands: Term) -> Term:
         dtype = operands[0].dtype

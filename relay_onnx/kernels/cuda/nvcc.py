@@ -44,11 +44,12 @@ def generation(architecture: str) -> int:
 
 def fatbin(source: str, targets: Sequence[str]) -> bytes:
     """Machine code for each architecture, and the PTX of the oldest, which the driver compiles for any other."""
-    compiler, virtual = find(), targets[0].replace("sm_", "compute_")
+    compiler, numbers = find(), [generation(target) for target in targets]
+    codes = [f"--generate-code=arch=compute_{number},code=sm_{number}" for number in numbers]
+    codes.append(f"--generate-code=arch=compute_{numbers[0]},code=compute_{numbers[0]}")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels.cu").write_text(source)
-        code = f"--gpu-code={','.join([*targets, virtual])}"
-        command = [compiler, *_OPTIONS, f"--gpu-architecture={virtual}", code, "kernels.cu", "-o", "kernels.fatbin"]
+        command = [compiler, *_OPTIONS, "--threads=0", *codes, "kernels.cu", "-o", "kernels.fatbin"]
         try:
             result = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)
             if result.returncode == 0:

@@ -79,7 +79,7 @@ def _write_argsort(reader: Reader, node: Node) -> None:
         half, distance = (code.variable(code.literal(1, INT64)) for _ in range(2))
         goes_on = code.variable(count > 1)
         with code.while_(goes_on):
-            code.barrier(for_tensors=True)
+            code.barrier()
             gap = distance.get()
             is_first = gap.equals(half.get())  # the first round of a merge compares its halves in mirror image
             for position in code.strided(length, member, THREADS):

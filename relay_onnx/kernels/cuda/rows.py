@@ -1,33 +1,26 @@
 """Reductions, softmax and layer norm. A warp shares a short row, and a whole block a long one."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
-from relay_onnx.core import Dim, Node, dims, ops
-from relay_onnx.core.dtypes import DType
+from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.kernels import arithmetic, portable
-from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, THREADS, WARP, CudaCode, on_gpu
+from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, MOST_THREADS, THREADS, WARP, on_gpu
 from relay_onnx.kernels.fusion import Need, Template, estimate
-from relay_onnx.kernels.reader import Reader, flatten, unflatten
+from relay_onnx.kernels.reader import Index, Reader, flatten, unflatten
 from relay_onnx.kernels.terms import Term
 
 _SHORT_ROW = 16
 """A thread reduces fewer elements than this by itself."""
 
+_MOST_HELD = 16
+"""How many elements of a row a thread keeps in registers."""
+
 
 def _team_size(rows: Dim, length: Dim) -> int:
-    is_scarce = estimate(rows) < BLOCKS_TO_FILL * THREADS // WARP
-    return THREADS if estimate(length) >= (THREADS if is_scarce else 8 * THREADS) else WARP
-
-
-def _fold(
-    code: CudaCode, op: str, dtype: DType, length: Dim, member: Dim, size: int, at: Callable[[Dim], Term]
-) -> Term:
-    """Reduce a row. Each member of the team visits the same positions in every pass, and all get the result."""
-    combine = arithmetic.COMBINERS[op]
-    total = code.variable(code.literal(ops.identity_element(op, dtype), dtype))
-    for position in code.strided(length, member, size):
-        total.set(combine(total.get(), at(position)))
-    return code.across_team(combine, total.get(), size)
+    """Few rows get more threads each."""
+    share = 4 if estimate(rows) < BLOCKS_TO_FILL * THREADS // WARP else _MOST_HELD
+    return min(max(1 << (estimate(dims.ceildiv(length, share)) - 1).bit_length(), WARP), MOST_THREADS)
 
 
 def _write_reduce(reader: Reader, node: Node) -> None:
@@ -39,61 +32,77 @@ def _write_reduce(reader: Reader, node: Node) -> None:
         portable.TEMPLATES["reduce"].write(reader, node)
         return
     size = _team_size(node.output.size, length)
+    combine = arithmetic.COMBINERS[node.params["op"]]
     with code.teams(shape, size) as (index, member):
-
-        def element(position: Dim) -> Term:
+        total = code.variable(code.literal(ops.identity_element(node.params["op"], x.dtype), x.dtype))
+        for position in code.strided(length, member, size):
             along = dict(zip(axes, unflatten(position, extents), strict=True))
-            return reader.at(x, [along.get(axis, outer) for axis, outer in enumerate(index)])
-
-        total = _fold(code, node.params["op"], x.dtype, length, member, size, element)
+            total.set(combine(total.get(), reader.at(x, [along.get(axis, at) for axis, at in enumerate(index)])))
+        result = code.across_team(combine, total.get(), size)
         with code.when(code.index(member).equals(0)):
-            reader.finish(index, total)
+            reader.finish(index, result)
+
+
+_Change: TypeAlias = Callable[[Dim, Term], Term]
+"""A new element from its position and the old one."""
 
 
 class _Row:
-    """One row of the output. The operand is computed once into it, and finished there."""
+    """One row of the operand, computed once, on its way to being the output. A long one is kept in the output."""
 
-    def __init__(self, reader: Reader, node: Node, line: tuple[Dim, ...], member: Dim, size: int) -> None:
-        self._reader, self._x, self._line, self._team = reader, node.inputs[0], line, (member, size)
-        self._memory = reader.output.shifted(flatten((*line, 0), self._x.shape))
+    def __init__(self, reader: Reader, x: Value, line: Index, member: Dim, size: int) -> None:
+        self._code, self._member, self._size, self._length = on_gpu(reader), member, size, x.shape[-1]
+        self._output = reader.output.shifted(flatten((*line, 0), x.shape))
+        turns = dims.ceildiv(self._length, size)
+        self._is_held = isinstance(turns, int) and 0 < turns <= _MOST_HELD
+        self._count = estimate(turns) if self._is_held else 4
+        self._held = self._code.local(self._count, x.dtype)
+        self._element: Callable[[Dim, Dim], Term] = lambda _, position: reader.at(x, (*line, position))
 
-    def fold(self, op: str, at: Callable[[Dim], Term]) -> Term:
-        return _fold(on_gpu(self._reader), op, self._x.dtype, self._x.shape[-1], *self._team, at)
+    def fold(self, op: str, change: _Change = lambda _, x: x, term: Callable[[Term], Term] = lambda x: x) -> Term:
+        """Change each element, and give the whole team the reduction of a term of the new ones."""
+        code, combine, dtype = self._code, arithmetic.COMBINERS[op], self._held.dtype
+        total = code.variable(code.literal(ops.identity_element(op, dtype), dtype))
+        self._sweep(change, lambda x: total.set(combine(total.get(), term(x))), stores=not self._is_held)
+        return code.across_team(combine, total.get(), self._size)
 
-    def fill(self, position: Dim) -> Term:
-        return self.set(position, self._reader.at(self._x, (*self._line, position)))
+    def finish(self, change: _Change) -> None:
+        self._sweep(change, lambda _: None, stores=True)
 
-    def set(self, position: Dim, value: Term) -> Term:
-        self._memory[position] = value
-        return value
-
-    def __getitem__(self, position: Dim) -> Term:
-        return self._memory[position]
+    def _sweep(self, change: _Change, visit: Callable[[Term], None], stores: bool) -> None:
+        """A thread loads several elements before it stores any, so that the loads overlap."""
+        code, length, held = self._code, self._length, self._held
+        with code.loop(dims.ceildiv(length, self._count * self._size)) as chunk:
+            first = chunk * self._count * self._size + self._member
+            with code.unrolled(self._count) as turn:
+                position = code.clamped(first + turn * self._size, length)
+                held[turn] = change(position, self._element(turn, position))
+            with code.unrolled(self._count) as turn, code.when(code.within([first + turn * self._size], [length])):
+                visit(held[turn])
+                if stores:
+                    self._output[first + turn * self._size] = held[turn]
+        self._element = lambda turn, position: held[turn] if self._is_held else self._output[position]
 
 
 def _write_softmax(reader: Reader, node: Node) -> None:
     code, (*outer, length) = on_gpu(reader), node.output.shape
     size = _team_size(dims.product(outer), length)
     with code.teams(outer, size) as (line, member):
-        row = _Row(reader, node, line, member, size)
-        peak = row.fold("max", row.fill)
-        total = row.fold("sum", lambda position: row.set(position, arithmetic.exp_of_negative(row[position] - peak)))
-        scale = code.kept(1 / total)
-        for position in code.strided(length, member, size):
-            row.set(position, row[position] * scale)
+        row = _Row(reader, node.inputs[0], line, member, size)
+        peak = row.fold("max")
+        scale = code.kept(1 / row.fold("sum", lambda _, x: arithmetic.exp_of_negative(x - peak)))
+        row.finish(lambda _, x: x * scale)
 
 
 def _write_layer_norm(reader: Reader, node: Node) -> None:
     code, (x, scale, bias), (*outer, length) = on_gpu(reader), node.inputs, node.output.shape
     size = _team_size(dims.product(outer), length)
     with code.teams(outer, size) as (line, member):
-        row, count = _Row(reader, node, line, member, size), code.index(length).astype(x.dtype)
-        mean = code.kept(row.fold("sum", row.fill) / count)
-        variance = row.fold("sum", lambda position: (deviation := row[position] - mean) * deviation) / count
+        row, count = _Row(reader, x, line, member, size), code.index(length).astype(x.dtype)
+        mean = code.kept(row.fold("sum") / count)
+        variance = row.fold("sum", lambda _, x: x - mean, lambda deviation: deviation * deviation) / count
         inverse = code.kept(1 / code.function("sqrt", variance + node.params["epsilon"]))
-        for position in code.strided(length, member, size):
-            normal = (row[position] - mean) * inverse
-            row.set(position, arithmetic.fma(normal, reader.at(scale, (position,)), reader.at(bias, (position,))))
+        row.finish(lambda at, x: arithmetic.fma(x * inverse, reader.at(scale, (at,)), reader.at(bias, (at,))))
 
 
 TEMPLATES = {

@@ -8,6 +8,7 @@ on a CPU.
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,24 +34,7 @@ _ARITHMETIC = _WRAPPING | {"Div": "/", "Mod": "%", "RShift": ">>"}
 _ARITHMETIC |= {"BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^"}
 _TESTS = {"LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NE": "!=", "And": "&&", "Or": "||"}
 
-_PREAMBLE = """\
-template <class To, class From> static __device__ __forceinline__ To bit_cast(From from) {
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-"""
-
-# Each pointer is to two neighbouring sums.
-_MMA = """\
-#ifdef __CUDACC__
-static __device__ __forceinline__ void mma_TYPE(char *upper, char *lower, unsigned a0, unsigned a1, unsigned b) {
-  float *u = (float *)upper, *l = (float *)lower;
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.TYPE.TYPE.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-               : "+f"(u[0]), "+f"(u[1]), "+f"(l[0]), "+f"(l[1]) : "r"(a0), "r"(a1), "r"(b));
-}
-#endif
-"""
+_INTRINSICS = Path(__file__).with_name("intrinsics.cuh")
 
 
 @dataclass(frozen=True)
@@ -60,16 +44,13 @@ class KernelSource:
     text: str
 
 
-def print_kernel(
-    prefix: str, statements: Sequence[Any], threads: int, *, restrict: bool
-) -> tuple[KernelSource, list[Any]]:
+def print_kernel(prefix: str, statements: Sequence[Any], threads: int) -> tuple[KernelSource, list[Any]]:
     """A kernel, and the variables that it takes: all that the statements use without defining them."""
     printer = _Printer(statement for statement in statements if isinstance(statement, tirx.DeclBuffer))
     work = [line for part in statements if not isinstance(part, tirx.DeclBuffer) for line in printer.lines(part)]
-    body = "".join(f"  {line}\n" for line in (*printer.declarations, *work))
-    pointer = "char *__restrict__" if restrict else "char *"
+    body = "".join(f"  {line}\n" for line in ("await_earlier_kernels();", *printer.declarations, *work))
     parameters = ", ".join(
-        f"{pointer if is_pointer(variable) else 'long long'} {printer.expression(variable)}"
+        f"{'char *' if is_pointer(variable) else 'long long'} {printer.expression(variable)}"
         for variable in printer.free
     )
     rest = f"({parameters}) {{\n{body}}}\n"
@@ -79,8 +60,7 @@ def print_kernel(
 
 def translation_unit(kernels: Iterable[KernelSource]) -> str:
     text = "\n".join(kernel.text for kernel in dict.fromkeys(kernels))
-    helpers = (_MMA.replace("TYPE", half) for half in ("f16", "bf16") if f"mma_{half}(" in text)
-    return "\n".join(["#include <cuda_fp16.h>" * ("half" in text), _PREAMBLE, *helpers, text])
+    return "\n".join(["#include <cuda_fp16.h>" * ("half" in text), _INTRINSICS.read_text(), text])
 
 
 def is_pointer(expr: Any) -> bool:

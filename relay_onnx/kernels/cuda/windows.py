@@ -6,14 +6,13 @@ from typing import Any
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels import arithmetic
-from relay_onnx.kernels.code import Code
-from relay_onnx.kernels.cuda.gemm import gemm, right_operand
-from relay_onnx.kernels.cuda.grid import on_gpu
+from relay_onnx.kernels.cuda.gemm import added_up, gemm, right_operand
 from relay_onnx.kernels.cuda.halves import narrowed
-from relay_onnx.kernels.cuda.tiles import Operand, Tiling, choose_tiling, write_product
+from relay_onnx.kernels.cuda.slabs import Operand
+from relay_onnx.kernels.cuda.tiles import write_product
+from relay_onnx.kernels.cuda.tiling import Tiling, choose_tiling
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Index, Reader, unflatten
-from relay_onnx.kernels.terms import Term
 
 
 def _product_type(x: Value, _w: Value, *, shape: Shape, tiling: Tiling, **_: Any) -> TensorType:
@@ -43,7 +42,7 @@ def conv(x: Value, w: Value, shape: Shape, has_tensor_cores: bool, *, groups: in
     halves = narrowed(x, w) if has_tensor_cores else None
     tiling = choose_tiling(groups, dims.product(shape[:-1]), outputs // groups, depth, x.dtype, bool(halves))
     parts = IMPLICIT_GEMM(*halves or (x, w), shape=shape, tiling=tiling, kernel=tuple(kernel), **geometry)
-    return ops.reduce("sum", parts, 0).reshape(*shape)
+    return added_up(parts).reshape(*shape)
 
 
 def avg_pool(x: Value, shape: Shape, *, count_pads: bool, **geometry: Any) -> Value:
@@ -54,49 +53,48 @@ def avg_pool(x: Value, shape: Shape, *, count_pads: bool, **geometry: Any) -> Va
     return totals / WINDOW(ones, op="sum", shape=(1, *shape[1:-1], 1), **geometry)
 
 
-def _source(
-    code: Code, x: Value, pixel: Sequence[Dim], tap: Sequence[Dim], geometry: Mapping[str, Any]
-) -> tuple[Index, Term | bool]:
-    """The pixel of the image that is under a tap, and whether it exists."""
+def _under(pixel: Sequence[Dim], tap: Sequence[Dim], geometry: Mapping[str, Any]) -> Index:
+    """The pixel of the image that is under a tap. It may be in the padding."""
     axes = zip(pixel[1:], tap, geometry["strides"], geometry["pads"], geometry["dilations"], strict=True)
-    source = [at * stride + offset * dilation - before for at, offset, stride, (before, _), dilation in axes]
-    padded = [axis for axis, pair in enumerate(geometry["pads"]) if pair != (0, 0)]
-    return (pixel[0], *source), code.within([source[axis] for axis in padded], [x.shape[1 + axis] for axis in padded])
+    return (pixel[0], *(at * stride + offset * dilation - before for at, offset, stride, (before, _), dilation in axes))
+
+
+def _padded_axes(geometry: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(axis for axis, pair in enumerate(geometry["pads"], 1) if pair != (0, 0))
 
 
 def _write_product(reader: Reader, node: Node) -> None:
-    code, (x, w), params = on_gpu(reader), node.inputs, node.params
+    (x, w), params = node.inputs, node.params
     groups, depth, columns = w.shape
     channels = x.shape[-1] // groups
 
-    def patch(group: Index, row: Dim, position: Dim) -> Term:
+    def patch(group: Index, row: Dim, position: Dim) -> Index:
         *tap, channel = unflatten(position, (*params["kernel"], channels))
-        source, exists = _source(code, x, unflatten(row, params["shape"][:-1]), tap, params)
-        return reader.guarded(x, (*source, group[0] * channels + channel), exists, code.literal(0, x.dtype))
+        return (*_under(unflatten(row, params["shape"][:-1]), tap, params), group[0] * channels + channel)
 
     write_product(
-        code,
+        reader,
         params["tiling"],
         [groups],
-        Operand(patch, x.dtype, node.output.shape[1], is_along_depth=True),
-        right_operand(reader, w),
-        depth,
-        lambda part, group, row, column, total: reader.finish((part, row, group[0] * columns + column), total),
+        Operand(x, patch, node.output.shape[1], depth, is_along_depth=True, padded=_padded_axes(params)),
+        right_operand(w),
+        lambda part, group, row, column: (part, row, group[0] * columns + column),
     )
 
 
 def _write_window(reader: Reader, node: Node) -> None:
     code, (x, *weights), op, kernel = reader.code, node.inputs, node.params["op"], node.params["kernel"]
+    padded, identity = _padded_axes(node.params), code.literal(ops.identity_element(op, x.dtype), x.dtype)
     with code.parallel(node.output.shape, dims.product(kernel)) as (*pixel, channel):
-        total = code.variable(code.literal(ops.identity_element(op, x.dtype), x.dtype))
+        total = code.variable(identity)
         with code.loops(kernel) as tap:
-            source, exists = _source(code, x, pixel, tap, node.params)
-            with code.when(exists):
-                element = reader.at(x, (*source, channel))
-                if weights:
-                    total.set(arithmetic.fma(element, reader.at(weights[0], (*tap, channel)), total.get()))
-                else:
-                    total.set(arithmetic.COMBINERS[op](total.get(), element))
+            source = _under(pixel, tap, node.params)
+            exists = code.within([source[axis] for axis in padded], [x.shape[axis] for axis in padded])
+            element = reader.guarded(x, (*source, channel), exists, identity)
+            if weights:
+                total.set(arithmetic.fma(element, reader.at(weights[0], (*tap, channel)), total.get()))
+            else:
+                total.set(arithmetic.COMBINERS[op](total.get(), element))
         reader.finish((*pixel, channel), total.get())
 
 

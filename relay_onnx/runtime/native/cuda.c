@@ -1,76 +1,19 @@
 /* The GPU's side of a library: memory, copies and launches. This is linked into every Relax library for CUDA.
  *
- * It needs the driver alone, and opens that by name, so a library links and loads on a machine that has none.
- * Everything goes to the default stream of the first GPU. That orders all work, so a block of memory can be handed
- * out again as soon as its tensor is released.
+ * A thread queues its launches until it copies or waits. Everything then goes to the default stream of the first GPU.
+ * That orders all work, so a block of memory can be handed out again as soon as its tensor is released.
  */
 #define _GNU_SOURCE
-#include <dlfcn.h>
-#include <pthread.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <tvm/ffi/c_api.h>
+#include "cuda_batches.h"
 
 #define INTERNAL __attribute__((visibility("hidden")))
 #define PACKED(name) int __tvm_ffi_##name(void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result)
 
-typedef unsigned long long Address;
-enum { OUT_OF_MEMORY = 2, LEAST_BLOCK = 256, LARGEST_STEP = 16 << 20 };
-
-#define XYZ unsigned, unsigned, unsigned
-#define DRIVER(F)                                       \
-  F(cuCtxPopCurrent_v2, void **)                        \
-  F(cuCtxPushCurrent_v2, void *)                        \
-  F(cuDeviceGet, int *, int)                            \
-  F(cuDevicePrimaryCtxRetain, void **, int)             \
-  F(cuGetErrorName, int, const char **)                 \
-  F(cuMemAlloc_v2, Address *, size_t)                   \
-  F(cuMemFree_v2, Address)                              \
-  F(cuMemcpyDtoD_v2, Address, Address, size_t)          \
-  F(cuMemcpyDtoH_v2, void *, Address, size_t)           \
-  F(cuMemcpyHtoD_v2, Address, const void *, size_t)     \
-  F(cuModuleGetFunction, void **, void *, const char *) \
-  F(cuModuleLoadData, void **, const void *)            \
-  F(cuModuleUnload, void *)                             \
-  F(cuStreamSynchronize, void *)                        \
-  F(cuLaunchKernel, void *, XYZ, XYZ, unsigned, void *, void **, void **)
-
-#define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
-DRIVER(DECLARE)
+enum { LEAST_BLOCK = 256, LARGEST_STEP = 16 << 20, MOST_QUEUED = 1024 };
 
 extern INTERNAL const char device_fatbin[];
 
-static void *context, *module, **kernels;
-
-/* A host function reports a failed launch in words of its own, so `device_finish` raises the real cause again. */
-static _Thread_local struct {
-  int status;
-  char message[160];
-} failure;
-
-static int raise_failure(void) {
-  TVMFFIErrorSetRaisedFromCStr(failure.status == OUT_OF_MEMORY ? "MemoryError" : "RuntimeError", failure.message);
-  return -1;
-}
-
-static int checked(int status, const char *action) {
-  if (status == 0) return 0;
-  const char *name = NULL;
-  if (cuGetErrorName) cuGetErrorName(status, &name);
-  failure.status = status;
-  snprintf(failure.message, sizeof failure.message, "%s gave %s", action, name ? name : "an unknown error");
-  return raise_failure();
-}
-
-/* Any thread may call, and keeps whatever context it had. */
-static int leave(int status) {
-  void *ours;
-  cuCtxPopCurrent_v2(&ours);
-  return status;
-}
-#define IN_CONTEXT(call) __extension__({ int entered = cuCtxPushCurrent_v2(context); entered ? entered : leave(call); })
+static void *module, **kernels;
 
 typedef struct Block {
   Address address;
@@ -81,6 +24,37 @@ typedef struct Block {
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Block *spare;
 static bool stopped;
+
+static _Thread_local struct {
+  Batch batch;
+  size_t capacity;
+  Block *spare; /* These launches may use them, so no other thread can have them yet. */
+} queue;
+
+/* Lists are in order of address, so that each run gets the blocks that the last one got, and its graph fits. */
+static void push(Block **list, Block *block) {
+  while (*list && (*list)->address < block->address) list = &(*list)->next;
+  block->next = *list;
+  *list = block;
+}
+
+static Block *pop_of_size(Block **list, size_t size) {
+  while (*list && (*list)->size != size) list = &(*list)->next;
+  Block *block = *list;
+  if (block) *list = block->next;
+  return block;
+}
+
+static int flush(void) {
+  if (queue.batch.count == 0) return 0;
+  int status = IN_CONTEXT(start_batch(queue.batch));
+  free(queue.batch.first);
+  pthread_mutex_lock(&mutex);
+  while (queue.spare) push(&spare, pop_of_size(&queue.spare, queue.spare->size));
+  pthread_mutex_unlock(&mutex);
+  memset(&queue, 0, sizeof queue);
+  return checked(status, "launching a kernel");
+}
 
 static void free_spare_blocks(void) {
   pthread_mutex_lock(&mutex);
@@ -100,23 +74,22 @@ static int take_block(size_t size, Block **taken) {
   while (step < LARGEST_STEP && 16 * step <= size) step *= 2;
   size = size ? (size + step - 1) / step * step : step;
 
+  if ((*taken = pop_of_size(&queue.spare, size))) return 0;
   pthread_mutex_lock(&mutex);
-  Block **link = &spare;
-  while (*link && (*link)->size != size) link = &(*link)->next;
-  if ((*taken = *link)) *link = (*taken)->next;
+  *taken = pop_of_size(&spare, size);
   pthread_mutex_unlock(&mutex);
   if (*taken) return 0;
 
   Block *block = *taken = malloc(sizeof *block);
-  if (!block) return OUT_OF_MEMORY;
+  if (!block) return checked(OUT_OF_MEMORY, "allocating");
   block->size = size;
   int status = IN_CONTEXT(cuMemAlloc_v2(&block->address, size));
-  if (status == OUT_OF_MEMORY) {
+  if (status == OUT_OF_MEMORY && flush() == 0) {
     free_spare_blocks();
     status = IN_CONTEXT(cuMemAlloc_v2(&block->address, size));
   }
   if (status) free(block);
-  return status;
+  return checked(status, "allocating");
 }
 
 /* An output may outlive its model. The library is linked so that it is never unloaded. */
@@ -124,8 +97,7 @@ static void release_tensor(DLManagedTensor *tensor) {
   Block *block = tensor->manager_ctx;
   free(tensor);
   pthread_mutex_lock(&mutex);
-  block->next = spare;
-  spare = block;
+  push(queue.batch.count ? &queue.spare : &spare, block);
   bool is_orphan = stopped;
   pthread_mutex_unlock(&mutex);
   if (is_orphan) free_spare_blocks();
@@ -157,7 +129,7 @@ PACKED(device_allocate) {
   }
   DLTensor tensor = {NULL, {kDLCUDA, 0}, (int32_t)shape->size, arguments[1].v_dtype, extents, strides, 0};
   Block *block;
-  if (checked(take_block(byte_size(&tensor), &block), "allocating")) {
+  if (take_block(byte_size(&tensor), &block)) {
     free(managed);
     return -1;
   }
@@ -169,11 +141,11 @@ PACKED(device_allocate) {
 }
 
 INTERNAL int device_read(void *to, const void *from, int64_t size) {
-  return checked(IN_CONTEXT(cuMemcpyDtoH_v2(to, (Address)from, size)), "copying from the GPU");
+  return flush() ? -1 : checked(IN_CONTEXT(cuMemcpyDtoH_v2(to, (Address)from, size)), "copying from the GPU");
 }
 
 INTERNAL int device_write(void *to, const void *from, int64_t size) {
-  return checked(IN_CONTEXT(cuMemcpyHtoD_v2((Address)to, from, size)), "copying to the GPU");
+  return flush() ? -1 : checked(IN_CONTEXT(cuMemcpyHtoD_v2((Address)to, from, size)), "copying to the GPU");
 }
 
 /* (to, from): tensors of one size, of which at least one is on the GPU. */
@@ -183,29 +155,32 @@ PACKED(device_copy) {
   if (size == 0) return 0;
   if (to->device.device_type == kDLCPU) return device_read(start_of(to), start_of(from), size);
   if (from->device.device_type == kDLCPU) return device_write(start_of(to), start_of(from), size);
+  if (flush()) return -1;
   return checked(IN_CONTEXT(cuMemcpyDtoD_v2((Address)start_of(to), (Address)start_of(from), size)), "copying");
 }
 
-/* Every parameter of a kernel is an address or an int64. */
 INTERNAL int device_launch(int32_t kernel, int64_t blocks, int32_t threads, uint64_t *words, int32_t count) {
-  void *parameters[count + 1];
-  for (int index = 0; index < count; index++) parameters[index] = &words[index];
-  int status = IN_CONTEXT(cuLaunchKernel(kernels[kernel], blocks, 1, 1, threads, 1, 1, 0, NULL, parameters, NULL));
-  return checked(status, "launching a kernel");
+  Batch *batch = &queue.batch;
+  Launch head = {kernels[kernel], blocks, threads, count};
+  size_t bytes = batch->bytes + size_of(&head);
+  if (bytes > queue.capacity) {
+    Launch *larger = realloc(batch->first, 4 * bytes);
+    if (!larger) return checked(OUT_OF_MEMORY, "allocating");
+    batch->first = larger, queue.capacity = 4 * bytes;
+  }
+  Launch *launch = memcpy((char *)batch->first + batch->bytes, &head, sizeof head);
+  memcpy(launch->words, words, count * sizeof *words);
+  batch->bytes = bytes;
+  return ++batch->count == MOST_QUEUED ? flush() : 0;
 }
 
 /* (): wait for the GPU, and raise whatever has gone wrong in this thread since the last such call. */
 PACKED(device_finish) {
+  flush();
   int status = IN_CONTEXT(cuStreamSynchronize(NULL));
   int outcome = failure.status ? raise_failure() : checked(status, "running the kernels");
   failure.status = 0;
   return outcome;
-}
-
-static bool open_driver(void) {
-  void *driver = dlopen("libcuda.so.1", RTLD_NOW);
-#define RESOLVE(name, ...) &&(*(void **)&name = dlsym(driver, #name))
-  return driver DRIVER(RESOLVE);
 }
 
 /* (*names): load the kernels, which launches then know by their positions. The driver has been initialised. */
@@ -222,6 +197,8 @@ PACKED(device_start) {
     const char *text = name->type_index == kTVMFFIRawStr ? name->v_c_str : ((TVMFFIByteArray *)contents(name))->data;
     if (checked(IN_CONTEXT(cuModuleGetFunction(&kernels[index], module, text)), "loading the kernels")) return -1;
   }
+  int version = 0; /* of the PTX that the driver has chosen, which decides what `await_earlier_kernels` does */
+  kernels_overlap = IN_CONTEXT(cuFuncGetAttribute(&version, PTX_VERSION, kernels[0])) == 0 && version >= 90;
   return 0;
 }
 
@@ -231,7 +208,7 @@ PACKED(device_stop) {
   stopped = true;
   pthread_mutex_unlock(&mutex);
   free_spare_blocks();
-  if (module) IN_CONTEXT(cuModuleUnload(module));
+  if (module) IN_CONTEXT((forget_batches(), cuModuleUnload(module)));
   free(kernels);
   module = kernels = NULL;
   return 0;

@@ -27,7 +27,7 @@ def build_driver(folder):
 def load_driver(path):
     """From now on, this is what the name libcuda.so.1 opens in this process."""
     driver = ctypes.CDLL(str(path))
-    for counter in ("bytes_in_use", "bytes_uploaded", "downloads", "launches"):
+    for counter in ("bytes_in_use", "bytes_uploaded", "downloads", "launches", "graph_launches"):
         getattr(driver, f"emulated_{counter}").restype = ctypes.c_size_t
     return driver
 

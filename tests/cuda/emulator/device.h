@@ -44,22 +44,7 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance
   return value;
 }
 
-// mma.m16n8k8. Lanes 4g to 4g + 3 hold the depth, two each, of rows g and g + 8 and of column g.
-template <class Decode> static void mma(char *upper, char *lower, unsigned a0, unsigned a1, unsigned b, Decode decode) {
-  unsigned lane = threadIdx.x % 32;
-  for (unsigned part = 0; part < 4; part++) {
-    uint64_t rows = current.exchange((uint64_t)a1 << 32 | a0, lane % 4 ^ part);
-    for (unsigned side = 0; side < 2; side++) {
-      uint64_t column = current.exchange(b, lane ^ (4 * (lane % 4 * 2 + side) + part));
-      for (unsigned shift = 0; shift < 32; shift += 16) {
-        ((float *)upper)[side] += decode(rows >> shift) * decode(column >> shift);
-        ((float *)lower)[side] += decode(rows >> 32 >> shift) * decode(column >> shift);
-      }
-    }
-  }
-}
-#define mma_f16(...) mma(__VA_ARGS__, [](unsigned short bits) { return (float)__builtin_bit_cast(_Float16, bits); })
-#define mma_bf16(...) mma(__VA_ARGS__, [](unsigned bits) { return __builtin_bit_cast(float, bits << 16); })
+#include "intrinsics.h"
 
 template <auto kernel> struct Signature;
 template <class... Parameters, void (*kernel)(Parameters...)> struct Signature<kernel> {

@@ -1,7 +1,7 @@
 // A stand-in for NVIDIA's driver, libcuda.so.1, that runs kernels on the CPU. It is built against the real cuda.h.
 //
 // There is a GPU only while the variable EMULATED_GPU names its architecture, such as sm_90. EMULATED_MEMORY may give
-// its bytes. A module is a fatbin, which is checked for that architecture, followed by its source, which is compiled
+// its bytes, and EMULATED_NO_GRAPHS makes it refuse graphs. A module is a fatbin, which is checked for that architecture, followed by its source, which is compiled
 // with device.h and run.
 //
 // Device addresses point at nothing, so the host crashes if it follows one. Fresh memory is full of NaNs, each
@@ -15,6 +15,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <string>
@@ -33,7 +34,7 @@ struct Allocation {
 
 std::recursive_mutex mutex;
 std::map<CUdeviceptr, Allocation> allocations;
-size_t used, uploaded, downloads, launches;
+size_t used, uploaded, downloads, launches, graph_launches;
 CUresult pending;
 thread_local int contexts;
 
@@ -109,6 +110,7 @@ extern "C" size_t emulated_bytes_in_use() { return used; }
 extern "C" size_t emulated_bytes_uploaded() { return uploaded; }
 extern "C" size_t emulated_downloads() { return downloads; }
 extern "C" size_t emulated_launches() { return launches; }
+extern "C" size_t emulated_graph_launches() { return graph_launches; }
 
 CUresult cuInit(unsigned) { return architecture() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
 
@@ -213,6 +215,11 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
   return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction) {
+  ENTER;
+  return attribute == CU_FUNC_ATTRIBUTE_PTX_VERSION ? (*value = architecture(), CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
                         unsigned threads_y, unsigned threads_z, unsigned, CUstream, void **parameters, void **) {
   ENTER;
@@ -232,3 +239,5 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
   }
   return CUDA_SUCCESS;
 }
+
+#include "graphs.h"
