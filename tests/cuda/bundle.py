@@ -26,7 +26,7 @@ from tests.cuda.on_gpu import seeded
 from tests.support.recording import covering, recorded
 
 MAX_BYTES = 60 << 20
-TIMED = ("resnet50", "minilm")
+TIMED = ("vit", "resnet50", "mobilenetv2", "minilm")
 _PACKAGES = ("apache-tvm-ffi", "ml_dtypes", "numpy", "typing_extensions")
 _THIS_PYTHON = "{}.{}".format(*sys.version_info)
 _LARGE = 4096

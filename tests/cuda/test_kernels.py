@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("tvm.tirx")
 
-from relay_onnx.kernels.cuda import attention, grid, nvcc
+from relay_onnx.kernels.cuda import attention, grid, nvcc, tiling
 from relay_onnx.kernels.cuda.tiling import Tile, Tiling
 from tests.cuda.checking import agrees
 from tests.support.checking import oracle, parse, random
@@ -23,9 +23,7 @@ def force(monkeypatch, tile, parts=1):
         monkeypatch.setattr(f"relay_onnx.kernels.cuda.{module}.choose_tiling", lambda *a: Tiling(tile, parts, a[-1]))
 
 
-@pytest.mark.parametrize(
-    ("tile", "parts"), [(Tile(128, 128, 16, 8, 8), 1), (Tile(64, 32, 32, 8, 4), 2), (Tile(16, 16, 64, 4, 4), 4)]
-)
+@pytest.mark.parametrize(("tile", "parts"), [(tiling._SCALAR_TILES[0], 1), (tiling._SCALAR_TILES[-1], 3)])
 def test_products_and_convolutions(emulated, monkeypatch, tile, parts):
     force(monkeypatch, tile, parts)
     monkeypatch.setattr(grid, "MAX_BLOCKS", 3)
@@ -45,6 +43,41 @@ def test_products_and_convolutions(emulated, monkeypatch, tile, parts):
             for m, k, n in [(131, 75, 2), (1, 1, 1)]
         ),
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tiles"),
+    [("float", tiling._SCALAR_TILES), ("double", tiling._WIDE_TILES), ("float16", tiling._TENSOR_TILES)],
+)
+def test_every_tile_with_vector_loads_in_either_order(emulated, monkeypatch, dtype, tiles):
+    """Each tile has two products of its own, whose operands lie one way and then the other."""
+    turns = iter([tile for tile in tiles for _ in range(2)])
+    monkeypatch.setattr("relay_onnx.kernels.cuda.gemm.choose_tiling", lambda *a: Tiling(next(turns), 1, a[-1]))
+    names = [f"y{number}" for number in range(2 * len(tiles))]
+    inputs = [
+        f"T[40, 136] a{n}, T[136, 24] b{n}" if n % 2 else f"T[136, 40] a{n}, T[24, 136] b{n}" for n in range(len(names))
+    ]
+    nodes = [f"y{n} = Gemm<transA = {1 - n % 2}, transB = {1 - n % 2}>(a{n}, b{n})" for n in range(len(names))]
+    outputs = [f"T[40, 24] {name}" for name in names]
+    model = parse(
+        f"g ({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {' '.join(nodes)} }}".replace("T[", f"{dtype}[")
+    )
+    a, b = (random(*shape).round().astype(dtype + "32" * (dtype == "float")) for shape in [(40, 136), (136, 24)])
+    agrees(model, [a.T.copy(), b.T.copy(), a, b] * len(tiles), expected=[[a @ b] * len(names)], tolerance=0)
+    assert next(turns, None) is None
+
+
+def test_convolution_with_vector_loads_and_padding(emulated, sources):
+    model = parse("""
+        g (float[n, 9, 7, 8] x, float[12, 8, 3, 3] w, float[n, 9, 7, 2] thin, float[6, 2, 2, 4] v)
+            => (float[n, 12, 5, 4] y, float[n, 6, 9, 7] z) {
+            image = Transpose<perm = [0, 3, 1, 2]>(x)
+            y = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(image, w)
+            pairs = Transpose<perm = [0, 3, 1, 2]>(thin)
+            z = Conv<pads = [1, 1, 0, 2]>(pairs, v)
+        }""")
+    agrees(model, [random(2, 9, 7, 8), random(12, 8, 3, 3), random(2, 9, 7, 2), random(6, 2, 2, 4)])
+    assert "start_copy<16>" in sources[0] and "start_copy<8>" in sources[0]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +172,15 @@ def test_rows(emulated, monkeypatch, width):
         }}""")
     shapes = [(9, 700), (0, 700)] if width == 700 else [(9, 300), (2, 33), (3, 1)]
     agrees(model, *([random(m, n), random(n), np.array([n]), random(m, n, dtype="int64") % n] for m, n in shapes))
+
+
+def test_rows_too_long_for_registers(emulated):
+    model = parse("""
+        g (float[2, 17001] x, float[17001] w) => (float[2, 17001] soft, float[2, 17001] normal) {
+            soft = Softmax(x)
+            normal = LayerNormalization(x, w, w)
+        }""")
+    agrees(model, [5 * random(2, 17001), random(17001)])
 
 
 def test_a_launch_takes_only_the_tensors_that_it_uses(emulated, sources):

@@ -14,7 +14,7 @@ from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.attention import apply_steps, find_attention
 from relay_onnx.kernels.cuda.gemm import THIN, left_operand, right_operand
-from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, SHARED_BYTES, CudaCode, on_gpu
+from relay_onnx.kernels.cuda.grid import MULTIPROCESSORS, SHARED_BYTES, CudaCode, on_gpu
 from relay_onnx.kernels.cuda.multipliers import Scalars
 from relay_onnx.kernels.cuda.slabs import Panel
 from relay_onnx.kernels.cuda.tiles import finish_tile, product_tile
@@ -43,7 +43,7 @@ def choose_tile(batch: Dim, queries: Dim, width: Dim) -> tuple[int, int, int]:
     columns = next((size for size in (16, 32, 64) if estimate(width) <= size), 128)
     others = batch * dims.ceildiv(width, columns)
     fitting = (size for size in (64, 32) if size < 2 * estimate(queries))
-    rows = next((size for size in fitting if estimate(others * dims.ceildiv(queries, size)) >= BLOCKS_TO_FILL), 16)
+    rows = next((size for size in fitting if estimate(others * dims.ceildiv(queries, size)) >= MULTIPROCESSORS), 16)
     return rows, columns, rows // 16
 
 

@@ -22,8 +22,8 @@ MOST_THREADS = 1024
 SHARED_BYTES = 48 << 10
 """What a block can have on every GPU."""
 
-BLOCKS_TO_FILL = 128
-"""About how many multiprocessors a GPU has. With fewer blocks than this, some stay idle."""
+MULTIPROCESSORS = 132
+"""Those of an H100 or an H200, for which the kernels are sized. With fewer blocks than this, some stay idle."""
 
 MAX_BLOCKS = 1 << 20
 """More work than this many blocks do at once takes each of them several turns."""

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.kernels import arithmetic, portable
-from relay_onnx.kernels.cuda.grid import BLOCKS_TO_FILL, MOST_THREADS, THREADS, WARP, on_gpu
+from relay_onnx.kernels.cuda.grid import MOST_THREADS, MULTIPROCESSORS, THREADS, WARP, on_gpu
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Index, Reader, flatten, unflatten
 from relay_onnx.kernels.terms import Term
@@ -19,7 +19,7 @@ _MOST_HELD = 16
 
 def _team_size(rows: Dim, length: Dim) -> int:
     """Few rows get more threads each."""
-    share = 4 if estimate(rows) < BLOCKS_TO_FILL * THREADS // WARP else _MOST_HELD
+    share = 4 if estimate(rows) < MULTIPROCESSORS * THREADS // WARP else _MOST_HELD
     return min(max(1 << (estimate(dims.ceildiv(length, share)) - 1).bit_length(), WARP), MOST_THREADS)
 
 

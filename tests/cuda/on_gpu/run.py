@@ -25,6 +25,7 @@ from relay_onnx.runtime.library import Library  # noqa: E402
 
 SECONDS_PER_CASE = 60
 TOLERANCE = 1e-4
+REPEATS = 8  # only launches that keep coming back are replayed as a graph
 
 
 def fields_of(library):
@@ -35,7 +36,7 @@ def judge(library):
     case = fields_of(library)
     try:
         model = relay_onnx.load(library)
-        for feeds, expected in case["datasets"]:
+        for feeds, expected in case["datasets"] * REPEATS:
             assert_same(model.run(feeds), expected, case["rtol"], case["atol"])
     except Exception as error:
         return "wrong" if isinstance(error, AssertionError) else "error", " ".join(str(error).split())[:400]
@@ -98,7 +99,7 @@ def measure(library, device, runs):
         feeds = {name: torch.from_numpy(x).to(device) for name, x in feeds.items()}
         outputs = [torch.from_dlpack(output).cpu().numpy() for output in model.run(feeds)]
         if library.stem in peers.MODELS:
-            report["pytorch_ms"] = milliseconds(peers.prepared(library.stem, feeds, device), runs)
+            report["pytorch_ms"] = min(milliseconds(call, runs) for call in peers.calls(library.stem, feeds, device))
     error = max(relative_error(*pair) for pair in zip(outputs, case["expected"], strict=True))
     return report | {"relative_error": error, "ms": milliseconds(lambda: model.run(feeds), runs)}
 
