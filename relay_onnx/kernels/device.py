@@ -9,6 +9,8 @@ from relay_onnx.kernels.fusion import Template
 
 
 class Device(Protocol):
+    host: Any
+    """The LLVM target of the functions that are written: the kernels, or what launches them."""
     has_own_memory: bool
     """The host cannot touch its tensors, except through the `device_*` functions that are linked into the library."""
 
@@ -21,6 +23,3 @@ class Device(Protocol):
 
     def new_code(self) -> Code:
         """An empty kernel body."""
-
-    def compile(self, functions: Mapping[Any, Any]) -> Any:
-        """A runtime module from PrimFuncs, by their GlobalVars."""

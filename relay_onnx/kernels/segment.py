@@ -88,6 +88,12 @@ class Library:
         self.functions[variable] = function.with_attr(attributes)
         return variable
 
+    def compile(self) -> Any:
+        """A runtime module. The functions are as low as TIR gets, so they go straight to the code generator."""
+        host = self.device.host
+        module = tvm.IRModule({name: function.with_attr("target", host) for name, function in self.functions.items()})
+        return tvm.get_global_func("target.build.llvm")(module, host)
+
     def clear_times(self) -> HostFunction:
         host = HostFunction(self, "clear")
         times = host.code.memory(host.address("times"), INT64)

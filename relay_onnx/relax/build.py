@@ -65,7 +65,7 @@ def compile_module(
 
     builder = relax.ExecBuilder()
     program.emit(builder)
-    kernels = device.compile(library.functions)
+    kernels = library.compile()
     others = compile_foreign(mod, program.foreign, builder, target, choices) if program.foreign else []
     executable = relax._ffi_api.VMLink(builder, target, kernels, others, {})
     artifact = Artifact("relax", executable, signature, target_options(target), [library.weights.block()])

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import tvm
-
 from relay_onnx.core import Graph
 from relay_onnx.kernels import portable
 from relay_onnx.kernels.choices import Choices
@@ -25,15 +23,10 @@ class Cpu:
     has_own_memory = False
 
     def __init__(self, target: Any, choices: Choices | None = None) -> None:
-        self.target, self.machine, self.choices = target, Machine.of(target), choices or Choices()
+        self.host, self.machine, self.choices = target, Machine.of(target), choices or Choices()
 
     def lower(self, graph: Graph) -> Graph:
         return lower(graph, self.machine, self.choices)
 
     def new_code(self) -> CpuCode:
         return CpuCode(self.machine)
-
-    def compile(self, functions: Mapping[Any, Any]) -> Any:
-        """The functions are already as low as TIR gets, so they go straight to the code generator."""
-        module = tvm.IRModule({name: function.with_attr("target", self.target) for name, function in functions.items()})
-        return tvm.get_global_func("target.build.llvm")(module, self.target)

@@ -35,11 +35,6 @@ class Cuda:
     def new_code(self) -> CudaCode:
         return CudaCode(self.kernels)
 
-    def compile(self, functions: Mapping[Any, Any]) -> Any:
-        """The host's side, which works out sizes and launches."""
-        module = tvm.IRModule({name: function.with_attr("target", self.host) for name, function in functions.items()})
-        return tvm.get_global_func("target.build.llvm")(module, self.host)
-
     def fatbin(self) -> bytes:
         """The device's side."""
         return nvcc.fatbin(translation_unit(self.kernels), self.architectures)
