@@ -100,7 +100,7 @@ def test_halves_are_multiplied_on_tensor_cores(emulated, sources, monkeypatch, d
     assert len(re.findall(r"^ +mma_", sources[0], re.MULTILINE)) == 2
 
 
-@pytest.mark.parametrize(("tile", "clears_nan"), [((64, 32, 4), True), ((16, 128, 1), False)])
+@pytest.mark.parametrize(("tile", "clears_nan"), [((64, 32, 4), True), ((16, 128, 1), False), ((64, 128, 4), False)])
 def test_attention_of_open_sizes(emulated, sources, monkeypatch, tile, clears_nan):
     monkeypatch.setattr(attention, "choose_tile", lambda *_: tile)
     monkeypatch.setattr(grid, "MAX_BLOCKS", 3)
@@ -133,7 +133,14 @@ def test_attention_of_open_sizes(emulated, sources, monkeypatch, tile, clears_na
             weights /= weights.sum(3, keepdims=True)
         return [((np.nan_to_num(weights) if clears_nan else weights) @ v).swapaxes(1, 2)]
 
-    sizes = [(1, 67, 131, 19, 37), (2, 1, 1, 1, 130), (1, 3, 64, 0, 2), (1, 2, 0, 3, 2), (1, 0, 5, 3, 2)]
+    sizes = [
+        (1, 67, 131, 19, 37),
+        (2, 64, 5, 8, 128),
+        (2, 1, 1, 1, 130),
+        (1, 3, 64, 0, 2),
+        (1, 2, 0, 3, 2),
+        (1, 0, 5, 3, 2),
+    ]
     datasets = [dataset(*size) for size in sizes]
     agrees(model, *datasets, expected=[specified(*inputs) for inputs in datasets])
     assert kernels_in(sources[0]) == ["attention"]

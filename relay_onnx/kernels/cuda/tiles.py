@@ -55,7 +55,10 @@ def product_tile(
 def finish_tile(
     reader: Reader, multiplier: Multiplier, shared: Memory, sums: Memory, corner: Index, extents: Index, at: Position
 ) -> None:
-    """The sums pass through shared memory, which adds up the slices and gives neighbours neighbouring results."""
+    """The sums pass through shared memory, which adds up the slices and gives neighbours neighbouring results.
+
+    A barrier comes last.
+    """
     code, crews, width, columns = multiplier.code, multiplier.crews, multiplier.width, multiplier.right.lines
     stride, height = columns + _RESULT_PADDING, multiplier.height
     while multiplier.slices * crews * height * stride * sums.dtype.itemsize > SHARED_BYTES:
@@ -85,8 +88,7 @@ def finish_tile(
             _, *index = place(turn)
             with code.when(code.within(index, extents)):
                 reader.output[reader.destination(at(*map(code.opaque, index, extents)))] = results[turn]
-        if height < multiplier.height:
-            code.barrier()
+        code.barrier()
 
 
 def write_product(
