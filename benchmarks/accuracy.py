@@ -18,7 +18,7 @@ from benchmarks.models import TITLES, model_path, sample_inputs, sentences, tole
 from benchmarks.report import milliseconds
 from benchmarks.worker import EngineFailed, Worker, interleave
 from relay_onnx.core.dtypes import Array
-from relay_onnx.testing.oracle import OnnxRuntime
+from relay_onnx.testing.oracle import OnnxRuntime, onnxruntime
 
 THREADS = min(2, os.cpu_count() or 1)
 
@@ -62,6 +62,25 @@ def open_dims(name: str, folder: Path) -> Iterator[Finding]:
                 slow, fast = interleave({"open": worker, "static": fixed}, rounds=7, seconds=0.25).values()
             times = f"{milliseconds(slow)} ms at 1x128, against {milliseconds(fast)} ms static"
             yield Finding(f"{times}: {slow / fast:.2f} times (limit 1.2)", slow <= 1.2 * fast)
+
+
+def quantisation_noise(folder: Path) -> Iterator[Finding]:
+    """Whether MiniLM int8 differs from onnxruntime is a matter of chance for any one input, so this takes many."""
+    path, options = model_path("minilm-int8"), onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    plain = functools.partial(onnxruntime.InferenceSession(path, options).run, None)
+    sizes = ((1, 8), (1, 32), (3, 33), (1, 128), (4, 64), (2, 200))
+    inputs = [sentences(*size, seed) for size in sizes for seed in range(10)]
+    with _compiled("minilm-int8", folder / "model.so")[0] as worker:
+        runs = worker.run, OnnxRuntime(path).run, plain, OnnxRuntime(model_path("minilm")).run
+        ours, theirs, unoptimised, exact = ([run(feeds) for feeds in inputs] for run in runs)
+    for who, outputs in (("we differ", ours), ("its unoptimised run differs", unoptimised)):
+        errors = np.array(list(map(worst_error, outputs, theirs)))
+        misses = np.sum(errors > tolerance("minilm-int8"))
+        spread = f"by up to {errors.max():.2f}, and by more than the limit on {misses} of {len(errors)} inputs"
+        yield Finding(f"{who} from onnxruntime {spread}", outputs is unoptimised or misses == 0)
+    own, peer = (np.mean(list(map(worst_error, outputs, exact))) for outputs in (ours, theirs))
+    yield Finding(f"mean error against the float model: ours {own:.3f}, onnxruntime's {peer:.3f}", own <= 1.02 * peer)
 
 
 def piper(folder: Path) -> Iterator[Finding]:
@@ -108,6 +127,7 @@ def _greedy(run: Run) -> list[int]:
 CHECKS: dict[str, Callable[[Path], Iterator[Finding]]] = {
     **{name: functools.partial(static, name) for name in TITLES},
     **{f"{name}-open": functools.partial(open_dims, name) for name in ("minilm", "minilm-int8")},
+    "minilm-int8-noise": quantisation_noise,
     "piper": piper,
     "distilgpt2-cache": decoding,
 }

@@ -67,9 +67,9 @@ def tolerance(name: str) -> float:
     return 5e-2 if name.endswith("int8") else 1e-4
 
 
-def sentences(batch: int, length: int) -> dict[str, Array]:
+def sentences(batch: int, length: int, seed: int = 0) -> dict[str, Array]:
     """MiniLM's inputs. Each row after the first ends in more padding."""
-    ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+    ids = np.random.default_rng(seed).integers(1000, 20000, (batch, length))
     mask = np.arange(length) < np.maximum(length - 2 * np.arange(batch), 1)[:, None]
     return {"input_ids": ids * mask, "attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
 
