@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("tvm.tirx")
 
 from relay_onnx.kernels.cuda import attention, grid, nvcc, tiling
-from relay_onnx.kernels.cuda.tiling import Tiling
+from relay_onnx.kernels.cuda.tiling import Tile, Tiling
 from tests.cuda.checking import agrees
 from tests.support.checking import oracle, parse, random
 
@@ -81,7 +81,7 @@ def test_convolution_with_vector_loads_and_padding(emulated, sources):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tile"), [("float16", tiling._TENSOR_TILES[0]), ("bfloat16", tiling._TENSOR_TILES[-1])]
+    ("dtype", "tile"), [("float16", Tile(128, 64, 32, 8, 4)), ("bfloat16", Tile(32, 32, 64, 2, 2))]
 )
 def test_halves_are_multiplied_on_tensor_cores(emulated, sources, monkeypatch, dtype, tile):
     """The sums are small integers, so every way to add them up gives the same."""
@@ -100,9 +100,7 @@ def test_halves_are_multiplied_on_tensor_cores(emulated, sources, monkeypatch, d
     assert len(re.findall(r"^ +mma_", sources[0], re.MULTILINE)) == 2
 
 
-@pytest.mark.parametrize(
-    ("tile", "clears_nan"), [((32, 32), True), ((8, 16), False), ((16, 64), False), ((32, 128), False)]
-)
+@pytest.mark.parametrize(("tile", "clears_nan"), [((64, 32, 4), True), ((16, 128, 1), False), ((64, 128, 4), False)])
 def test_attention_of_open_sizes(emulated, sources, monkeypatch, tile, clears_nan):
     monkeypatch.setattr(attention, "choose_tile", lambda *_: tile)
     monkeypatch.setattr(grid, "MAX_BLOCKS", 3)

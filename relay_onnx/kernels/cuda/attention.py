@@ -22,8 +22,8 @@ from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Index, Reader, broadcast_index
 from relay_onnx.kernels.terms import Memory, Term
 
-_CREWS, _CREW = 8, 16
-"""A block has this many crews, of this many threads that share their queries."""
+_CREW = 16
+"""How many threads share each query."""
 
 ATTENTION = Primitive("attention", lambda *_, shape, **_params: TensorType(shape, FLOAT32))
 """(Q, K, V, *others), with the `steps` and `clears_nan` of an `Attention`."""
@@ -38,15 +38,13 @@ def fuse_attention(uses: Counter[Value], node: Node, inputs: Sequence[Value]) ->
     return ATTENTION(found.q, found.k, found.v, *found.others, **params)
 
 
-def choose_tile(batch: Dim, queries: Dim, width: Dim) -> tuple[int, int]:
-    """A block's part of the result. Blocks that are side by side each compute the same scores."""
+def choose_tile(batch: Dim, queries: Dim, width: Dim) -> tuple[int, int, int]:
+    """A block's rows and columns of the result, and a thread's rows. Blocks side by side compute the same scores."""
     columns = next((size for size in (16, 32, 64) if estimate(width) <= size), 128)
-
-    def suits(rows: int, least_blocks: int) -> bool:
-        blocks = batch * dims.ceildiv(width, columns) * dims.ceildiv(queries, rows)
-        return rows < 2 * estimate(queries) and estimate(blocks) >= least_blocks
-
-    return 32 if suits(32, 3 * MULTIPROCESSORS) else 16 if suits(16, MULTIPROCESSORS // 2) else 8, columns
+    others = batch * dims.ceildiv(width, columns)
+    fitting = (size for size in (64, 32) if size < 2 * estimate(queries))
+    rows = next((size for size in fitting if estimate(others * dims.ceildiv(queries, size)) >= MULTIPROCESSORS), 16)
+    return rows, columns, rows // 16
 
 
 class _RunningSoftmax:
@@ -99,14 +97,14 @@ def _scores(reader: Reader, node: Node, scoring: Scalars, products: Memory, corn
 def _write(reader: Reader, node: Node) -> None:
     code, (*batch, queries, width) = on_gpu(reader), node.output.shape
     q, k, v = left_operand(node.inputs[0]), right_operand(node.inputs[1]), right_operand(node.inputs[2])
-    rows, columns = choose_tile(dims.product(batch), queries, width)
-    height, keys = rows // _CREWS, 64 if columns <= 64 else 32
+    rows, columns, height = choose_tile(dims.product(batch), queries, width)
+    keys = 64 if columns <= 64 else 32
     weight_layout, value_layout = q.layout(rows, keys), v.layout(columns, keys)
     room = SHARED_BYTES - value_layout.bytes  # for the slabs of Q and K, and after them for the weights
     slab = 32 if 2 * (q.layout(rows, 32).bytes + k.layout(keys, 32).bytes) <= room else 16
     grid = (*batch, dims.ceildiv(queries, rows), dims.ceildiv(width, columns))
 
-    with code.blocks(grid, _CREWS * _CREW) as (*outer, down, across):
+    with code.blocks(grid, rows // height * _CREW) as (*outer, down, across):
         index, top, side = tuple(outer), down * rows, across * columns
         scoring = Scalars(code, q.layout(rows, slab), k.layout(keys, slab), height, keys // _CREW)
         mixing = Scalars(code, weight_layout, value_layout, height, columns // _CREW)

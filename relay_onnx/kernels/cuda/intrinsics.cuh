@@ -9,12 +9,12 @@ template <class To, class From> static __device__ __forceinline__ To bit_cast(Fr
 #ifdef __CUDACC__
 #define INTRINSIC static __device__ __forceinline__ void
 
-// From sm_90 on, a kernel in a graph starts before the stores of the last are visible. No tensor may be touched before
-// this, so kernels have no __restrict__ pointers, whose loads nvcc is free to move.
-// Letting the next kernel start still earlier, with launch_dependents, spreads its blocks unevenly.
+// From sm_90 on, a kernel in a graph starts while the one before it runs. No tensor may be touched before this.
+// nvcc moves the loads of a __restrict__ pointer ahead of it, so kernels have none.
 INTRINSIC await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
