@@ -21,14 +21,14 @@ def scatter_set(x: Value, rows: Value, updates: Value) -> Value:
 
 
 def _write_last_update(reader: Reader, node: Node) -> None:
-    code, (rows,), height = reader.code, node.inputs, node.output.size
+    code, (rows,), height = on_gpu(reader), node.inputs, node.output.size
     with code.parallel([height], 1) as (place,):
         reader.output[place] = -1
     with code.parallel(rows.shape, 1) as (update,):
         row = reader.at(rows, (update,))
         with code.when((row >= 0) & (row < code.index(height))):
             address = tirx.reinterpret(pointer_type(INT64), reader.output.address(code.opaque(row, height)))
-            code.emit(tirx.Evaluate(tirx.call_extern("int64", "atomicMax", address, code.index(update).expr)))
+            code.call("atomicMax", address, code.index(update).expr)
 
 
 def _write_cumulative(reader: Reader, node: Node) -> None:

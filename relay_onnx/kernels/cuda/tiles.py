@@ -103,7 +103,7 @@ def write_product(
     code, tile, extents = on_gpu(reader), tiling.tile, (left.extent, right.extent)
     grid = (tiling.parts, *batch, *map(dims.ceildiv, extents, (tile.rows, tile.columns)))
     slabs = dims.ceildiv(left.depth, tile.depth * tiling.parts)
-    with code.blocks(grid, tile.threads) as (part, *outer, down, across):
+    with code.blocks(grid) as (part, *outer, down, across):
         index, corner = tuple(outer), (down * tile.rows, across * tile.columns)
         a = Panel(reader, left, left.layout(tile.rows, tile.depth), index, corner[0])
         b = Panel(reader, right, right.layout(tile.columns, tile.depth), index, corner[1])

@@ -18,7 +18,6 @@ class Tile(NamedTuple):
     height: int
     """With `width`, how much of the tile each thread has."""
     width: int
-    threads: int = 256
 
 
 @dataclass(frozen=True)
