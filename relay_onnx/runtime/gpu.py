@@ -12,6 +12,7 @@ import numpy as np
 from relay_onnx.core import dtypes
 from relay_onnx.core.dtypes import DType
 from relay_onnx.errors import InputError, ToolchainError
+from relay_onnx.runtime.dlpack import capsule_pointer
 
 DRIVER = "libcuda.so.1"
 DLPACK_DEVICE = (2, 0)
@@ -86,12 +87,9 @@ class _ExchangeApi(ctypes.Structure):
 
 @functools.cache
 def _exchange_api(tensor_class: type) -> _ExchangeApi | None:
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     capsule = getattr(tensor_class, "__dlpack_c_exchange_api__", None)
     try:
-        api = _ExchangeApi.from_address(
-            unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
-        )
+        api = _ExchangeApi.from_address(capsule_pointer(capsule, b"dlpack_exchange_api"))
     except ValueError:
         return None
     return api if api.major == 1 else None

@@ -10,7 +10,7 @@ from relay_onnx.core import dims, dtypes
 from relay_onnx.core.dtypes import Array, DType
 from relay_onnx.core.signature import Port
 from relay_onnx.errors import InputError
-from relay_onnx.runtime import containers
+from relay_onnx.runtime import containers, dlpack
 from relay_onnx.runtime.gpu import GpuTensor
 
 _DLPACK_HOST = (1, 3)  # ordinary memory, and that which is pinned for CUDA
@@ -92,7 +92,7 @@ def _foreign(value: Any, name: str, on_gpu: bool) -> Array | GpuTensor:
                 if on_gpu:
                     return GpuTensor.borrowed(value, device, name)
                 raise InputError(f"the input {name!r} is not in the CPU's memory; copy it there first")
-            return np.from_dlpack(value)
+            return dlpack.read(value)
         array = np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"the input {name!r} cannot be read as an array: {error}") from None
