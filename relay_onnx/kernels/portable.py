@@ -9,6 +9,7 @@ from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Index, Reader, flatten, unflatten
 from relay_onnx.kernels.terms import Term
+from relay_onnx.kernels.totals import Total
 
 _TASK_ELEMENTS = 1024
 
@@ -57,14 +58,19 @@ def fold_row(
     combine: Callable[[Term, Term], Term] | None = None,
 ) -> Term:
     """Reduce `element` over some outer axes and a contiguous one, with a running total for each lane."""
-    combine, identity = combine or arithmetic.COMBINERS[op], code.literal(ops.identity_element(op, dtype), dtype)
+    combine = combine or arithmetic.COMBINERS[op]
     widest = code.vector_lanes * (2 if estimate(length) >= 4 * code.vector_lanes > 4 else 1)  # two hide the latency
-    widths = [widest, length % widest if isinstance(length, int) else 1]
-    totals = {width: code.variable(identity, width) for width in widths if width and not dims.le(length + 1, width)}
+    rest = length % widest
+    counts = ({rest: 1} if isinstance(rest, int) else {1: rest}) | {widest: length // widest}
+    totals = {
+        width: Total(code, op, dtype, dims.product(outer) * count, width, combine)
+        for width, count in reversed(counts.items())
+        if width and count != 0
+    }
     with code.loops(outer) as index:
         for position in code.vectors(length, lanes=widest):
-            totals[code.lanes].set(combine(totals[code.lanes].get(), element((*index, position))))
-    result = identity
+            totals[code.lanes].add(element((*index, position)))
+    result = code.literal(ops.identity_element(op, dtype), dtype)
     for total in totals.values():
         result = combine(result, arithmetic.across_lanes(combine, total.get()))
     return result
@@ -86,9 +92,9 @@ def _write_reduce(reader: Reader, node: Node) -> None:
             )
         return
     for index in elements(code, shape, dims.product(extents)):
-        total = code.variable(code.literal(ops.identity_element(op, x.dtype), x.dtype), code.lanes)
+        total = Total(code, op, x.dtype, dims.product(extents), code.lanes)
         with code.loops(extents) as along:
-            total.set(arithmetic.COMBINERS[op](total.get(), element(index, along)))
+            total.add(element(index, along))
         reader.finish(index, total.get())
 
 
@@ -104,10 +110,10 @@ def _write_concat(reader: Reader, node: Node) -> None:
 def _write_cumulative(reader: Reader, node: Node) -> None:
     code, (x,), op, axis = reader.code, node.inputs, node.params["op"], node.params["axis"]
     for line in elements(code, ops.replaced(x.shape, axis, 1), x.shape[axis]):
-        total = code.variable(code.literal(ops.identity_element(op, x.dtype), x.dtype), code.lanes)
+        total = Total(code, op, x.dtype, x.shape[axis], code.lanes)
         with code.loop(x.shape[axis]) as position:
             index = ops.replaced(line, axis, position)
-            total.set(arithmetic.COMBINERS[op](total.get(), reader.at(x, index)))
+            total.add(reader.at(x, index))
             reader.output[flatten(index, x.shape)] = total.get()
 
 

@@ -27,8 +27,13 @@ def _reduced_type(x: Value, *, axes: tuple[int, ...], **_: Any) -> TensorType:
     return TensorType(tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)), x.dtype)
 
 
+def _total_dtype(op: str, x: Array) -> DType:
+    """NumPy adds pairwise only along the last axis, and never in a running sum."""
+    return dtypes.FLOAT64 if op == "sum" and x.dtype.kind == "f" else x.dtype
+
+
 def _reduce_array(x: Array, *, op: str, axes: tuple[int, ...]) -> Any:
-    return _UFUNCS[op].reduce(x, axes, x.dtype, keepdims=True, initial=identity_element(op, x.dtype))
+    return _UFUNCS[op].reduce(x, axes, _total_dtype(op, x), keepdims=True, initial=identity_element(op, x.dtype))
 
 
 def _reduce_dims(x: Array, *, op: str, axes: tuple[int, ...]) -> Array:
@@ -40,7 +45,9 @@ def _reduce_dims(x: Array, *, op: str, axes: tuple[int, ...]) -> Array:
 REDUCE = Primitive("reduce", _reduced_type, _reduce_array, _reduce_dims)
 """sum, prod, max or min; the axes remain with size 1. NaN wins in max and min."""
 
-CUMULATIVE = Primitive("cumulative", same_type, lambda x, op, axis: _UFUNCS[op].accumulate(x, axis, x.dtype))
+CUMULATIVE = Primitive(
+    "cumulative", same_type, lambda x, op, axis: _UFUNCS[op].accumulate(x, axis, _total_dtype(op, x))
+)
 """An inclusive running sum or prod."""
 
 ARGSORT = Primitive("argsort", lambda x: TensorType(x.shape, INT64), lambda x: np.argsort(x, -1, kind="stable"))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relay_onnx.core import Dim, Node, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT32
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, DType
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.attention import apply_steps, find_attention
@@ -26,6 +26,7 @@ from relay_onnx.kernels.cpu.tiles import Product, Steps, pack
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader, broadcast_index, flatten
 from relay_onnx.kernels.terms import Memory, Term
+from relay_onnx.kernels.totals import is_deep
 
 _MAX_HEAD = 1024
 """Wider queries or values would leave too few of them in the cache."""
@@ -115,8 +116,13 @@ class _Block:
         else:
             self.start = number * block
             self.rows = code.opaque(dims.minimum(queries - self.start, block), block + 1)
-        self.queries, self.scores, self.sums = map(self._matrix, (depth, self.plan.span, width))
-        self.peaks, self.totals, self.decays = (code.local(block, FLOAT32) for _ in range(3))
+        self.sum_dtype = FLOAT64 if is_deep(self.keys, FLOAT32) else FLOAT32  # of what is carried between spans
+        self.queries = self._matrix(depth)
+        self.scores = self._matrix(self.plan.span)
+        self.sums = self._matrix(width, self.sum_dtype)
+        self.peaks = code.local(block, FLOAT32)
+        self.decays = code.local(block, FLOAT32)
+        self.totals = code.local(block, self.sum_dtype)
 
     def write(self) -> None:
         code, span = self.code, self.plan.span
@@ -139,7 +145,7 @@ class _Block:
         for column in code.vectors(self.width):
             self.sums[row][column] = 0
         self.peaks[row] = float(np.finfo(FLOAT32).min)  # -inf would make NaN of a span that is masked entirely
-        self.totals[row] = code.index(self.keys).equals(0).astype(FLOAT32)  # without keys the result is 0, not 0 / 0
+        self.totals[row] = code.index(self.keys).equals(0).astype(self.sum_dtype)  # no keys give 0, not 0 / 0
 
     def _score(self, number: Dim, length: Dim) -> None:
         span, tile = self.plan.span, self.plan.score_tile
@@ -159,7 +165,7 @@ class _Block:
         is_only_span = dims.le(self.keys, self.plan.span)
         decay = self.code.literal(1, FLOAT32) if is_only_span else arithmetic.exp_of_negative(old_peak - peak)
         self.peaks[row], self.decays[row] = peak, decay
-        self.totals[row] = arithmetic.fma(self.totals[row], decay, total)
+        self.totals[row] = self._carried(self.totals[row], decay, total)
 
     def _sum(self, first_key: Dim, length: Dim) -> None:
         code, tile, width = self.code, self.plan.value_tile, self.width
@@ -168,13 +174,16 @@ class _Block:
         self._multiply(tile, self.scores, length, _Panels(panels, self.keys, width), terms)
         with code.loop(self.rows) as row:
             for column in code.vectors(width):
-                self.sums[row][column] = arithmetic.fma(self.sums[row][column], self.decays[row], terms[row][column])
+                self.sums[row][column] = self._carried(self.sums[row][column], self.decays[row], terms[row][column])
+
+    def _carried(self, earlier: Term, decay: Term, added: Term) -> Term:
+        return arithmetic.fma(earlier, decay.astype(self.sum_dtype), added.astype(self.sum_dtype))
 
     def _finish(self, row: Dim) -> None:
-        total, clears_nan = self.totals[row], self.node.params["clears_nan"]
+        total, clears_nan = self.totals[row].astype(FLOAT32), self.node.params["clears_nan"]
         scale = 1 / (total.equals(0).select(1, total) if clears_nan else total)
         for column in self.code.vectors(self.width):
-            result = self.sums[row][column] * scale
+            result = self.sums[row][column].astype(FLOAT32) * scale
             result = arithmetic.isnan(total).select(0, result) if clears_nan else result
             self.reader.finish((*self.batch, self.start + row, column), result)
 
@@ -182,8 +191,8 @@ class _Block:
         matrix = broadcast_index(self.batch, packed.shape[:-3])
         return self.reader.dense(packed).shifted(flatten((*matrix, 0, 0, 0), packed.shape))
 
-    def _matrix(self, columns: int) -> _Matrix:
-        return _Matrix(self.code.scratch(self.plan.block * columns, FLOAT32), columns)
+    def _matrix(self, columns: int, dtype: DType = FLOAT32) -> _Matrix:
+        return _Matrix(self.code.scratch(self.plan.block * columns, dtype), columns)
 
     def _multiply(self, tile: Tile, left: _Matrix, depth: Dim, right: _Panels, result: _Matrix) -> None:
         def steps(_: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
@@ -194,7 +203,7 @@ class _Block:
             result[row][column] = term
 
         product = Product(
-            self.code, tile, self.rows, right.columns, right.depth, right.memory, lambda _: 0, steps, keep
+            self.code, tile, self.rows, right.columns, right.depth, right.memory, lambda _: 0, steps, keep, depth
         )
         product.write_serially(())
 

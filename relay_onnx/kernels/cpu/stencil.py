@@ -7,12 +7,12 @@ from typing import Any
 
 from relay_onnx.core import Dim, Node, Shape, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
-from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.cpu.machine import CpuCode
 from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader
 from relay_onnx.kernels.terms import Term
+from relay_onnx.kernels.totals import Total
 
 _PIXELS = 4
 """Neighbours that are computed together, so that they share loads and hide each other's latency."""
@@ -73,29 +73,28 @@ class Windows:
                 self._write_pixels(index, [column], is_inside=False)
 
     def _write_pixels(self, index: Sequence[Dim], columns: Sequence[Dim], is_inside: bool) -> None:
-        code, result, kernel, op = (
-            self.reader.code,
-            self.node.output,
-            self.node.params["kernel"],
-            self.node.params["op"],
-        )
-        identity = code.literal(ops.identity_element(op, result.dtype), result.dtype)
+        code = self.reader.code
+        result = self.node.output
+        kernel = self.node.params["kernel"]
         for channel in self.channels():
-            totals = [code.variable(identity, code.lanes) for _ in columns]
+            totals = [
+                Total(code, self.node.params["op"], result.dtype, dims.product(kernel), code.lanes) for _ in columns
+            ]
             with code.loops(kernel[:-1]) as taps:
                 line = [self._source(axis, index[1 + axis], tap) for axis, tap in enumerate(taps)]
                 with code.when(code.within(line, self.sizes[:-1])):
                     for tap in range(kernel[-1]) if is_inside else self._existing_taps(columns[0]):
                         for total, column in zip(totals, columns, strict=True):
                             element = self.read((index[0], *line, self._source(-1, column, tap), channel))
-                            total.set(self._combined(total.get(), element, (*taps, tap, channel)))
+                            self._add(total, element, (*taps, tap, channel))
             for total, column in zip(totals, columns, strict=True):
                 self.reader.finish((*index, code.opaque(column, result.shape[-2]), channel), total.get())
 
-    def _combined(self, total: Term, element: Term, tap: Sequence[Dim]) -> Term:
+    def _add(self, total: Total, element: Term, tap: Sequence[Dim]) -> None:
         if self.weights is None:
-            return arithmetic.COMBINERS[self.node.params["op"]](total, element)
-        return arithmetic.fma(element, self.reader.at(self.weights, tap), total)
+            total.add(element)
+        else:
+            total.add_product(element, self.reader.at(self.weights, tap))
 
     def _source(self, axis: int, position: Dim, tap: Dim) -> Dim:
         stride, dilation, (before, _) = (self.node.params[name][axis] for name in ("strides", "dilations", "pads"))

@@ -15,6 +15,7 @@ from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.kernels.cpu.machine import CACHE_LINE, CpuCode
 from relay_onnx.kernels.cpu.plans import Plan, Tile
 from relay_onnx.kernels.terms import Memory, Term
+from relay_onnx.kernels.totals import DeepSums, is_deep
 
 _LEFTOVER_ROWS = 2
 """The height of the tiles that finish an open number of rows."""
@@ -48,6 +49,8 @@ class Product:
     """From a batch index and a tile's rows."""
     finish: Callable[[Sequence[Dim], Dim, Dim, Term], None]
     """Takes the batch index, the row, the column and the result."""
+    steps_taken: Dim | None = None
+    """How many `steps` there are, if that is less than the panels' depth."""
 
     def write(self, batch: Sequence[Dim], plan: Plan) -> None:
         code, tile = self.code, self.tile
@@ -100,6 +103,10 @@ class Product:
         base = (self.first_panel(index) + panel) * self.depth * tile.columns
         zero = code.literal(0, self.panels.dtype)
         totals = [[code.variable(zero, tile.lanes) for _ in range(tile.vectors)] for _ in rows]
+        sums = [total for row_totals in totals for total in row_totals]
+        depth = self.depth if self.steps_taken is None else self.steps_taken
+        size = len(sums) * tile.lanes
+        deep = DeepSums(sums, code.scratch(size, zero.dtype)) if is_deep(depth, zero.dtype) else None
         for position, readers in self.steps(index, rows):
             if turn:
                 self._prefetch_next_panel(base, position, *turn)
@@ -109,8 +116,12 @@ class Product:
                 left = read()
                 for total, vector in zip(row_totals, right, strict=True):
                     total.set(code.multiply_add(left, vector, total.get(), tile.group))
-        results = code.scratch(len(rows) * tile.columns, self.panels.dtype)
-        for place, total in enumerate(total for row_totals in totals for total in row_totals):
+            if deep:
+                deep.step()
+        if deep:
+            deep.finish()
+        results = code.scratch(size, self.panels.dtype)
+        for place, total in enumerate(sums):
             results.store(place * tile.lanes, total.get())
         with code.loop(count) as row:
             for column in self._columns(panel):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from relay_onnx.core import Dim, Node, TensorType, Value, dims
-from relay_onnx.core.dtypes import FLOAT32, UINT8
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, UINT8, DType
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.attention import apply_steps, find_attention
@@ -17,10 +17,11 @@ from relay_onnx.kernels.cuda.gemm import THIN, left_operand, right_operand
 from relay_onnx.kernels.cuda.grid import MULTIPROCESSORS, SHARED_BYTES, CudaCode, on_gpu
 from relay_onnx.kernels.cuda.multipliers import Scalars
 from relay_onnx.kernels.cuda.slabs import Panel
-from relay_onnx.kernels.cuda.tiles import finish_tile, product_tile
+from relay_onnx.kernels.cuda.tiles import deep_sums, finish_tile, product_tile
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Index, Reader, broadcast_index
 from relay_onnx.kernels.terms import Memory, Term
+from relay_onnx.kernels.totals import is_deep
 
 _CREW = 16
 """How many threads share each query."""
@@ -50,9 +51,10 @@ def choose_tile(batch: Dim, queries: Dim, width: Dim) -> tuple[int, int, int]:
 class _RunningSoftmax:
     """The state of a thread's rows. It shares them with its crew, and adds up only its own columns."""
 
-    def __init__(self, code: CudaCode, height: int, clears_nan: bool) -> None:
+    def __init__(self, code: CudaCode, height: int, clears_nan: bool, total_dtype: DType) -> None:
         self._code, self._clears_nan = code, clears_nan
-        self._peaks, self._totals = code.registers(height, FLOAT32, -math.inf), code.registers(height, FLOAT32, 0)
+        self._peaks = code.registers(height, FLOAT32, -math.inf)
+        self._totals = code.registers(height, total_dtype, 0)
 
     def weigh(self, i: Dim, scores: Memory, count: int) -> Term:
         """Turn more scores of a row into weights. Gives the factor by which its earlier weights shrink."""
@@ -63,16 +65,18 @@ class _RunningSoftmax:
         self._peaks[i] = peak = code.across_lanes(arithmetic.at_least, highest.get(), _CREW, step=2)
         base = code.kept(peak.equals(-math.inf).select(0, peak))  # later keys may yet be visible
         factor = code.kept(arithmetic.exp_of_negative(earlier - base))
-        self._totals[i] *= factor
+        added = code.variable(code.literal(0, FLOAT32))
         with code.unrolled(count) as j:
             weight = code.kept(arithmetic.exp_of_negative(scores[j] - base))
-            self._totals[i] += weight
+            added.set(added.get() + weight)
             scores[j] = self._cleared(weight)
+        dtype = self._totals.dtype
+        self._totals[i] = arithmetic.fma(self._totals[i], factor.astype(dtype), added.get().astype(dtype))
         return self._cleared(factor)
 
     def scale(self, i: Dim, keys: Dim) -> Term:
         """What makes a row's weights add up to 1. It is not finite for a row that is masked entirely."""
-        total = self._code.across_lanes(arithmetic.COMBINERS["sum"], self._totals[i], _CREW, step=2)
+        total = self._code.across_lanes(arithmetic.COMBINERS["sum"], self._totals[i].astype(FLOAT32), _CREW, step=2)
         counts = total > 0 if self._clears_nan else self._code.index(keys) > 0
         return self._code.kept(counts.select(1 / total, 0))
 
@@ -110,12 +114,18 @@ def _write(reader: Reader, node: Node) -> None:
         mixing = Scalars(code, weight_layout, value_layout, height, columns // _CREW)
         shared = code.local(SHARED_BYTES, UINT8, "shared")
         weights, values = (code.memory(shared.address(start), FLOAT32) for start in (0, room))
-        softmax = _RunningSoftmax(code, height, node.params["clears_nan"])
-        sums = code.registers(height * mixing.width, FLOAT32, 0)
+        is_long = is_deep(k.extent, FLOAT32)
+        softmax = _RunningSoftmax(code, height, node.params["clears_nan"], FLOAT64 if is_long else FLOAT32)
+        size = height * mixing.width
+        sums = code.registers(size, FLOAT32, 0)
+        settled = code.local(size, FLOAT32) if is_long else None
+        deep = settled and deep_sums(sums, settled, size, keys)
 
         def scale_row(i: Dim, factor: Term) -> None:
             with code.unrolled(mixing.width) as j:
                 sums[i * mixing.width + j] *= factor
+                if settled:
+                    settled[i * mixing.width + j] *= factor
 
         with code.loop(dims.ceildiv(k.extent, keys)) as turn:
             first = turn * keys
@@ -132,10 +142,14 @@ def _write(reader: Reader, node: Node) -> None:
             code.call("await_copies<0>")
             code.barrier()
             mixing.multiply(weights, values, sums)
+            if deep:
+                deep.step()
             code.barrier()
 
         with code.unrolled(height) as i:
             scale_row(i, softmax.scale(i, k.extent))
+        if deep:
+            deep.finish()
         finish_tile(reader, mixing, shared, sums, (top, side), (queries, width), lambda *at: (*index, *at))
 
 

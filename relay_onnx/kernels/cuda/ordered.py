@@ -10,6 +10,7 @@ from relay_onnx.kernels.cuda.grid import THREADS, WARP, on_gpu
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Reader, flatten
 from relay_onnx.kernels.terms import Term, pointer_type
+from relay_onnx.kernels.totals import Total
 
 LAST_UPDATE = Primitive("last_update", lambda rows, height: TensorType((height,), INT64))
 """For each of `height` rows, the last position at which the operand names it, or -1."""
@@ -44,7 +45,8 @@ def _write_cumulative(reader: Reader, node: Node) -> None:
         return code.kept(arithmetic.COMBINERS[op](a, b))
 
     with code.teams(lines, THREADS) as (line, member):
-        totals, carried = code.local(THREADS // WARP, x.dtype, "shared"), code.variable(identity)
+        totals = code.local(THREADS // WARP, x.dtype, "shared")
+        carried = Total(code, op, x.dtype, dims.ceildiv(length, THREADS) * (THREADS // WARP))
         with code.loop(dims.ceildiv(length, THREADS)) as turn:
             index = ops.replaced(line, axis, turn * THREADS + member)
             exists = code.within([index[axis]], [length])
@@ -58,7 +60,7 @@ def _write_cumulative(reader: Reader, node: Node) -> None:
             with code.loop(THREADS // WARP) as warp:
                 with code.when(code.index(warp).equals(code.index(member // WARP)) & exists):
                     reader.output[flatten(index, x.shape)] = combine(carried.get(), running)
-                carried.set(combine(carried.get(), totals[warp]))
+                carried.add(totals[warp])
             code.barrier()
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from relay_onnx.core import Dim, Node, Value, dims, ops
+from relay_onnx.core import Dim, Node, Value, dims
 from relay_onnx.kernels import arithmetic, portable
 from relay_onnx.kernels.cuda.grid import MOST_THREADS, MULTIPROCESSORS, THREADS, WARP, on_gpu
 from relay_onnx.kernels.fusion import Need, Template, estimate
 from relay_onnx.kernels.reader import Index, Reader, flatten, unflatten
 from relay_onnx.kernels.terms import Term
+from relay_onnx.kernels.totals import Total
 
 _SHORT_ROW = 16
 """A thread reduces fewer elements than this by itself."""
@@ -34,10 +35,10 @@ def _write_reduce(reader: Reader, node: Node) -> None:
     size = _team_size(node.output.size, length)
     combine = arithmetic.COMBINERS[node.params["op"]]
     with code.teams(shape, size) as (index, member):
-        total = code.variable(code.literal(ops.identity_element(node.params["op"], x.dtype), x.dtype))
+        total = Total(code, node.params["op"], x.dtype, dims.ceildiv(length, size))
         for position in code.strided(length, member, size):
             along = dict(zip(axes, unflatten(position, extents), strict=True))
-            total.set(combine(total.get(), reader.at(x, [along.get(axis, at) for axis, at in enumerate(index)])))
+            total.add(reader.at(x, [along.get(axis, at) for axis, at in enumerate(index)]))
         result = code.across_team(combine, total.get(), size)
         with code.when(code.index(member).equals(0)):
             reader.finish(index, result)
@@ -61,10 +62,9 @@ class _Row:
 
     def fold(self, op: str, change: _Change = lambda _, x: x, term: Callable[[Term], Term] = lambda x: x) -> Term:
         """Change each element, and give the whole team the reduction of a term of the new ones."""
-        code, combine, dtype = self._code, arithmetic.COMBINERS[op], self._held.dtype
-        total = code.variable(code.literal(ops.identity_element(op, dtype), dtype))
-        self._sweep(change, lambda x: total.set(combine(total.get(), term(x))), stores=not self._is_held)
-        return code.across_team(combine, total.get(), self._size)
+        total = Total(self._code, op, self._held.dtype, dims.ceildiv(self._length, self._size))
+        self._sweep(change, lambda x: total.add(term(x)), stores=not self._is_held)
+        return self._code.across_team(arithmetic.COMBINERS[op], total.get(), self._size)
 
     def finish(self, change: _Change) -> None:
         self._sweep(change, lambda _: None, stores=True)

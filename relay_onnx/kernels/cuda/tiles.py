@@ -16,7 +16,8 @@ from relay_onnx.kernels.cuda.multipliers import Multiplier, Scalars, TensorCores
 from relay_onnx.kernels.cuda.slabs import Operand, Panel
 from relay_onnx.kernels.cuda.tiling import Tiling
 from relay_onnx.kernels.reader import Index, Reader
-from relay_onnx.kernels.terms import Memory
+from relay_onnx.kernels.terms import Memory, Variable
+from relay_onnx.kernels.totals import DeepSums, is_deep
 
 _MOST_STAGES = 4
 _RESULT_PADDING = 8
@@ -25,13 +26,21 @@ Position: TypeAlias = Callable[[Dim, Dim], Index]
 """The index in the anchor's result of a row and a column."""
 
 
+def deep_sums(sums: Memory, settled: Memory, count: int, depth_of_step: int) -> DeepSums:
+    return DeepSums([Variable(sums.shifted(place), 1) for place in range(count)], settled, depth_of_step)
+
+
 def product_tile(
     multiplier: Multiplier, shared: Memory, room: int, a: Panel, b: Panel, start: Dim, count: Dim, dtype: DType
 ) -> Memory:
     """This thread's sums over `count` slabs, in `room` bytes of shared memory. A barrier comes first and last."""
     code, stage_bytes = multiplier.code, a.layout.bytes + b.layout.bytes
     stages = min(room // stage_bytes, _MOST_STAGES, max(dims.bounds(count)[1], 1) + 1)
-    sums = code.registers(multiplier.height * multiplier.width, dtype, 0)
+    size = multiplier.height * multiplier.width
+    sums = code.registers(size, dtype, 0)
+    deep = None
+    if is_deep(count * a.layout.depth, dtype):
+        deep = deep_sums(sums, code.local(size, dtype), size, a.layout.depth)
 
     def slabs(number: Dim) -> list[Memory]:
         stage = code.opaque(number % stages, stages) * stage_bytes
@@ -48,6 +57,10 @@ def product_tile(
         with code.when(code.index(turn) >= stages - 1):
             left, right = slabs(code.opaque(turn - stages + 1, count))
             multiplier.multiply(left, right, sums)
+            if deep:
+                deep.step()
+    if deep:
+        deep.finish()
     code.barrier()
     return sums
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive, folding_everything
-from relay_onnx.kernels import arithmetic
 from relay_onnx.kernels.cuda.gemm import added_up, gemm, right_operand
 from relay_onnx.kernels.cuda.halves import narrowed
 from relay_onnx.kernels.cuda.slabs import Operand
@@ -13,6 +12,7 @@ from relay_onnx.kernels.cuda.tiles import write_product
 from relay_onnx.kernels.cuda.tiling import Tiling, choose_tiling
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Index, Reader, unflatten
+from relay_onnx.kernels.totals import Total
 
 
 def _product_type(x: Value, _w: Value, *, shape: Shape, tiling: Tiling, **_: Any) -> TensorType:
@@ -86,15 +86,15 @@ def _write_window(reader: Reader, node: Node) -> None:
     code, (x, *weights), op, kernel = reader.code, node.inputs, node.params["op"], node.params["kernel"]
     padded, identity = _padded_axes(node.params), code.literal(ops.identity_element(op, x.dtype), x.dtype)
     with code.parallel(node.output.shape, dims.product(kernel)) as (*pixel, channel):
-        total = code.variable(identity)
+        total = Total(code, op, x.dtype, dims.product(kernel))
         with code.loops(kernel) as tap:
             source = _under(pixel, tap, node.params)
             exists = code.within([source[axis] for axis in padded], [x.shape[axis] for axis in padded])
             element = reader.guarded(x, (*source, channel), exists, identity)
             if weights:
-                total.set(arithmetic.fma(element, reader.at(weights[0], (*tap, channel)), total.get()))
+                total.add_product(element, reader.at(weights[0], (*tap, channel)))
             else:
-                total.set(arithmetic.COMBINERS[op](total.get(), element))
+                total.add(element)
         reader.finish((*pixel, channel), total.get())
 
 
