@@ -77,7 +77,8 @@ def _read(path: Path, names: Sequence[str]) -> Iterator[tuple[str | None, Array]
 def _read_tensor_proto(path: Path) -> tuple[str, Array]:
     import onnx
 
-    from relay_onnx.importer.tensors import Folder, read_tensor
+    from relay_onnx.importer.folder import Folder
+    from relay_onnx.importer.tensors import read_tensor
 
     tensor = onnx.TensorProto.FromString(path.read_bytes())
     return tensor.name, read_tensor(tensor, Folder(path))

@@ -5,15 +5,17 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from relay_onnx.cli import options, terminal
 from relay_onnx.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from relay_onnx.cli.comparing import Difference, Reference
+    from relay_onnx.cli.comparing import Reference
     from relay_onnx.cli.culprit import Culprit
     from relay_onnx.cli.sources import Source
+    from relay_onnx.testing.judgement import Difference, Judge
 
 _EXIT_STATUS = {"match": 0, "mismatch": 1, "error": 2}
 
@@ -27,7 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_tuning_records(parser)
     options.add_running(parser)
     parser.add_argument(
-        "--tolerance", type=_tolerance, help="the relative L2 error allowed; by default 1e-4, or 1e-2 under 32 bits"
+        "--tolerance",
+        type=_tolerance,
+        metavar="ERROR",
+        help="a fixed limit on the relative L2 error; by default 1e-4, or 1e-2 under 32 bits, and more where "
+        "onnxruntime is as far from itself",
+    )
+    parser.add_argument(
+        "--absolute-tolerance",
+        "--atol",
+        type=_tolerance,
+        metavar="ERROR",
+        help="floats also match if no element is farther off than this; by default 1e-6, where onnxruntime is inexact",
     )
     parser.add_argument("--per-node", action="store_true", help="find the first node whose output departs")
     parser.add_argument(
@@ -84,6 +97,7 @@ class _Check:
         self.args = args
         self.inputs: dict[str, Any] | None = None
         self.reference: Reference | None = None
+        self.judge: Judge | None = None
 
     def outcomes(self) -> Iterator[Outcome]:
         args = self.args
@@ -96,7 +110,9 @@ class _Check:
 
     def _outcome(self, target: str) -> Outcome:
         from relay_onnx.cli import comparing, culprit, sources
+        from relay_onnx.importer import load_model
         from relay_onnx.runtime.threads import thread_count
+        from relay_onnx.testing.judgement import Judge
 
         args, source = self.args, sources.Source(self.args)
         if args.library:
@@ -115,10 +131,14 @@ class _Check:
             )
         if len(outputs) != len(reference.outputs):
             raise InputError(f"{target} has {len(outputs)} outputs, and {source.path} has {len(reference.outputs)}")
-        pairs = zip(model.outputs, outputs, reference.outputs, strict=True)
-        differences = [comparing.compare(port.name, got, want, args.tolerance) for port, got, want in pairs]
+        judging = partial(Judge, tolerance=args.tolerance, absolute_tolerance=args.absolute_tolerance)
+        with terminal.progress("Comparing"):
+            if self.judge is None:
+                proto, folder = load_model(source.path)
+                self.judge = judging(proto, comparing.original_inputs(source, inputs), reference.outputs, folder=folder)
+            differences = self.judge.compare_all(outputs)
         matches = all(difference.matches for difference in differences)
-        found = culprit.find(source, inputs, target, args.tolerance, matches, args.save) if args.per_node else None
+        found = culprit.find(source, inputs, target, judging, matches, args.save) if args.per_node else None
         status = "match" if matches and not found else "mismatch"
         return Outcome(target, status, None, differences, elapsed, reference.name, reference.milliseconds, found)
 

@@ -1,6 +1,6 @@
 """Finding the first node whose output departs from onnxruntime's, and a small model that shows it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,12 @@ import onnx
 import relay_onnx
 from relay_onnx.cli import terminal
 from relay_onnx.cli.arrays import write_arrays
-from relay_onnx.cli.comparing import Difference, compare, original_inputs
+from relay_onnx.cli.comparing import original_inputs
 from relay_onnx.cli.sources import Source
 from relay_onnx.importer import load_model, ordering
-from relay_onnx.importer.tensors import code_of, read_tensor
+from relay_onnx.importer.stored import stored_tensors
+from relay_onnx.importer.tensors import code_of, embed
+from relay_onnx.testing.judgement import Difference, Judge
 from relay_onnx.testing.oracle import consult
 
 _TAKE_ONLY_SHAPES = {"Shape", "Size"}
@@ -30,11 +32,16 @@ class Culprit:
 
 
 def find(
-    source: Source, inputs: Mapping[str, Any], target: str, tolerance: float | None, matches: bool, save: Path | None
+    source: Source,
+    inputs: Mapping[str, Any],
+    target: str,
+    judging: Callable[..., Judge],
+    matches: bool,
+    save: Path | None,
 ) -> Culprit | None:
     """`matches` says whether the model's own outputs do. A subgraph or a function counts as the node that holds it."""
     with terminal.progress("Comparing every node"):
-        search = _Search(source, inputs, target, tolerance)
+        search = _Search(source, inputs, target, judging)
         found = search.first_to_depart() or (None if matches else search.bisect())
     if found is None:
         return None
@@ -49,23 +56,23 @@ def find(
 
 
 class _Search:
-    def __init__(self, source: Source, inputs: Mapping[str, Any], target: str, tolerance: float | None) -> None:
-        self.source, self.inputs, self.tolerance = source, inputs, tolerance
+    def __init__(self, source: Source, inputs: Mapping[str, Any], target: str, judging: Callable[..., Judge]) -> None:
+        self.source = source
+        self.inputs = inputs
         self.compile = partial(relay_onnx.compile, target=target, tuning_records=source.records)
         self.model, folder = load_model(source.path)
         graph = self.model.graph
-        for tensor in graph.initializer:
-            if tensor.external_data:
-                tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, folder), tensor.name))
+        embed(stored_tensors(self.model), folder)
         outputs = [info.name for info in graph.output]
         self.nodes = ordering.needed_in_order(graph.node, outputs)
         self.last_use = {name: k for k, node in enumerate(self.nodes) for name in ordering.reads(node)}
         self.last_use |= dict.fromkeys(outputs, len(self.nodes))
         self.producers = {name: k for k, node in enumerate(self.nodes) for name in node.output if name in self.last_use}
-        self.expected = original_inputs(source, inputs)
-        if self.producers:
-            answer = consult(self._with_outputs(self.producers), self.expected)
-            self.expected |= zip(self.producers, answer.outputs, strict=True)
+        feeds = original_inputs(source, inputs)
+        exposed = self._with_outputs(self.producers)
+        values = consult(exposed, feeds).outputs if self.producers else []
+        self.expected = feeds | dict(zip(self.producers, values, strict=True))
+        self.judge = judging(exposed, feeds, values)
 
     def first_to_depart(self) -> Difference | None:
         """Compile once, with every value as an output."""
@@ -102,7 +109,7 @@ class _Search:
             return None
         outputs = self.compile(self._with_outputs(names), **self.source.options).run(self.inputs)
         pairs = zip(names, outputs, strict=True)
-        differences = (compare(name, got, self.expected[name], self.tolerance) for name, got in pairs)
+        differences = (self.judge.compare(name, got) for name, got in pairs)
         return next((difference for difference in differences if not difference.matches), None)
 
     def _excerpt(self, nodes: Sequence[onnx.NodeProto], output: str) -> tuple[onnx.ModelProto, dict[str, Any]] | None:
@@ -134,7 +141,7 @@ class _Search:
             (got,) = self.compile(model).run(feeds)
         except relay_onnx.Error:  # such as an operand that was constant only thanks to the nodes before
             return False
-        return not compare(output, got, self.expected[output], self.tolerance).matches
+        return not self.judge.compare(output, got).matches
 
 
 def _holds_text(value: Any) -> bool:

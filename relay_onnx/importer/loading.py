@@ -13,8 +13,8 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, EncodeError
 
 from relay_onnx.errors import InputError, ModelError
+from relay_onnx.importer.folder import Folder
 from relay_onnx.importer.ordering import subgraphs
-from relay_onnx.importer.tensors import Folder
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 

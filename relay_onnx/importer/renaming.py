@@ -9,6 +9,8 @@ import onnx
 from relay_onnx.errors import InputError, ModelError
 from relay_onnx.importer import ordering
 from relay_onnx.importer.loading import ModelSource, load_model
+from relay_onnx.importer.stored import stored_tensors
+from relay_onnx.importer.tensors import embed, is_external
 
 FILE_NAME = "exported_model_renamed.onnx"
 
@@ -25,17 +27,15 @@ def export_renamed(source: ModelSource, destination: str | os.PathLike[str]) -> 
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
         _name(nodes)
 
-    has_external_data = folder is not None and any(
-        map(onnx.external_data_helper.uses_external_data, model.graph.initializer)
-    )
+    has_external_data = folder is not None and any(map(is_external, stored_tensors(model)))
+    if has_external_data:
+        embed(stored_tensors(model), folder)
     data = path.with_name(f"{path.name}.data")
     try:
-        if folder is not None:
-            onnx.load_external_data_for_model(model, str(folder))
         path.parent.mkdir(parents=True, exist_ok=True)
         if has_external_data:
             data.unlink(missing_ok=True)  # onnx would append to it
-        onnx.save(model, path, save_as_external_data=has_external_data, location=data.name)
+        onnx.save(model, path, save_as_external_data=has_external_data, location=data.name, convert_attribute=True)
     except OSError as error:
         raise InputError(f"cannot write the renamed model to {path}: {error.strerror}") from error
     except onnx.checker.ValidationError as error:

@@ -1,9 +1,7 @@
 """ONNX's tensors and element types as NumPy's."""
 
 import math
-import mmap
-import os
-from pathlib import Path
+from collections.abc import Iterable
 
 import numpy as np
 import onnx
@@ -12,11 +10,9 @@ import onnx_ir
 from relay_onnx.core import dtypes
 from relay_onnx.core.dtypes import Array, DType
 from relay_onnx.errors import Error, ModelError, UnsupportedError
+from relay_onnx.importer.folder import Folder as Folder
 
 _LFS_POINTER = b"version https://git-lfs"
-
-_MAP_FROM_BYTES = 1 << 20
-"""Smaller files are read. A mapping keeps a descriptor open, and some exporters write a file for each tensor."""
 
 
 def dtype_of(code: int | str) -> DType:
@@ -35,30 +31,12 @@ def code_of(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
-class Folder:
-    """The folder of a model's file, where its external data is."""
+def is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == onnx.TensorProto.EXTERNAL
 
-    def __init__(self, model: Path) -> None:
-        self._path = model.absolute().parent
-        # A download cache such as Hugging Face's links the model and its data to files in one other folder.
-        self._allowed = {self._path.resolve(), model.resolve().parent}
-        self._contents: dict[Path, memoryview] = {}
 
-    def __str__(self) -> str:
-        return str(self._path)
-
-    def read(self, location: str, what: str) -> memoryview:
-        path = Path(os.path.realpath(self._path / location))
-        if os.path.isabs(location) or not any(map(path.is_relative_to, self._allowed)):
-            raise ModelError(f"{what}, which is outside the model's folder")
-        if not path.is_file():
-            raise ModelError(f"{what}, which is missing from {self._path}")
-        if path not in self._contents:
-            with path.open("rb") as file:
-                is_large = path.stat().st_size >= _MAP_FROM_BYTES
-                contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
-            self._contents[path] = memoryview(contents)
-        return self._contents[path]
+def byte_size(tensor: onnx.TensorProto) -> int:
+    return (math.prod(tensor.dims) * onnx_ir.DataType(tensor.data_type).bitwidth + 7) // 8
 
 
 def read_tensor(tensor: onnx.TensorProto, folder: Folder | None) -> Array:
@@ -70,8 +48,8 @@ def read_tensor(tensor: onnx.TensorProto, folder: Folder | None) -> Array:
         if dtype == dtypes.STRING:
             return np.array([item.decode() for item in tensor.string_data], object).reshape(tuple(tensor.dims))
         bits = onnx_ir.DataType(tensor.data_type).bitwidth
-        size = (math.prod(tensor.dims) * bits + 7) // 8
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        size = byte_size(tensor)
+        if is_external(tensor):
             data = _external_bytes(tensor, folder, size)
             if bits >= 8:
                 return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
@@ -85,6 +63,12 @@ def read_tensor(tensor: onnx.TensorProto, folder: Folder | None) -> Array:
         raise
     except Exception as error:  # a corrupt tensor fails in many ways, from NumPy, mmap or onnx_ir
         raise ModelError(f"cannot read the tensor {tensor.name!r}: {error.__cause__ or error}") from error
+
+
+def embed(tensors: Iterable[onnx.TensorProto], folder: Folder | None) -> None:
+    """Copy into these tensors whatever external data they have. onnx's own loader refuses links."""
+    for tensor in filter(is_external, tensors):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, folder), tensor.name))
 
 
 def _external_bytes(tensor: onnx.TensorProto, folder: Folder | None, size: int) -> memoryview:

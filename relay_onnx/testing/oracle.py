@@ -1,10 +1,10 @@
 """What a model should compute, according to onnxruntime or, for what that lacks, onnx's reference evaluator."""
 
+import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ import onnx
 from relay_onnx.core import dtypes
 from relay_onnx.errors import InputError, ModelError, UnsupportedError
 from relay_onnx.importer import ModelSource, fed_inputs, load_model
+from relay_onnx.importer.folder import Folder
+from relay_onnx.importer.stored import stored_tensors
+from relay_onnx.importer.tensors import byte_size, dtype_of, embed, is_external, read_tensor
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -24,6 +27,12 @@ _LACKS_MODEL = re.compile(
     r"|only \*guarantees\* support|Exception during initialization.*not supported"
 )
 _LACKS_KERNEL = re.compile("NOT_IMPLEMENTED")
+
+_LEND_FROM_BYTES = 1 << 20
+"""Smaller weights go into the model, where onnxruntime's shape inference can read them."""
+
+_MOST_EMBEDDED_BYTES = 3 << 29
+"""Safely less than the 2 GB that protobuf can write."""
 
 
 @dataclass(frozen=True)
@@ -40,16 +49,27 @@ class OnnxRuntime:
     ModelError, and inputs that it rejects are an InputError.
     """
 
-    def __init__(self, model: ModelSource, threads: int = 1) -> None:
+    def __init__(
+        self,
+        model: ModelSource,
+        threads: int = 1,
+        *,
+        folder: Folder | None = None,
+        optimise: bool = True,
+        saturate: bool = True,
+    ) -> None:
+        """`folder` has a ModelProto's external data. Without `saturate`, 8-bit products are exact on any CPU."""
         options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, threads
-        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+        options.log_severity_level = 4
+        options.intra_op_num_threads = threads
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not saturate:
+            options.add_session_config_entry("session.x64quantprecision", "1")
+        self._lent: dict[str, Any] = {}
+        source = self._serialised(model, folder, options)
         try:
-            self.session = onnxruntime.InferenceSession(
-                source if isinstance(source, bytes) else str(Path(source).expanduser()),
-                options,
-                providers=["CPUExecutionProvider"],
-            )
+            self.session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's errors have no common base
             if _LACKS_MODEL.search(str(error)):
                 raise UnsupportedError(f"onnxruntime cannot run the model: {error}") from None
@@ -57,6 +77,24 @@ class OnnxRuntime:
         for port in (*self.session.get_inputs(), *self.session.get_outputs()):
             if _is_emulated(port.type):
                 raise UnsupportedError(f"onnxruntime cannot pass {port.name!r}, a {port.type}, as a NumPy array")
+
+    def _serialised(self, model: ModelSource, folder: Folder | None, options: Any) -> bytes:
+        """onnxruntime refuses external data behind links, as download caches have it, so it is given the data."""
+        proto, own_folder = load_model(model)
+        folder = own_folder or folder
+        if folder is None or not any(map(is_external, stored_tensors(proto))):
+            return bytes(proto.SerializeToString())
+        proto = copy.deepcopy(proto)
+        lent = {tensor.name: tensor for tensor in proto.graph.initializer if _can_lend(tensor)}
+        rest = [tensor for tensor in stored_tensors(proto) if is_external(tensor) and lent.get(tensor.name) != tensor]
+        if sum(map(byte_size, rest)) > _MOST_EMBEDDED_BYTES:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+            return bytes(proto.SerializeToString())
+        embed(rest, folder)
+        for name, tensor in lent.items():
+            self._lent[name] = onnxruntime.OrtValue.ortvalue_from_numpy(read_tensor(tensor, folder))
+        options.add_external_initializers(list(self._lent), list(self._lent.values()))
+        return bytes(proto.SerializeToString())
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         try:
@@ -67,23 +105,29 @@ class OnnxRuntime:
             raise InputError(f"onnxruntime rejects the inputs: {error}") from None
 
 
-def consult(model: ModelSource, feeds: Mapping[str, Any]) -> Answer:
+def _can_lend(tensor: onnx.TensorProto) -> bool:
+    is_large = is_external(tensor) and byte_size(tensor) >= _LEND_FROM_BYTES
+    return is_large and not dtypes.is_emulated(dtype_of(tensor.data_type))
+
+
+def consult(model: ModelSource, feeds: Mapping[str, Any], folder: Folder | None = None) -> Answer:
     """The outputs for the named inputs. What onnxruntime rejects is an error, and gets no second opinion."""
     try:
-        return Answer(OnnxRuntime(model).run(feeds), "onnxruntime")
+        return Answer(OnnxRuntime(model, folder=folder).run(feeds), "onnxruntime")
     except UnsupportedError as lack:
         try:
-            return Answer(run_reference(model, feeds), "onnx.reference")
+            return Answer(run_reference(model, feeds, folder), "onnx.reference")
         except Exception as error:  # the evaluator fails with whatever NumPy raised
             raise UnsupportedError(f"{lack}\nNor can onnx.reference: {type(error).__name__}: {error}") from error
 
 
-def run_reference(model: ModelSource, feeds: Mapping[str, Any]) -> list[Any]:
+def run_reference(model: ModelSource, feeds: Mapping[str, Any], folder: Folder | None = None) -> list[Any]:
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
-    proto, folder = load_model(model)
-    if folder is not None:
-        onnx.load_external_data_for_model(proto, str(folder))
+    proto, own_folder = load_model(model)
+    if folder := own_folder or folder:
+        proto = copy.deepcopy(proto)
+        embed(stored_tensors(proto), folder)
     with np.errstate(all="ignore"):
         return list(ReferenceEvaluator(proto).run(None, _as_arrays(feeds)))
 

@@ -10,6 +10,7 @@ import relay_onnx
 from relay_onnx.cli import comparing, culprit
 from relay_onnx.importer import registry
 from relay_onnx.testing.contexts import TARGETS
+from tests.support.caches import scattered_model
 from tests.support.checking import parse
 from tests.support.deployed import WEIGHTS, dense
 
@@ -78,21 +79,35 @@ def test_per_node_clears_a_right_model(cli):
     assert "So does every node." in cli("check", "chain.onnx", "--shape", "n=2", "--per-node")
 
 
-@pytest.mark.parametrize(
-    ("got", "want", "problem"),
-    [
-        (np.float32([1, np.nan, np.inf]), np.float32([1, np.nan, np.inf]), None),
-        (np.float16([1.001]), np.float16([1]), None),
-        (np.float32([1.001]), np.float32([1]), "relative error 1.0e-03"),
-        (np.float32([1, np.nan]), np.float32([1, 2]), "NaN"),
-        (np.float32([1]), np.float64([1]), "should be float64[1]"),
-        (np.float32([1]), np.float32([[1]]), "should be float32[1, 1]"),
-        (np.int64([2**62 + 1, 0]), np.int64([2**62, 0]), "1 of 2 values differ"),
-        ([np.int8([1]), np.int8([2])], [np.int8([1]), np.int8([3])], "1 of 1 values differ"),
-        (None, [], "should be sequence of 0"),
-        (None, None, None),
-    ],
-)
-def test_what_counts_as_a_mismatch(got, want, problem):
-    difference = comparing.compare("y", got, want, None)
-    assert difference.matches == (problem is None) and (problem or "") in str(difference)
+def test_a_model_in_a_cache_of_links(cli, tmp_path):
+    assert "So does every node." in cli("check", scattered_model(tmp_path), "--per-node")
+
+
+def test_values_near_zero_raise_no_alarm(cli):
+    tail = "g (float[64] x) => (float[64] y) <float far = {17}> { low = Sub(x, far) y = Sigmoid(low) }"
+    onnx.save(parse(tail), "tail.onnx")
+    assert "So does every node." in cli("check", "tail.onnx", "--per-node")
+    assert "MISMATCH" in cli("check", "tail.onnx", "--tolerance", "1e-4", status=1)
+    assert "within the absolute" in cli("check", "tail.onnx", "--tolerance", "1e-4", "--absolute-tolerance", "1e-6")
+
+
+def test_a_fault_on_a_tiny_scale_is_still_a_fault(cli, wrong_softsign):
+    tiny = "g (float[64] x) => (float[64] y) <float unit = {1e-9}> { soft = Softsign(x) y = Mul(soft, unit) }"
+    onnx.save(parse(tiny), "tiny.onnx")
+    assert "MISMATCH" in cli("check", "tiny.onnx", status=1)
+    cli("check", "tiny.onnx", "--atol", "1e-8")
+
+
+def test_per_node_passes_over_an_ill_conditioned_node(cli, wrong_softsign):
+    text = """g (float[4096] x) => (float[4096] y, float[4096] z) <float large = {10000.1}, float third = {0.3333}> {
+        part = Mul(x, third)
+        lifted = Add(part, large)
+        y = Sub(lifted, large)
+        [the_culprit] z = Softsign(y)
+    }"""
+    onnx.save(parse(text), "cancelling.onnx")
+    relay_onnx.register_op("Add")(lambda op, a, b: op.Sum(op.Sum(b, op.Mul(a, 0.7)), op.Mul(a, 0.3)))
+    report = json.loads(cli("check", "cancelling.onnx", "--per-node", "--json", status=1))["targets"][0]
+    assert [output["matches"] for output in report["outputs"]] == [True, False]
+    assert "the reference" in report["outputs"][0]["allowance"]
+    assert report["first_wrong_node"]["node"] == "the_culprit"

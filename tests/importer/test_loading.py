@@ -13,6 +13,7 @@ import pytest
 
 from relay_onnx import InputError, ModelError, UnsupportedError
 from relay_onnx.importer import import_model, load_model
+from tests.support.caches import cached
 from tests.support.checking import interpreter, parse, random
 
 MODEL = parse("g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }")
@@ -133,6 +134,41 @@ def test_external_data_in_a_cache_of_links(tmp_path):
         (tmp_path / "snapshot" / name).symlink_to(f"../blobs/{name}")
     os.link(tmp_path / "blobs" / "w.bin", tmp_path / "deduplicated")
     np.testing.assert_array_equal(interpreter(tmp_path / "snapshot" / "model.onnx")([])[0], random(4))
+
+
+@pytest.mark.parametrize("shared", [(), ("w.bin",), ("model.onnx",), ("model.onnx", "w.bin")])
+def test_external_data_in_hugging_faces_cache(tmp_path, shared):
+    with_external(tmp_path / "files", random(4))
+    path = cached(tmp_path / "hub", tmp_path / "files", shared) / "model.onnx"
+    (tmp_path / "elsewhere").symlink_to(path.parent)
+    for model in (path, tmp_path / "elsewhere" / "model.onnx"):
+        np.testing.assert_array_equal(interpreter(model)([])[0], random(4))
+
+
+@pytest.mark.parametrize("escape", ["location", "neighbour", "unmarked", "link out", "link in"])
+def test_the_shared_store_opens_nothing_else(tmp_path, escape):
+    with_external(tmp_path / "private", random(4))
+    secret = (cached(tmp_path / "hub", tmp_path / "private", ["w.bin"], "other") / "w.bin").resolve()
+    location = f"../../../blobs/{secret.parent.name}/{secret.name}" if escape in ("location", "neighbour") else "w.bin"
+    path = with_external(tmp_path / "files", random(4, seed=1), location)
+    if escape == "link in":
+        (tmp_path / "files" / "w.bin").unlink()
+        (tmp_path / "files" / "w.bin").symlink_to(secret)
+    else:
+        path = cached(tmp_path / "hub", tmp_path / "files", ["model.onnx", "w.bin"]) / "model.onnx"
+    if escape == "neighbour":
+        beside = path.resolve().rename(secret.with_name(secret.name[:2] + "0" * 62))
+        (blob,) = (blob for blob in (path.parents[2] / "blobs").iterdir() if not blob.exists())
+        blob.unlink()
+        blob.symlink_to(beside)
+    if escape == "unmarked":
+        (tmp_path / "hub" / "blobs" / ".huggingface-shared-blobs").unlink()
+    if escape == "link out":
+        stored = path.with_name("w.bin").resolve()
+        stored.unlink()
+        stored.symlink_to(tmp_path / "private" / "w.bin")
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        import_model(path)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@ import onnx
 import pytest
 
 import relay_onnx
+from relay_onnx.testing.oracle import consult
+from tests.support.caches import scattered_model
 from tests.support.checking import parse
 
 MODEL = """g (float[2] x, bool c) => (float[2] y) {
@@ -28,6 +30,12 @@ def test_external_data_goes_with_the_copy(tmp_path):
         relay_onnx.from_onnx(tmp_path / "model.onnx", export_node_renamed_model_path=tmp_path / "new/copy.onnx")
     (tmp_path / "weights").unlink()
     assert (onnx.numpy_helper.to_array(onnx.load(tmp_path / "new/copy.onnx").graph.initializer[0]) == weight).all()
+
+
+def test_a_model_in_a_cache_of_links_is_copied_whole(tmp_path):
+    relay_onnx.from_onnx(scattered_model(tmp_path), export_node_renamed_model_path=tmp_path / "new/copy.onnx")
+    (y,) = consult(onnx.load(tmp_path / "new/copy.onnx"), {"x": np.float32([0, 1])}).outputs
+    assert y.tolist() == [1111, 1112]
 
 
 def test_the_model_is_never_overwritten(tmp_path):

@@ -7,7 +7,8 @@ from relay_onnx import InputError, ModelError, UnsupportedError
 from relay_onnx.core.signature import Port
 from relay_onnx.testing.comparison import assert_same, relative_error
 from relay_onnx.testing.inputs import random_array, seeded_inputs
-from relay_onnx.testing.oracle import by_name, consult
+from relay_onnx.testing.oracle import by_name, consult, run_reference
+from tests.support.caches import scattered_model
 from tests.support.checking import parse
 
 X = np.array([-1, 2], np.float32)
@@ -47,6 +48,22 @@ def test_an_operator_that_neither_knows():
 @pytest.mark.parametrize("opset", [6, 21])
 def test_external_data_is_read_from_beside_the_model(tmp_path, opset):
     model = parse("g (float[2] x) => (float[2] y) { y = Add(x, w) }", opset)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(10 * X, "w"))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    assert_same(consult(tmp_path / "model.onnx", {"x": X}).outputs, [11 * X])
+
+
+@pytest.mark.parametrize("shared", [(), ("model.onnx", "weights")])
+def test_external_data_is_read_through_links(tmp_path, shared):
+    path = scattered_model(tmp_path, shared)
+    answer = consult(path, {"x": X})
+    assert answer.oracle == "onnxruntime"
+    assert_same([*answer.outputs, *run_reference(path, {"x": X})], [X + 1111] * 2)
+
+
+def test_weights_too_large_to_embed_are_left_to_onnxruntime(tmp_path, monkeypatch):
+    monkeypatch.setattr("relay_onnx.testing.oracle._MOST_EMBEDDED_BYTES", 0)
+    model = parse("g (float[2] x) => (float[2] y) { y = Add(x, w) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(10 * X, "w"))
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
     assert_same(consult(tmp_path / "model.onnx", {"x": X}).outputs, [11 * X])
