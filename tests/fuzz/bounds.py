@@ -1,0 +1,126 @@
+"""What counts as a right answer, element by element.
+
+An element may lie between onnxruntime's answer and one whose sums are taken in float64. It may stray further by a few
+times as much as it moves in a probe: a run in which the last bits of every inexact node's operands and results are
+disturbed. So an element behind a cancellation or a rounding tie gets room, and its neighbours get none.
+"""
+
+import numpy as np
+
+from tests.fuzz.stepwise import HALF, Stepper, is_float, onnxruntime_of, released
+
+_NOISE = {np.dtype(np.float32): 2.0**-20, HALF: 2.0**-11}
+_MARGIN = 3
+_PROBE_PAIRS = 16
+_USELESS = 0.05
+"""A tolerance above this share of an output's magnitude could hide a fault."""
+
+_EXACT = {
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Pad", "Tile"),
+    *("Expand", "Gather", "GatherElements", "DepthToSpace", "SpaceToDepth", "Trilu", "Shape", "Where", "Cast"),
+    *("Relu", "Abs", "Neg", "Clip", "Min", "Max", "Floor", "Round", "Sign", "Greater", "Less", "IsNaN"),
+    *("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK"),
+}
+_ERRS_BESIDE_ONE = {"Sigmoid", "Tanh", "Erf", "Softplus", "Elu", "Selu", "Mish", "Gelu", "HardSigmoid", "LogSoftmax"}
+"""Their error does not shrink with their result."""
+
+
+class _Probe(Stepper):
+    """Two with one seed and opposite signs push each value both ways, so one of them crosses any tie that is near."""
+
+    def __init__(self, seed, sign):
+        self._rng = np.random.default_rng(seed)
+        self._sign = sign
+
+    def compute(self, node, operands):
+        if node.op_type in _EXACT:
+            return super().compute(node, operands)
+        data = 1 if node.op_type in ("Pow", "Resize") else len(operands)  # an exponent or a scale must stay as it is
+        disturbed = [self._disturbed(x) if is_float(x) else x for x in operands[:data]]
+        results = super().compute(node, [*disturbed, *operands[data:]])
+        return [self._disturbed(y, _least_magnitude(node, y)) if is_float(y) else y for y in results]
+
+    def _disturbed(self, x, least_magnitude=0):
+        noise = self._sign * _NOISE[x.dtype] * self._rng.standard_normal(x.shape, np.float32)
+        return np.asarray(x + noise * np.maximum(np.abs(_finite(x)), least_magnitude), x.dtype)
+
+
+def _least_magnitude(node, result):
+    # Winograd's method shares the errors of a tile among its pixels, and a resize rounds its coordinates.
+    if node.op_type in ("Conv", "ConvTranspose", "Resize"):
+        return 2 * _magnitude(result)
+    return 1 if node.op_type in _ERRS_BESIDE_ONE else 0
+
+
+def _finite(x):
+    return np.where(np.isfinite(x), x, 0)
+
+
+def _magnitude(x):
+    return float(np.sqrt(np.square(_finite(x), dtype=np.float64).sum() / max(x.size, 1)))
+
+
+def _distance(a, b):
+    """0 between equal infinities or two NaNs, and infinite between those and anything else."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(np.abs(a - b), nan=np.inf))
+
+
+class Bounds:
+    """Those of a model's outputs for one set of inputs."""
+
+    def __init__(self, model, feeds, expected):
+        self._graph = model.graph
+        self._feeds = feeds
+        self.expected = expected
+        self._precise = self._run(Stepper())
+        self._tolerances = [2 * _NOISE[np.dtype(np.float32)] * np.abs(_finite(y)) * is_float(y) for y in self._precise]
+
+    @staticmethod
+    def of(case):
+        run = onnxruntime_of(case.model.SerializeToString())
+        return [Bounds(case.model, feeds, run(feeds)) for feeds in case.datasets]
+
+    def complaint(self, actual):
+        """What is wrong with these outputs, if anything. Probes are run only while something is."""
+        if _types(actual) != _types(self.expected):
+            return f"the outputs are {_types(actual)}, but should be {_types(self.expected)}"
+        for seed in range(_PROBE_PAIRS):
+            if not self._first_stray(actual):
+                return None
+            self._widen(_Probe(seed, 1))
+            self._widen(_Probe(seed, -1))
+        return self._first_stray(actual)
+
+    @property
+    def are_too_wide(self):
+        """Whether they have grown until most of some output could be wrong."""
+        pairs = zip(self._tolerances, self._precise, strict=True)
+        return any(y.size and np.median(tolerance) > _USELESS * _magnitude(y) for tolerance, y in pairs)
+
+    def _run(self, stepper):
+        return [released(y) for y in stepper.outputs(self._graph, self._feeds)]
+
+    def _widen(self, probe):
+        for position, (y, precise) in enumerate(zip(self._run(probe), self._precise, strict=True)):
+            moved = _distance(y, precise) if y.shape == precise.shape else np.inf
+            self._tolerances[position] = np.maximum(self._tolerances[position], _MARGIN * moved)
+
+    def _first_stray(self, actual):
+        outputs = zip(self._graph.output, actual, self.expected, self._precise, self._tolerances, strict=True)
+        for port, got, want, precise, tolerance in outputs:
+            is_between = (np.minimum(want, precise) <= got) & (got <= np.maximum(want, precise))
+            excess = np.where(is_between, 0, np.minimum(_distance(got, want), _distance(got, precise)))
+            if (is_stray := excess > tolerance).any():
+                worst = np.unravel_index(np.argmax(np.where(is_stray, excess, 0)), got.shape)
+                return (
+                    f"{is_stray.sum()} of the {got.size} elements of {port.name} are off. "
+                    f"{port.name}{list(map(int, worst))} is {got[worst]!s}, but onnxruntime has {want[worst]!s} "
+                    f"(with float64 sums {precise[worst]!s}), give or take {tolerance[worst]:.2g}"
+                )
+        return None
+
+
+def _types(arrays):
+    return ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
