@@ -64,6 +64,20 @@ def test_clip_by_attributes():
     cross_check(graph("float[14] x", nodes, opset=10), [EDGES])
 
 
+def test_a_clip_bound_of_nan_bounds_nothing():
+    bounds = ["none, one", "one, none", "none, none", "none", "low, high"]
+    nodes = "\n".join(f"y{position} = Clip (x, {text})" for position, text in enumerate(bounds))
+    model = graph("float[14] x, float low, float high", nodes, "float one = {1}, float none = {nan}")
+    nan, one = np.float32([np.nan, 1])
+    cross_check(model, [EDGES, nan, one], [EDGES, one, nan], [EDGES, nan, nan])
+
+
+def test_a_clip_attribute_of_nan_bounds_nothing():
+    """onnxruntime refuses it, so it means what the same input does."""
+    model = graph("float[14] x", "y = Clip <min = nan, max = 1.0> (x)", opset=10)
+    cross_check(model, [EDGES], expected=[[np.minimum(EDGES, 1)]])
+
+
 def test_integers():
     nodes = 'relu = Relu (x)\n upper = Clip (x, "", three)\n lower = Clip (x, three)\n shrunk = Shrink <bias = 2.0> (x)'
     cross_check(graph("int32[20] x", nodes, "int32 three = {3}"), [random(20, dtype="int32")])

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -69,6 +71,22 @@ def test_scatter_nd():
         [random(4, 2), ints([3], [-1], [0]), ints([1], [-1], [0]), random(3, 2)],
         [random(4, 2), nothing, nothing, random(0, 2)],
     )
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", "float32"), ("float16", "float16")])
+def test_a_nan_in_a_max_or_min_scatter_lasts_until_the_next_update(name, dtype):
+    nodes = """
+        most = ScatterElements <reduction = "max"> (x, k, v)
+        least = ScatterElements <reduction = "min"> (x, k, v)"""
+    if dtype == "float32":  # onnxruntime has no more
+        nodes += """
+            _rows = Unsqueeze (k, last)
+            most_rows = ScatterND <reduction = "max"> (x, _rows, v)
+            least_rows = ScatterND <reduction = "min"> (x, _rows, v)"""
+    model = graph(f"{name}[n] x, int64[m] k, {name}[m] v", nodes, "int64[1] last = {-1}")
+    histories = np.array(list(itertools.product([np.nan, -np.inf, 1, 2, np.inf], repeat=4)), dtype).T
+    x, targets = histories[0], np.arange(histories.shape[1])
+    cross_check(model, *([x, np.tile(targets, count), histories[1 : 1 + count].ravel()] for count in range(4)))
 
 
 def test_scatter_mean_rounds_down_and_does_not_overflow():

@@ -1,3 +1,4 @@
+import platform
 import warnings
 
 import numpy as np
@@ -38,6 +39,23 @@ def test_indices_of_the_least_value_and_of_nan_are_inside_the_input():
     model = graph("float[1,1,3] x", "y, at = MaxPool<kernel_shape=[2], pads=[1, 1]>(x)")
     expected = [line(-np.inf, -np.inf, np.nan, np.nan), line(0, 0, 2, 2, dtype="int64")]
     cross_check(model, [line(-np.inf, -np.inf, np.nan)], expected=[expected])
+
+
+def test_global_max_pool_passes_over_nan():
+    model = graph("float[1,c,n] x", "y = GlobalMaxPool(x)")
+    short = np.float32([[[np.nan, 1, 2], [3, np.nan, 2], [1, 2, np.nan]]])
+    long = np.float32([[[np.nan, *range(15)], [*range(5), np.nan, *range(10)], [np.nan] * 16]])
+    cross_check(model, [short], [long])
+
+
+def test_max_pools_treat_a_nan_alike_wherever_it_lies():
+    """The specification is silent, and onnxruntime has no one answer: it keeps a NaN only in some lanes of a vector."""
+    model = graph("float[1,4,2,2] x", "whole = GlobalMaxPool(x)  sliding = MaxPool<kernel_shape=[2, 2]>(x)")
+    x = np.where(np.eye(4, dtype=bool), np.nan, 1).astype("float32").reshape(1, 4, 2, 2)
+    ones = np.ones((1, 4, 1, 1), "float32")
+    cross_check(model, [x], expected=[[ones, np.nan * ones]])
+    if platform.machine() == "x86_64":  # other processors' vector maximum differs
+        assert [np.isnan(y).sum() for y in oracle(model, [x])] == [1, 1]
 
 
 def test_average_and_lp_pools():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.checking import assert_same, cross_check, interpreter, random
+from tests.support.checking import assert_same, cross_check, interpreter, oracle, random
 from tests.support.graphs import graph
 
 NODES = """
@@ -42,3 +42,18 @@ def test_log_softmax_keeps_the_logarithm_of_a_probability_near_one(name, dtype, 
 def test_half_precision():
     x = random(2, 3, 4, dtype="float16")
     cross_check(graph("float16[2,3,4] x", NODES), [x], rtol=1e-3, atol=1e-4)
+
+
+def test_hardmax_passes_over_nan_unless_it_comes_first():
+    x = np.float32([[np.nan, 1, 2], [3, np.nan, 2], [1, 2, np.nan], [np.nan] * 3, [-np.inf, np.nan, -np.inf]])
+    long = np.float32([np.where(np.arange(40) == at, np.nan, np.arange(40)) for at in (0, 20, 39)])
+    cross_check(graph("float[n,m] x", "y = Hardmax(x)"), [x], [long])
+
+
+def test_hardmax_marks_the_largest_number_where_onnxruntime_loses_it_to_a_nan():
+    """From four elements on, onnxruntime compares vectors, and a NaN can hide the others in its lane."""
+    model = graph("float[n,m] x", "y = Hardmax(x)")
+    x = np.where(np.eye(16, dtype=bool), np.nan, np.arange(16)).astype("float32")[1:]
+    largest = np.eye(16, dtype="float32")[np.nanargmax(x, 1)]
+    assert_same(interpreter(model)([x]), [largest])
+    assert (oracle(model, [x])[0] == largest).all(1).mean() > 0.5

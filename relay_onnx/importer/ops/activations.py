@@ -1,5 +1,7 @@
 """Activation functions."""
 
+import math
+
 import ml_dtypes
 
 from relay_onnx.core import Value, dtypes, ops
@@ -23,7 +25,12 @@ def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
         ops.constant(default, wide.dtype) if bound is None else bound.reshape().astype(wide.dtype)
         for bound, default in ((min, limits.min), (max, limits.max))
     )
+    if is_float:  # as in onnxruntime, a bound of NaN bounds nothing
+        low = ops.where(ops.isnan(low), -math.inf, low)
+        high = ops.where(ops.isnan(high), math.inf, high)
     if is_float and low.const is not None and high.const is not None:
+        if low.const == -math.inf and high.const == math.inf:
+            return x
         return ops.clip(wide, low=float(low.const), high=float(high.const)).astype(x.dtype)
     if is_float or min is not None:
         wide = ops.maximum(wide, low)

@@ -1,5 +1,6 @@
 """Pooling over sliding windows and over whole images."""
 
+import math
 import warnings
 from typing import Any
 
@@ -97,7 +98,11 @@ def global_average_pool(x: Value) -> Value:
 
 @converter("GlobalMaxPool")
 def global_max_pool(x: Value) -> Value:
-    return ops.reduce("max", x, range(2, x.rank), keepdims=True)
+    """As in onnxruntime, a NaN is passed over, but a channel of nothing else gives NaN."""
+    image = range(2, x.rank)
+    peaks = ops.reduce("max", ops.where(ops.isnan(x), -math.inf, x), image, keepdims=True)
+    corner = x[(..., *[slice(1)] * len(image))]
+    return ops.where(ops.equal(peaks, -math.inf), ops.reduce("max", corner, image, keepdims=True), peaks)
 
 
 @converter("GlobalLpPool")

@@ -1,15 +1,20 @@
 """Softmax and its relatives."""
 
+import math
+
 from relay_onnx.core import Value, dims, ops
 from relay_onnx.importer.calling import NodeInfo
 from relay_onnx.importer.registry import converter
 
 
 def _hardmax(x: Value, *, axis: int) -> Value:
+    """As in onnxruntime, a NaN is passed over, unless it comes first: then nothing is marked."""
     if x.shape[axis] == 0:
         return x
-    winners = ops.ARG_REDUCE(x, op="max", axis=axis)  # unlike ArgMax, this has a result for an empty axis
-    return ops.equal(ops.iota(x.shape[axis], axis, x.rank), winners).astype(x.dtype)
+    positions = ops.iota(x.shape[axis], axis, x.rank)
+    candidates = ops.where(ops.isnan(x) & (positions > 0), -math.inf, x)
+    winners = ops.ARG_REDUCE(candidates, op="max", axis=axis)  # unlike ArgMax, this has a result for an empty axis
+    return (ops.equal(positions, winners) & ~ops.isnan(x)).astype(x.dtype)
 
 
 @converter("Softmax", "LogSoftmax", "Hardmax")
