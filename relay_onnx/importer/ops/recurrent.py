@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from relay_onnx.core import Dim, Value, ops
+from relay_onnx.core.dtypes import INT64
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.calling import NodeInfo
 from relay_onnx.importer.operands import one_of
 from relay_onnx.importer.ops import activations as functions
 from relay_onnx.importer.ops import legacy
+from relay_onnx.importer.ops.slicing import reverse_sequence
 from relay_onnx.importer.registry import converter
 
 Activation = Callable[[Value], Value]
@@ -33,7 +35,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
 
 
 @dataclass(frozen=True)
-class _Attributes:
+class Attributes:
     """Those that the three operators share."""
 
     direction: str = "forward"
@@ -46,10 +48,10 @@ class _Attributes:
     output_sequence: int = 0  # the first opsets' way of saying that the node names Y
 
     @staticmethod
-    def of(given: dict[str, Any]) -> "_Attributes":
-        if unknown := set(given) - set(_Attributes.__annotations__):
+    def of(given: dict[str, Any]) -> "Attributes":
+        if unknown := set(given) - set(Attributes.__annotations__):
             raise ModelError(f"unknown attribute {min(unknown)!r}")
-        return _Attributes(**given)
+        return Attributes(**given)
 
     @property
     def reversals(self) -> tuple[bool, ...]:
@@ -77,13 +79,23 @@ class _Attributes:
 
 
 @dataclass(frozen=True)
-class _Weights:
+class Weights:
     """One direction's matrices, laid out to multiply from the right, and their biases."""
 
     w: Value
     r: Value
     w_bias: Value
     r_bias: Value
+
+    def times_w(self, x: Value) -> Value:
+        return x @ self.w
+
+    def times_r(self, h: Value) -> Value:
+        return h @ self.r
+
+
+Cell = Callable[[int, Weights], tuple[Value, Step]]
+"""From a direction's number and weights, the bias of its input projection, and its step."""
 
 
 @converter("RNN")
@@ -98,13 +110,13 @@ def rnn(
     node: NodeInfo,
     **given: Any,
 ) -> list[Value | None]:
-    attributes = _Attributes.of(given)
+    attributes = Attributes.of(given)
 
-    def cell(direction: int, weights: _Weights) -> tuple[Value, Step]:
+    def cell(direction: int, weights: Weights) -> tuple[Value, Step]:
         (f,) = attributes.functions(["Tanh"])[direction]
-        return weights.w_bias + weights.r_bias, lambda xw, h: [f(attributes.clipped(xw + h @ weights.r))]
+        return weights.w_bias + weights.r_bias, lambda xw, h: [f(attributes.clipped(xw + weights.times_r(h)))]
 
-    return _recur(cell, x, _split_weights(1, x, w, r, b, attributes), lengths, [h], attributes, node)
+    return recur(cell, x, split_weights(1, x, w, r, b, attributes), lengths, [h], attributes, node)
 
 
 @converter("GRU")
@@ -120,9 +132,9 @@ def gru(
     node: NodeInfo,
     **given: Any,
 ) -> list[Value | None]:
-    attributes = _Attributes.of(given)
+    attributes = Attributes.of(given)
 
-    def cell(direction: int, weights: _Weights) -> tuple[Value, Step]:
+    def cell(direction: int, weights: Weights) -> tuple[Value, Step]:
         f, g = attributes.functions(["Sigmoid", "Tanh"])[direction]
         size = weights.r.shape[0]
         r_gates, r_candidate = weights.r[:, : 2 * size], weights.r[:, 2 * size :]
@@ -138,7 +150,7 @@ def gru(
 
         return weights.w_bias + bias, step
 
-    return _recur(cell, x, _split_weights(3, x, w, r, b, attributes), lengths, [h], attributes, node)
+    return recur(cell, x, split_weights(3, x, w, r, b, attributes), lengths, [h], attributes, node)
 
 
 @converter("LSTM")
@@ -156,16 +168,20 @@ def lstm(
     node: NodeInfo,
     **given: Any,
 ) -> list[Value | None]:
-    attributes = _Attributes.of(given)
+    attributes = Attributes.of(given)
+    weights = split_weights(4, x, w, r, b, attributes)
+    return recur(lstm_cell(p, input_forget, attributes), x, weights, lengths, [h, c], attributes, node)
 
-    def cell(direction: int, weights: _Weights) -> tuple[Value, Step]:
+
+def lstm_cell(p: Value | None, input_forget: int, attributes: Attributes) -> Cell:
+    def cell(direction: int, weights: Weights) -> tuple[Value, Step]:
         f, g, squash = attributes.functions(["Sigmoid", "Tanh", "Tanh"])[direction]
         size = weights.r.shape[0]
         shape = (len(attributes.reversals), 3 * size)
         peepholes = None if p is None else ops.with_shape(p, shape, "P and what the node implies")[direction]
 
         def step(xw: Value, h: Value, c: Value) -> list[Value]:
-            sums = xw + h @ weights.r
+            sums = xw + weights.times_r(h)
 
             def gate(k: int, c: Value) -> Value:
                 total = _gate(sums, k, size)
@@ -177,16 +193,14 @@ def lstm(
 
         return weights.w_bias + weights.r_bias, step
 
-    return _recur(cell, x, _split_weights(4, x, w, r, b, attributes), lengths, [h, c], attributes, node)
+    return cell
 
 
 def _gate(x: Value, position: int, size: Dim) -> Value:
     return ops.window(x, -1, position * size, size)
 
 
-def _split_weights(
-    gates: int, x: Value, w: Value, r: Value, b: Value | None, attributes: _Attributes
-) -> list[_Weights]:
+def split_weights(gates: int, x: Value, w: Value, r: Value, b: Value | None, attributes: Attributes) -> list[Weights]:
     if x.rank != 3:
         raise ModelError(f"X must have rank 3, but is {x.type}")
     count, size = len(attributes.reversals), attributes.hidden_size or r.shape[-1]
@@ -195,61 +209,82 @@ def _split_weights(
     r = ops.with_shape(r, (count, rows, size), "R and what the node implies")
     b = ops.full((count, 2 * rows), 0, x.dtype) if b is None else b
     b = ops.with_shape(b, (count, 2 * rows), "B and what the node implies")
-    return [_Weights(w[k].T, r[k].T, b[k, :rows], b[k, rows:]) for k in range(count)]
+    return [Weights(w[k].T, r[k].T, b[k, :rows], b[k, rows:]) for k in range(count)]
 
 
-def _recur(
-    cell: Callable[[int, _Weights], tuple[Value, Step]],
+def recur(
+    cell: Cell,
     x: Value,
-    weights: Sequence[_Weights],
+    weights: Sequence[Weights],
     lengths: Value | None,
     initial: Sequence[Value | None],
-    attributes: _Attributes,
+    attributes: Attributes,
     node: NodeInfo,
 ) -> list[Value | None]:
-    """Run each direction. `cell` gives the bias of its input projection, and its step."""
+    """Run each direction."""
     batch_axis = 0 if attributes.layout else 1
     x = ops.moveaxis(x, batch_axis, 1)
     steps, batch, _ = x.shape
     shape = (len(weights), batch, weights[0].r.shape[0])
     states = [ops.full(shape, 0, x.dtype) if state is None else ops.moveaxis(state, batch_axis, 1) for state in initial]
     states = [ops.with_shape(state, shape, "an initial state and what the node implies") for state in states]
-    is_active = None
     if lengths is not None:
-        lengths = ops.with_shape(lengths, [batch], "sequence_lens and the batch")[:, None]
+        lengths = ops.with_shape(lengths.astype(INT64), [batch], "sequence_lens and the batch")
         ops.check((lengths >= 0) & (lengths <= steps), "sequence_lens must be between 0 and the length of X")
-        is_active = ops.iota(steps, 0, 3) < lengths
-        if is_active.const is not None and is_active.const.all():
-            is_active = None
+        is_active = (ops.iota(steps, 0, 2) < lengths).const
+        if is_active is not None and is_active.all():
+            lengths = None
 
     results = []
     for direction, is_reversed in enumerate(attributes.reversals):
         bias, step = cell(direction, weights[direction])
-        projected = x @ weights[direction].w + bias
-        results.append(_run(step, projected, [s[direction] for s in states], is_active, is_reversed, node.wants(0)))
+        projected = weights[direction].times_w(x) + bias
+        state = [part[direction] for part in states]
+        if lengths is None:
+            results.append(_run(step, projected, state, is_reversed, node.wants(0)))
+        else:
+            results.append(_run_ragged(step, projected, state, lengths, is_reversed, node.wants(0)))
     finals = [ops.stack(parts) for parts in zip(*(final for final, _ in results), strict=True)]
-    if lengths is not None and is_active is not None:
-        finals = [ops.where(lengths > 0, final, 0) for final in finals]  # unspecified; onnxruntime gives zeros
     y = ops.stack([stack for _, stacks in results for stack in stacks], 1) if node.wants(0) else None
-    if y is not None and is_active is not None:
-        y = ops.where(is_active[:, None], y, 0)
     if y is not None and attributes.layout:
         y = ops.moveaxis(y, 2, 0)
     return [y, *(ops.moveaxis(final, 1, batch_axis) for final in finals)]
 
 
 def _run(
-    step: Step, projected: Value, state: list[Value], is_active: Value | None, is_reversed: bool, stacks: bool
+    step: Step, projected: Value, state: list[Value], is_reversed: bool, stacks: bool
 ) -> tuple[list[Value], list[Value]]:
-    """One direction's final state and, if it `stacks` them, its hidden states. Inactive steps keep the state."""
+    """One direction's final state and, if it `stacks` them, its hidden states."""
     steps = projected.shape[0]
 
     def advance(index: Value, *before: Value) -> tuple[list[Value], list[Value]]:
-        time = steps - 1 - index if is_reversed else index
-        after = step(ops.take(projected, time), *before)
-        if is_active is not None:
-            after = [ops.where(ops.take(is_active, time), new, old) for new, old in zip(after, before, strict=True)]
+        after = step(ops.take(projected, steps - 1 - index if is_reversed else index), *before)
         return after, after[:1] if stacks else []
 
     state, hidden = ops.scan(state, steps, advance)
     return state, [ops.flip(y, 0) if is_reversed else y for y in hidden]
+
+
+def _run_ragged(
+    step: Step, projected: Value, state: list[Value], lengths: Value, is_reversed: bool, stacks: bool
+) -> tuple[list[Value], list[Value]]:
+    """`_run` for sequences of their own lengths.
+
+    A quantised step finds one range for the whole batch, so each step sees the batch that it does in onnxruntime:
+    all sequences start together, also backwards, and one that has ended is fed the zeros that it has stacked.
+    """
+    ends = lengths[:, None]
+
+    def oriented(x: Value) -> Value:
+        return reverse_sequence(x, lengths, batch_axis=1, time_axis=0) if is_reversed else x
+
+    inputs = oriented(projected)
+
+    def advance(index: Value, h: Value, *rest: Value) -> tuple[list[Value], list[Value]]:
+        after = step(ops.take(inputs, index), ops.where(index <= ends, h, 0) if stacks else h, *rest)
+        kept = [ops.where(index < ends, new, old) for new, old in zip(after, (h, *rest), strict=True)]
+        return kept, [ops.where(index < ends, after[0], 0)] if stacks else []
+
+    state, hidden = ops.scan(state, projected.shape[0], advance)
+    finals = [ops.where(ends > 0, final, 0) for final in state]  # unspecified; onnxruntime gives zeros
+    return finals, [oriented(y) for y in hidden]
