@@ -18,8 +18,9 @@ def test_activations_and_products():
     nodes = """
         a = ms.Gelu(x)  b = ms.BiasGelu(x, v)  c = ms.FastGelu(x)  d = ms.FastGelu(x, v)  e = ms.QuickGelu(x)
         f = ms.QuickGelu<alpha=1.0>(x)  g = ms.FusedMatMul<transB=1, alpha=0.5>(x, x)
-        h = ms.FusedMatMul<transA=1, transBatchA=1, transBatchB=1>(x, x)"""
-    cross_check(*contrib(nodes, "a, b, c, d, e, f, g, h", {"x": random(2, 3, 4), "v": random(4)}), atol=1e-5)
+        h = ms.FusedMatMul<transA=1, transBatchA=1, transBatchB=1>(x, x)
+        i = ms.TransposeMatMul<transA=1, alpha=2.0>(x, x)  there = MemcpyFromHost(x)  j = MemcpyToHost(there)"""
+    cross_check(*contrib(nodes, "a, b, c, d, e, f, g, h, i, j", {"x": random(2, 3, 4), "v": random(4)}), atol=1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 4e-3)])
@@ -43,6 +44,21 @@ def test_embed_layer_normalisation():
     weights = {"words": random(5, 8), "places": random(4, 8), "segments": random(2, 8)}
     weights |= {"gamma": random(8), "beta": random(8, seed=1)}
     cross_check(*contrib(nodes, "a, lengths, total, b, none", inputs, weights), atol=1e-5)
+
+
+def test_quantised_embed_layer_normalisation():
+    nodes = """
+        a, lengths = ms.QEmbedLayerNormalization<epsilon=0.1>
+            (ids, kinds, words, places, segments, gamma, beta, mask, s0, s1, s2, s3, s4, z0, z1, z2, z3, z4)
+        b, none = ms.QEmbedLayerNormalization<epsilon=0.001>
+            (ids, "", words, places, "", gamma, beta, "", s0, s1, "", s3, s4, z0, z1, "", z3, z4)"""
+    inputs = {"ids": [[1, 4, 0], [2, 2, 3]], "kinds": [[0, 1, 1], [0, 0, 1]], "mask": [[1, 1, 0], [1, 0, 0]]}
+    inputs = {name: np.array(array, "int32") for name, array in inputs.items()}
+    weights = {"words": whole_range(5, 8), "places": whole_range(4, 8), "segments": whole_range(2, 8)}
+    weights |= {"gamma": whole_range(8), "beta": whole_range(8, seed=1)}
+    weights |= {f"s{k}": np.float32(0.01 + k / 300) for k in range(5)}
+    weights |= {f"z{k}": np.uint8(100 + 9 * k) for k in range(5)}
+    cross_check(*contrib(nodes, "a, lengths, b, none", inputs, weights), atol=1e-5)
 
 
 MASKS = {
@@ -77,6 +93,25 @@ def test_causal_attention_with_a_growing_past():
         return [random(2, length, 5), random(5, 24), random(24), mask, random(2, 2, 2, past, 4)]
 
     cross_check(model, step(3, 0), step(1, 3), step(2, 4), atol=1e-5)
+
+
+def test_causal_attention_with_left_padding():
+    """A padded query sees only padding. If that is filtered as hard as the future is, it looks ahead too."""
+    model = parse(
+        """g (float[n, s, 5] x, float[5, 24] w, float[24] b, int32[n, s] mask, int32[m] spans) => (mild, hard, total) {
+            mild = com.microsoft.Attention<num_heads=2, unidirectional=1, mask_filter_value=-20.0>(x, w, b, mask)
+            hard = com.microsoft.Attention<num_heads=2, unidirectional=1, mask_filter_value=-3.4028235e38>
+                (x, w, b, mask)
+            total = com.microsoft.Attention<num_heads=2, unidirectional=1, mask_filter_value=-inf>(x, w, b, spans)
+        }""",
+        com_microsoft=1,
+    )
+
+    def padded(length, starts):
+        mask = (np.arange(length) >= np.array(starts)[:, None]).astype("int32")
+        return [random(2, length, 5), random(5, 24) / 2, random(24), mask, np.int32([length, length, *starts])]
+
+    cross_check(model, padded(4, [0, 2]), padded(19, [18, 5]), atol=1e-5)
 
 
 def test_attention_with_a_shared_buffer_and_a_mask_over_all_positions():
@@ -156,10 +191,14 @@ def test_quantised_elementwise_operators(dtype):
         e = ms.QLinearSigmoid(a, as, az, fine, least)  f = ms.QLinearLeakyRelu<alpha=0.2>(a, as, az, ys, yz)
         g = ms.QLinearConcat<axis=-1>(ys, yz, a, as, az, a, ys, yz)
         h = ms.QLinearSoftmax<opset=13, axis=1>(a, as, az, fine, least)
-        real = ms.DequantizeLinear(a, as, az)  i = ms.QuantizeLinear(real, ys, yz)"""
+        real = ms.DequantizeLinear(a, as, az)  i = ms.QuantizeLinear(real, ys, yz)
+        j = ms.QLinearWhere(which, a, as, az, b, bs, bz, ys, yz)
+        l = ms.QLinearSoftmax<opset=11, axis=2>(a, as, az, ys, yz)
+        k = ms.QLinearWhere(which, b, ys, yz, a, as, az, ys, yz)"""
     constants = quantisation(dtype) | {"fine": np.float32(1 / 256), "least": np.array(np.iinfo(dtype).min, dtype)}
     inputs = {"a": whole_range(2, 3, 4, dtype=dtype), "b": whole_range(3, 1, dtype=dtype)}
-    cross_check(*contrib(nodes, "c, d, e, f, g, h, i", inputs, constants))
+    inputs["which"] = random(3, 4, dtype="bool")
+    cross_check(*contrib(nodes, "c, d, e, f, g, h, i, j, k, l", inputs, constants))
 
 
 def test_quantised_pools():
@@ -171,6 +210,21 @@ def test_quantised_pools():
         e = ms.QLinearAveragePool<kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1>
             (x, as, az, ys, yz)"""
     cross_check(*contrib(nodes, "a, b, c, d, e", {"x": whole_range(2, 3, 5, 4)}, quantisation("uint8")))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_quantised_windows_with_channels_last(dtype):
+    nodes = """
+        a = ms.QLinearConv<channels_last=1, pads=[1, 0, 1, 2], strides=[2, 1]>(x, as, az, w, ws, wz, ys, yz, bias)
+        b = ms.QLinearConv<channels_last=1, group=4, auto_pad="SAME_UPPER">(x, as, az, deep, ws, wz, ys, yz)
+        c = ms.QLinearConv(x, as, az, w, ws, wz, ys, yz)
+        d = ms.NhwcMaxPool<kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 0, 0], ceil_mode=1>(x)
+        e = ms.NhwcMaxPool<kernel_shape=[2], dilations=[2]>(line)"""
+    inputs = {"x": whole_range(2, 4, 5, 4, dtype=dtype), "line": whole_range(2, 6, 3, dtype=dtype)}
+    # Without VNNI, onnxruntime's products saturate unless the weights have 7 bits.
+    weights = {"w": whole_range(4, 4, 3, 3, dtype="int8") // 2, "deep": whole_range(4, 1, 3, 3, dtype="int8") // 2}
+    weights |= {"ws": np.abs(random(4)) / 200, "wz": np.zeros(4, "int8"), "bias": random(4, dtype="int32") * 100}
+    cross_check(*contrib(nodes, "a, b, c, d, e", inputs, weights | quantisation(dtype)))
 
 
 def test_quantised_products():

@@ -4,8 +4,6 @@ The normalisations widen half floats themselves: their outputs differ in type, a
 """
 
 from relay_onnx.core import Value, ops
-from relay_onnx.core.dtypes import INT32
-from relay_onnx.errors import ModelError
 from relay_onnx.importer.registry import converter
 from relay_onnx.importer.tensors import dtype_of
 
@@ -36,7 +34,12 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return x * ops.sigmoid(alpha * x)
 
 
-@converter("FusedMatMul", domain=_DOMAIN)
+@converter("MemcpyFromHost", "MemcpyToHost", widen=False)  # a model that was optimised for a GPU has these
+def memcpy(x: Value) -> Value:
+    return x
+
+
+@converter("FusedMatMul", "TransposeMatMul", domain=_DOMAIN)
 def fused_matmul(
     a: Value,
     b: Value,
@@ -54,7 +57,7 @@ def fused_matmul(
     return alpha * (arranged(a, transBatchA, transA) @ arranged(b, transBatchB, transB))
 
 
-def _layer_norm(x: Value, scale: Value, bias: Value | None, epsilon: float) -> Value:
+def layer_norm(x: Value, scale: Value, bias: Value | None, epsilon: float) -> Value:
     vectors = (
         ops.broadcast_to(v.astype(x.dtype), x.shape[-1:]) for v in (scale, ops.constant(0) if bias is None else bias)
     )
@@ -81,7 +84,7 @@ def skip_layer_norm(
 ) -> tuple[Value, ...]:
     total = _plus(_plus(ops.widened(x), skip), bias)
     centre = ops.mean(total, -1, keepdims=True)
-    y = _layer_norm(total, gamma, beta, epsilon)
+    y = layer_norm(total, gamma, beta, epsilon)
     return y.astype(x.dtype), centre, _inverse_rms(total - centre, epsilon), total.astype(x.dtype)
 
 
@@ -92,29 +95,3 @@ def skip_simplified_layer_norm(
     total = _plus(_plus(ops.widened(x), skip), bias)
     y, gain = simplified_layer_norm(total, gamma, epsilon=epsilon)
     return y.astype(x.dtype), ops.full(gain.shape, 0, gain.dtype), gain, total.astype(x.dtype)
-
-
-@converter("EmbedLayerNormalization", domain=_DOMAIN, widen=False)
-def embed_layer_norm(
-    ids: Value,
-    segment_ids: Value | None = None,
-    words: Value | None = None,
-    positions: Value | None = None,
-    segments: Value | None = None,
-    gamma: Value | None = None,
-    beta: Value | None = None,
-    mask: Value | None = None,
-    position_ids: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
-) -> tuple[Value, Value, Value]:
-    if words is None or positions is None or gamma is None or (segment_ids is None) != (segments is None):
-        raise ModelError("it needs word and position embeddings, a gamma, and segment ids only with their embeddings")
-    batch, length = ids.shape
-    total = ops.widened(ops.gather(words, ids))
-    total = _plus(total, ops.gather(positions, ops.iota(length) if position_ids is None else position_ids))
-    if segments is not None and segment_ids is not None:
-        total = _plus(total, ops.gather(segments, segment_ids))
-    lengths = ops.full([batch], 0, INT32) if mask is None else ops.reduce("sum", ops.equal(mask, 1).astype(INT32), 1)
-    return _layer_norm(total, gamma, beta, epsilon).astype(words.dtype), lengths, total.astype(words.dtype)

@@ -1,8 +1,9 @@
 """com.microsoft's Attention and QAttention: self-attention together with its input projection."""
 
 import itertools
-import math
 from typing import Any
+
+import numpy as np
 
 from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT64, INT64
@@ -81,11 +82,15 @@ def _attend(
     batch, _, length, total = scores.shape
     if attention_bias is not None:
         scores += ops.conform(attention_bias, scores.shape)
+    penalty = ops.constant(0, scores.dtype)
     if mask_index is not None:
         is_visible = ops.conform(_visible(mask_index, batch, start, total), scores.shape)
-        scores += ops.where(is_visible, 0.0, mask_filter_value).astype(scores.dtype)
-    if unidirectional:
-        scores = ops.where(ops.iota(total) <= ops.iota(length)[:, None] + start, scores, -math.inf)
+        penalty = ops.where(is_visible, penalty, mask_filter_value)
+    if unidirectional:  # finite, as in onnxruntime: a query that sees only padding may look ahead instead
+        is_ahead = ops.iota(total) > ops.iota(length)[:, None] + start
+        penalty = ops.where(is_ahead, float(np.finfo(scores.dtype).min), penalty)
+    if mask_index is not None or unidirectional:
+        scores += penalty
     y = merge_heads(attend(ops.softmax(scores, axis=3), value))
     if key.shape != value.shape:
         return y, None

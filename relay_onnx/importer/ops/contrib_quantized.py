@@ -7,11 +7,12 @@ from relay_onnx.core import Value, ops
 from relay_onnx.core.dtypes import FLOAT32, INT32, UINT16, UINT32
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.calling import NodeInfo
-from relay_onnx.importer.ops.pooling import average_pool, global_average_pool
+from relay_onnx.importer.ops.pooling import average_pool, global_average_pool, max_pool
 from relay_onnx.importer.ops.quantization import (
     dequantized,
     dynamic_quantize_linear,
     matmul_integer,
+    qlinear_conv,
     quantized,
     requantized,
     simplest,
@@ -59,7 +60,10 @@ def qlinear_leaky_relu(*operands: Value | None, alpha: float = 0.01) -> Value:
 
 @converter("QLinearSoftmax", domain=_DOMAIN)
 def qlinear_softmax(*operands: Value | None, opset: int, axis: int = -1) -> Value:
-    return _on_reals(lambda x: softmax(x, axis=axis, node=NodeInfo("Softmax", opset, (True,))), *operands)
+    x, x_scale, x_zero, y_scale, *y_zero = operands
+    y_scale = 1 / ops.floor(1 / _given(y_scale))  # onnxruntime makes a probability of 1 a whole number of steps
+    node = NodeInfo("Softmax", opset, (True,))
+    return _on_reals(lambda x: softmax(x, axis=axis, node=node), x, x_scale, x_zero, y_scale, *y_zero)
 
 
 @converter("QLinearConcat", domain=_DOMAIN)
@@ -67,9 +71,31 @@ def qlinear_concat(y_scale: Value, y_zero: Value, *inputs: Value, axis: int) -> 
     return _on_reals(lambda *parts: ops.concat(parts, axis), *inputs, y_scale, y_zero)
 
 
-def _pooled(pool: Callable[[Value], Value], channels_last: int, *operands: Value | None) -> Value:
+@converter("QLinearWhere", domain=_DOMAIN)
+def qlinear_where(condition: Value, *operands: Value | None) -> Value:
+    return _on_reals(lambda x, y: ops.where(condition, x, y), *operands)
+
+
+def _in_layout(function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
+    """Apply a function that wants channels first."""
     axis = -1 if channels_last else 1
-    return _on_reals(lambda x: ops.moveaxis(pool(ops.moveaxis(x, axis, 1)), 1, axis), *operands)
+    return ops.moveaxis(function(ops.moveaxis(x, axis, 1)), 1, axis)
+
+
+@converter("QLinearConv", domain=_DOMAIN)
+def qlinear_conv_in_layout(
+    x: Value, *operands: Value, channels_last: int = 0, group: int = 1, **placement: Any
+) -> Value:
+    return _in_layout(lambda x: qlinear_conv(x, *operands, group=group, **placement), x, channels_last)
+
+
+@converter("NhwcMaxPool", domain=_DOMAIN)
+def nhwc_max_pool(x: Value, *, kernel_shape: list[int], node: NodeInfo, **rest: Any) -> Value:
+    return _in_layout(lambda x: max_pool(x, kernel_shape=kernel_shape, node=node, **rest)[0], x, channels_last=1)
+
+
+def _pooled(pool: Callable[[Value], Value], channels_last: int, *operands: Value | None) -> Value:
+    return _on_reals(lambda x: _in_layout(pool, x, channels_last), *operands)
 
 
 @converter("QLinearAveragePool", domain=_DOMAIN)
