@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from relay_onnx.cli import bench, check, compile, inspect, run, terminal, tune
+from relay_onnx.cli import bench, check, compile, inspect, options, run, terminal, tune
 from relay_onnx.errors import Error
 
 COMMANDS = {"compile": compile, "run": run, "check": check, "inspect": inspect, "bench": bench, "tune": tune}
@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="The exit status is 0 on success, 1 when a check finds a mismatch, and 2 on an error.",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, parser_class=options.Parser)
     for name, module in COMMANDS.items():
         summary = str(module.__doc__)
         help_text = summary[0].lower() + summary[1:].removesuffix(".")

@@ -10,17 +10,20 @@ from typing import Any
 import numpy as np
 
 from relay_onnx.cli.options import path as as_path
+from relay_onnx.cli.values import Value
 from relay_onnx.core.dtypes import Array
 from relay_onnx.errors import Error, InputError
 
 
-def read_arrays(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Array]:
-    """The arrays of `[NAME=]FILE` arguments. Those without a name go to the other inputs, in order."""
-    named: dict[str, Array] = {}
+def read_arrays(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Array | Value]:
+    """What `[NAME=]FILE` and `NAME=VALUE` arguments give. Those without a name go to the other inputs, in order."""
+    named: dict[str, Array | Value] = {}
     unnamed = []
     for argument in arguments:
-        given, path = _split(argument, names)
-        contents = list(_read(path, names))
+        given, text = _split(argument, names)
+        path = as_path(text)
+        value = None if given is None or os.path.exists(path) else Value.parse(text)
+        contents: list[tuple[str | None, Array | Value]] = [(given, value)] if value else list(_read(path, names))
         if given is not None and len(contents) != 1:
             raise InputError(f"{path} holds {len(contents)} arrays, so it cannot be the input {given!r}")
         for own_name, array in contents:
@@ -38,12 +41,12 @@ def read_arrays(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Arr
     return named | dict(zip(remaining, unnamed, strict=False))
 
 
-def _split(argument: str, names: Sequence[str]) -> tuple[str | None, Path]:
+def _split(argument: str, names: Sequence[str]) -> tuple[str | None, str]:
     """Both a name and a path may hold `=`."""
     if "=" not in argument or os.path.exists(as_path(argument)):
-        return None, as_path(argument)
+        return None, argument
     name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default=argument.split("=")[0])
-    return name, as_path(argument[len(name) + 1 :])
+    return name, argument[len(name) + 1 :]
 
 
 def _read(path: Path, names: Sequence[str]) -> Iterator[tuple[str | None, Array]]:

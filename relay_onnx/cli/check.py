@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, options.MODEL)
     what = parser.add_mutually_exclusive_group()
     options.add_target(what)
-    what.add_argument("--targets", action="extend", nargs="+", metavar="TARGET", help="check several targets")
+    what.add_argument("--targets", action=options.Several, nargs="+", metavar="TARGET", help="check several targets")
     what.add_argument("--library", type=options.path, metavar="FILE", help="check a library made from the model")
     options.add_tuning_records(parser)
     options.add_running(parser)

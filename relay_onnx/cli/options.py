@@ -1,8 +1,10 @@
 """The options that several commands share."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 MODEL = "an ONNX model"
 MODEL_OR_LIBRARY = "an ONNX model, or a library from `compile`"
@@ -24,9 +26,45 @@ def at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
+class Several(argparse.Action):
+    """An option that takes every word up to the next option. One of those may be the model, which `Parser` mends."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, words: Any, *_: Any) -> None:
+        earlier = getattr(args, self.dest) or []
+        setattr(args, self.dest, [*earlier, *words])
+        places = [(self.dest, len(earlier) + position) for position in range(1, len(words))]
+        args.perhaps_model = [*getattr(args, "perhaps_model", []), *places]
+
+
+class Parser(argparse.ArgumentParser):
+    """For a command with `add_model`, whose model may come after an option that takes `Several` words."""
+
+    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+        args, unknown = super().parse_known_args(*arguments, **options)
+        if args.model is None:
+            places = reversed(getattr(args, "perhaps_model", []))
+            ranked = {(dest, position): _likeness(getattr(args, dest)[position]) for dest, position in places}
+            if not any(ranked.values()):
+                self.error("the following arguments are required: MODEL")
+            dest, position = max(ranked, key=ranked.__getitem__)
+            args.model = path(getattr(args, dest).pop(position))
+        return args, unknown
+
+
+def _likeness(word: str) -> int:
+    """How much a word looks like a model's file, and not like an input or a target."""
+    file = path(word)
+    if file.suffix in (".npy", ".npz") or os.path.isdir(file):
+        return 0
+    if file.suffix in (".onnx", ".so"):
+        return 3
+    return 0 if not os.path.exists(file) else 1 if file.suffix == ".pb" else 2
+
+
 def add_model(parser: argparse.ArgumentParser, what: str) -> None:
     """The model, and the options with which it is imported. `sources.Source` reads them."""
-    parser.add_argument("model", type=path, metavar="MODEL", help=what)
+    model = parser.add_argument("model", type=path, metavar="MODEL", help=what)
+    model.required = False  # `Parser` looks for it, and then insists
     parser.add_argument(
         "--shape",
         "--input-shapes",
@@ -38,7 +76,11 @@ def add_model(parser: argparse.ArgumentParser, what: str) -> None:
         "--dtype", action="append", default=[], metavar="NAME=DTYPE", help="feed an input as another type"
     )
     parser.add_argument(
-        "--constant", action="append", default=[], metavar="NAME=FILE", help="freeze an input to a file's array"
+        "--constant",
+        action="append",
+        default=[],
+        metavar="NAME=FILE|VALUE",
+        help="freeze an input to a file's array, or to a value",
     )
 
 
@@ -63,11 +105,12 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         "-i",
         "--input",
         "--inputs",
-        action="extend",
+        action=Several,
         nargs="+",
         default=[],
-        metavar="[NAME=]FILE",
-        help=".npy, .npz or .pb files, or a folder of input_0.pb...; by default the inputs are generated",
+        metavar="INPUT",
+        help="[NAME=]FILE for .npy, .npz or .pb, a folder of input_0.pb..., or a value such as sr=16000; without "
+        "files, the other inputs are generated",
     )
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="for generated inputs")
     parser.add_argument("--threads", type=at_least(1), metavar="N", help="by default every core")

@@ -16,6 +16,7 @@ import relay_onnx
 from relay_onnx.cli import terminal
 from relay_onnx.cli.arrays import read_arrays
 from relay_onnx.cli.shapes import parse_shapes
+from relay_onnx.cli.values import Value
 from relay_onnx.core import dtypes
 from relay_onnx.core.signature import Port
 from relay_onnx.errors import InputError
@@ -41,7 +42,8 @@ class Source:
         self.records: list[Path] | None = getattr(args, "tuning_records", None)
         self.shape: dict[str, Any] = {}
         self.dtype = dict(map(_dtype_entry, args.dtype))
-        self.constants = read_arrays(args.constant, list(self.declared)) if args.constant else {}
+        frozen = read_arrays(args.constant, list(self.declared)) if args.constant else {}
+        self.constants = {name: self._typed(name, x) if isinstance(x, Value) else x for name, x in frozen.items()}
         if args.shape:
             dims = [dim.dim_param for tensor in self.declared.values() for dim in tensor.shape.dim if dim.dim_param]
             self.shape = parse_shapes(args.shape, self.declared, dict.fromkeys(dims))
@@ -54,6 +56,14 @@ class Source:
 
         inputs = fed_inputs(load_model(self.path)[0])
         return {info.name: copy.deepcopy(declared_type(info.type, f"the input {info.name!r}")[1]) for info in inputs}
+
+    def _typed(self, name: str, value: Value) -> Any:
+        from relay_onnx.importer.tensors import dtype_of
+
+        declared = self.declared[name]
+        if not declared.elem_type:
+            return value.numbers
+        return value.as_input(name, dtype_of(declared.elem_type), len(declared.shape.dim))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -102,13 +112,23 @@ def load_library(path: Path, args: argparse.Namespace) -> tuple[Model, dict[str,
 def inputs_for(
     ports: Sequence[Port], given: Mapping[str, Any], seed: int, shapes: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """The given arrays or, if there are none, generated ones."""
-    if given:
-        return {port.name: _restored(given[port.name], port) for port in ports if port.name in given}
+    """What is given. Unless some of that is from files, the other inputs are generated."""
+    inputs = {port.name: _restored(given[port.name], port) for port in ports if port.name in given}
+    if all(isinstance(value, Value) for value in given.values()) and len(inputs) < len(ports):
+        return _generated(ports, inputs, seed, shapes or {})
+    return inputs
+
+
+def _generated(
+    ports: Sequence[Port], inputs: Mapping[str, Any], seed: int, shapes: Mapping[str, Any]
+) -> dict[str, Any]:
     from relay_onnx.testing.inputs import seeded_inputs
 
-    shapes = shapes or {}
     sizes = {name: size for name, size in shapes.items() if isinstance(size, int)}
+    for port in ports:
+        if port.name in inputs:
+            pairs = zip(port.shape, inputs[port.name].shape, strict=False)
+            sizes |= {dim: size for dim, size in pairs if isinstance(dim, str)}
     ports = [
         replace(port, shape=tuple("?" if size is None else size for size in shapes[port.name]))
         if isinstance(shapes.get(port.name), list)
@@ -117,11 +137,13 @@ def inputs_for(
     ]
     if open_dims := dict.fromkeys(d for port in ports for d in port.shape if isinstance(d, str) and d not in sizes):
         terminal.note(f"note: the inputs are generated with {', '.join(open_dims)} = 1; --shape gives other sizes")
-    return seeded_inputs(ports, sizes, seed)
+    return seeded_inputs(ports, sizes, seed) | dict(inputs)
 
 
 def _restored(array: Any, port: Port) -> Any:
-    """NumPy's files record bfloat16 and its kind only as bytes of some length."""
+    """NumPy's files record bfloat16 and its kind only as bytes of some length. A `Value` has no dtype at all."""
+    if isinstance(array, Value):
+        return array.as_input(port.name, port.dtype, len(port.shape))
     dtype = np.dtype(port.dtype)
     is_bytes = array.dtype == np.dtype(f"V{dtype.itemsize}")
     return array.view(dtype) if is_bytes and dtypes.is_emulated(dtype) else array
