@@ -1,14 +1,13 @@
 """How many threads a model runs on, and in which pool."""
 
-import math
 import numbers
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from relay_onnx.errors import InputError
+from relay_onnx.runtime.cgroups import cpu_quota
 
 _SHARE_ALL_CORES = -3
 
@@ -31,19 +30,10 @@ def _usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
-def _cpu_quota() -> float:
-    """How many cores' worth of time a container allows. More threads than that would only wait for each other."""
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):
-        return math.inf
-
-
 def thread_count(threads: int | None) -> int:
     """What the user asked for, or every core that this process may use."""
     if threads is None:
-        return int(min(len(_usable_cores()), _cpu_quota()))
+        return int(min(len(_usable_cores()), cpu_quota()))
     if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or threads < 1:
         raise InputError(f"`threads` must be a positive integer, or None for every core, not {threads!r}")
     return min(int(threads), len(_usable_cores()))
