@@ -1,13 +1,12 @@
 """What a dialect's build hands to the runtime."""
 
 import functools
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.signature import Signature
+from relay_onnx.runtime.objects import object_files
 
 Dialect: TypeAlias = Literal["relax", "relay"]
 
@@ -32,11 +31,4 @@ class Artifact:
     @functools.cached_property
     def objects(self) -> dict[str, bytes]:
         """The object files of a freshly compiled module, by name. Making them is the slow part of linking."""
-        found: dict[str, bytes] = {}
-
-        def collect(output: str, files: list[str], **options: Any) -> None:
-            found.update((Path(file).name, Path(file).read_bytes()) for file in files)
-
-        with tempfile.TemporaryDirectory() as folder:
-            self.module.export_library(f"{folder}/unused.so", fcompile=collect, workspace_dir=folder)
-        return found
+        return object_files(self.module)

@@ -6,7 +6,6 @@ import importlib.metadata
 import os
 import re
 import secrets
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from relay_onnx.runtime.artifact import ALIGNMENT, Artifact
 from relay_onnx.runtime.description import FORMAT, NOTE_OWNER, Description, Weights
 from relay_onnx.runtime.engine import engine_module
 from relay_onnx.runtime.library import Library
+from relay_onnx.runtime.scratch import scratch_folder
 
 MAX_EMBEDDED_BYTES = 512 << 20
 """More weights than this go into a file beside the library. Linkers hold theirs in memory, and give up at 2 GB."""
@@ -49,15 +49,15 @@ Blocks = Iterable[bytes | memoryview]
 
 def export(artifact: Artifact, path: Path, cc: str | os.PathLike[str] | None) -> None:
     compiler = linking.find_compiler(artifact.target, cc)
-    with _writing(path), tempfile.TemporaryDirectory() as scratch:
-        weights, folder = Weights.laid_out(artifact.weights), Path(scratch)
+    with _writing(path), scratch_folder() as folder:
+        weights = Weights.laid_out(artifact.weights)
         if weights.size > MAX_EMBEDDED_BYTES:
             weights = replace(weights, file=_weights_name(path, _padded(artifact.weights)))
         with (folder / "weights.bin").open("wb") as embedded:
             embedded.writelines(() if weights.file else _padded(artifact.weights))
         (folder / "description.json").write_bytes(_describe(artifact, weights).encode())
         (folder / "data.s").write_text(_ASSEMBLY)
-        with linking.link(artifact, compiler, folder, ["data.s"]).open("rb") as linked:
+        with linking.link(artifact, compiler, folder, ["data.s"]).open("rb") as linked, _writing(path):
             _publish(path, iter(lambda: linked.read(_BLOCK_BYTES), b""), weights.file, _padded(artifact.weights))
 
 

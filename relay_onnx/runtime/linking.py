@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from relay_onnx.errors import ToolchainError, UnsupportedError
 from relay_onnx.runtime import cpu
 from relay_onnx.runtime.artifact import Artifact
+from relay_onnx.runtime.scratch import check_room, scratch_folder
 
 NATIVE = Path(__file__).parent / "native"
 
@@ -77,8 +77,8 @@ def link(artifact: Artifact, compiler: Compiler, folder: Path, extra: Sequence[s
 
 def linked(artifact: Artifact, compiler: Compiler) -> bytes:
     """A library of the code alone, to be loaded and not kept."""
-    with tempfile.TemporaryDirectory() as folder:
-        return link(artifact, compiler, Path(folder)).read_bytes()
+    with scratch_folder() as folder:
+        return link(artifact, compiler, folder).read_bytes()
 
 
 def ffi_include_folders() -> list[str]:
@@ -90,20 +90,26 @@ def ffi_include_folders() -> list[str]:
 @functools.cache
 def _native_object(compiler: Compiler, source: str) -> bytes:
     options = ["-std=c11", "-O2", "-fPIC", *(f"-I{folder}" for folder in ffi_include_folders())]
-    with tempfile.TemporaryDirectory() as folder:
-        _run(compiler, [*options, "-c", str(NATIVE / source), "-o", "native.o"], Path(folder))
-        return (Path(folder) / "native.o").read_bytes()
+    with scratch_folder() as folder:
+        _run(compiler, [*options, "-c", str(NATIVE / source), "-o", "native.o"], folder)
+        return (folder / "native.o").read_bytes()
 
 
 def _run(compiler: Compiler, arguments: Sequence[str], folder: Path) -> None:
     try:
         result = subprocess.run(
-            [*compiler, *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False
+            [*compiler, *arguments],
+            cwd=folder,
+            env=os.environ | {"LC_ALL": "C"},  # its words tell a full disk from other faults
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
         )
     except OSError as error:
         raise ToolchainError(f"cannot run {compiler[0]}: {error.strerror}") from None
     if result.returncode != 0:
         said = result.stderr.decode(errors="replace").strip().splitlines()[-10:]
+        check_room("\n".join(said))
         raise ToolchainError("\n  ".join([f"{compiler[0]} failed with status {result.returncode}", *said]))
     if not (folder / arguments[-1]).is_file():
         raise ToolchainError(f"{compiler[0]} wrote no output; is it a C compiler?")

@@ -12,7 +12,7 @@ import numpy as np
 import tvm_ffi
 
 from relay_onnx.core.dtypes import Array, DType
-from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
+from relay_onnx.errors import InputError, LibraryError, ToolchainError, UnsupportedError
 from relay_onnx.runtime import linking
 from relay_onnx.runtime.artifact import ALIGNMENT, Artifact
 from relay_onnx.runtime.engine import tvm_folder
@@ -24,6 +24,8 @@ _RUNTIME = ctypes.CDLL(str(next(tvm_folder().glob("lib/libtvm_runtime.*"))), cty
 _CPU = 1
 _POOLED_ALLOCATOR = 2
 
+_HIDDEN = "the library's functions are hidden; link it again, without the options that hide symbols"
+
 _ALWAYS_COPY_BYTES = 1 << 15
 """Up to this size, copying a tensor costs less than finding out whether it has to be copied."""
 
@@ -33,7 +35,10 @@ _empty_pool = tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")
 
 
 def load_module(path: str) -> Any:
-    return tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+    module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+    if not module.implements_function("vm_load_executable"):
+        raise LibraryError(_HIDDEN)
+    return module
 
 
 def tvm_version() -> str:
@@ -63,6 +68,8 @@ def _with_thread_pool(artifact: Artifact, threads: int) -> tuple[Any, bool]:
         module = load_code([(0, code)], "relax", "the compiled model")
     for part in module.imports:
         if part.kind == "library":
+            if not part.implements_function("use_threads"):
+                raise LibraryError(_HIDDEN)
             part["use_threads"](threads)
     return module, False
 

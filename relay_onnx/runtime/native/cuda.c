@@ -7,7 +7,9 @@
 #include "cuda_batches.h"
 
 #define INTERNAL __attribute__((visibility("hidden")))
-#define PACKED(name) int __tvm_ffi_##name(void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result)
+#define EXPORTED __attribute__((visibility("default")))
+#define PACKED(name) \
+  EXPORTED int __tvm_ffi_##name(void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result)
 
 enum { LEAST_BLOCK = 256, LARGEST_STEP = 16 << 20, MOST_QUEUED = 1024 };
 

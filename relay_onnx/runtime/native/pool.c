@@ -156,7 +156,8 @@ static int launch(Task task, void *closure, int suggested_count) {
 __attribute__((visibility("hidden"))) int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
 
 /* The module's function `use_threads(count)`, to be called once, before the first run. */
-int __tvm_ffi_use_threads(void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result) {
+__attribute__((visibility("default"))) int __tvm_ffi_use_threads(void *self, const TVMFFIAny *arguments, int32_t count,
+                                                                 TVMFFIAny *result) {
   (void)self, (void)count, (void)result;
   int64_t threads = arguments[0].v_int64;
   wanted = threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : (int)threads;
