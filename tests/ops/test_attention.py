@@ -6,6 +6,7 @@ from relay_onnx.importer import import_model
 from relay_onnx.testing.oracle import by_name, run_reference
 from tests.support.checking import assert_same, cross_check, interpreter, random
 from tests.support.graphs import graph
+from tests.support.releases import IS_OLD_ONNXRUNTIME
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 QKV = "float[n,4,l,8] q, float[n,2,m,8] k, float[n,2,m,6] v"
@@ -32,7 +33,11 @@ def test_masks_and_shared_heads():
         flags = random(queries, keys, dtype="bool") | (np.arange(keys) == 0)
         return [*qkv(n, queries, keys), flags, random(n, 1, queries, keys)]
 
-    cross_check(model, data(2, 3, 5), data(1, 4, 4), **CLOSE)
+    datasets = [data(2, 3, 5), data(1, 4, 4)]
+    expected = None
+    if IS_OLD_ONNXRUNTIME:  # it disagrees with the specification on softcap with a bias
+        expected = [run_reference(model, by_name(model, inputs)) for inputs in datasets]
+    cross_check(model, *datasets, expected=expected, **CLOSE)
 
 
 def test_packed_heads_with_a_cache():

@@ -4,8 +4,10 @@ import pytest
 
 from relay_onnx import ModelError
 from relay_onnx.importer import import_model
+from relay_onnx.testing.oracle import by_name, run_reference
 from tests.support.checking import assert_same, cross_check, interpreter, random
 from tests.support.graphs import graph
+from tests.support.releases import IS_OLD_ONNXRUNTIME
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 STATISTICS = "float[3] scale, float[3] bias, float[3] mean, float[3] variance"
@@ -58,7 +60,11 @@ def test_layer_normalization():
         stretched = LayerNormalization<axis=1>(x, row, matrix)
         by_token = LayerNormalization(x, matrix, row)"""
     model = graph("float[n,3,5] x, float[5] row, float[3,5] matrix", nodes)
-    cross_check(model, *([random(n, 3, 5), random(5), random(3, 5)] for n in (2, 1)), **CLOSE)
+    datasets = [[random(n, 3, 5), random(5), random(3, 5)] for n in (2, 1)]
+    expected = None
+    if IS_OLD_ONNXRUNTIME:  # it does not broadcast every scale
+        expected = [run_reference(model, by_name(model, inputs)) for inputs in datasets]
+    cross_check(model, *datasets, expected=expected, **CLOSE)
 
 
 def test_a_large_mean_does_not_cancel_the_variance():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from relay_onnx import InputError
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, random
 from tests.support.graphs import declared, graph
+from tests.support.releases import IS_OLD_ONNXRUNTIME
 
 
 def line(*elements, dtype="float32"):
@@ -129,6 +130,8 @@ def pools(draw):
         assume(all(np.less_equal(strides, kernel)))  # onnxruntime crops where SAME needs less than no padding
     option = {"MaxPool": "storage_order", "AveragePool": "count_include_pad", "LpPool": "p"}[op]
     attributes += f", {option}={draw(st.integers(1, 3) if op == 'LpPool' else st.integers(0, 1))}"
+    if IS_OLD_ONNXRUNTIME:  # it miscounts the padding in a dilated window
+        assume(max(dilations) == 1 or "count_include_pad=1" not in attributes)
     x = random(draw(st.integers(1, 2)), 2, *(np.multiply(kernel, dilations) + ints(0, 4)).tolist())
     node = f"{'y, at' if op == 'MaxPool' else 'y'} = {op}<{attributes}>(x)"
     return graph(declared("x", x.shape, is_open=draw(st.booleans())), node, opset=21), [x]

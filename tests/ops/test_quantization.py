@@ -7,6 +7,7 @@ from relay_onnx import InputError, ModelError
 from relay_onnx.importer import import_model
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, parse, random, runner
 from tests.support.operands import around, whole_range
+from tests.support.releases import IS_OLD_ONNXRUNTIME
 
 BYTES = st.sampled_from(["uint8", "int8"])
 AWKWARD = np.array([np.nan, np.inf, -np.inf, 1e30, -1e30, 0.25, 0.75, -0.25, -0.75, 1.25, -0.0, 63.75], "float32")
@@ -184,7 +185,8 @@ def test_round_trips_match_onnxruntime(data, shape, dtype):
             attributes, granularity = f"<axis={axis}, block_size={block}>", list(shape)
             granularity[axis] = -(-shape[axis] // block)
     x = random(*shape, seed=seed)
-    x = np.where(random(*shape, seed=seed + 1) > 1, np.resize(np.roll(AWKWARD, seed), shape), x)
+    if not (IS_OLD_ONNXRUNTIME and "block_size" in attributes):  # its blocks overflow instead of saturating
+        x = np.where(random(*shape, seed=seed + 1) > 1, np.resize(np.roll(AWKWARD, seed), shape), x)
     operands = {"x": x, "s": scales(*granularity, seed=seed), "z": whole_range(*granularity, dtype=dtype, seed=seed)}
     check_interpreted(
         data, f"q = QuantizeLinear{attributes}(x, s, z) y = DequantizeLinear{attributes}(q, s, z)", "q, y", operands

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from relay_onnx import InputError, ModelError
 from relay_onnx.importer import import_model
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, random
+from tests.support.releases import IS_OLD_ONNXRUNTIME
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 SIZE, FEATURES = 4, 3
@@ -74,7 +75,8 @@ def test_defaults(op):
 )
 def test_every_input_in_both_directions(op, attributes):
     layer = Layer(op, "B lengths h c P", direction="bidirectional", clip=0.9, **attributes)
-    cross_check(layer.model, layer.inputs(5, 3, [5, 2, 0]), layer.inputs(2, 1), **TOLERANCE)
+    shortest = 1 if IS_OLD_ONNXRUNTIME and op == "RNN" else 0  # it leaves an empty sequence's state unwritten
+    cross_check(layer.model, layer.inputs(5, 3, [5, 2, shortest]), layer.inputs(2, 1), **TOLERANCE)
 
 
 def test_weights_at_run_time_and_fixed_sizes():
