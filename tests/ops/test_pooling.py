@@ -130,8 +130,8 @@ def pools(draw):
         assume(all(np.less_equal(strides, kernel)))  # onnxruntime crops where SAME needs less than no padding
     option = {"MaxPool": "storage_order", "AveragePool": "count_include_pad", "LpPool": "p"}[op]
     attributes += f", {option}={draw(st.integers(1, 3) if op == 'LpPool' else st.integers(0, 1))}"
-    if IS_OLD_ONNXRUNTIME:  # it miscounts the padding in a dilated window
-        assume(max(dilations) == 1 or "count_include_pad=1" not in attributes)
+    if IS_OLD_ONNXRUNTIME:  # it miscounts the padding of some averages
+        assume("count_include_pad=1" not in attributes)
     x = random(draw(st.integers(1, 2)), 2, *(np.multiply(kernel, dilations) + ints(0, 4)).tolist())
     node = f"{'y, at' if op == 'MaxPool' else 'y'} = {op}<{attributes}>(x)"
     return graph(declared("x", x.shape, is_open=draw(st.booleans())), node, opset=21), [x]
