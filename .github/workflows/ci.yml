@@ -10,7 +10,7 @@ permissions:
 
 jobs:
   test:
-    name: ${{ matrix.dialect }}
+    name: ${{ matrix.dialect }}, Python ${{ matrix.python }}
     runs-on: ubuntu-latest
     timeout-minutes: 60
     strategy:
@@ -18,14 +18,19 @@ jobs:
       matrix:
         include:
           - dialect: Relax
+            python: "3.11"
             targets: lint package test official gate
+          - dialect: Relax
+            python: "3.10"
+            targets: test
           - dialect: Relay
+            python: "3.11"
             targets: test-relay relay-baseline gate
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
           cache: pip
       - if: matrix.dialect == 'Relax'
         run: sudo apt-get update -qq && sudo apt-get install -qq --yes gcc-aarch64-linux-gnu qemu-user
