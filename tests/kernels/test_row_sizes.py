@@ -1,0 +1,77 @@
+"""The kernels that go along an axis, at sizes that leave every kind of remainder."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("tvm.tirx")
+
+from tests.kernels import references
+from tests.support.graphs import graph
+
+BLOCK = "float[a, b, c] x"
+BLOCK_SIZES = {"a": (1, 9), "b": (1, 75), "c": (1, 75)}
+AXES = "int64[1] middle = {1}, int64[1] last = {2}, int64[2] outer = {0, 1}, int64[2] ends = {0, 2}"
+
+
+def test_softmax(sweep):
+    model = graph("float[m, n] x", "y = Softmax(x)")
+    sweep.check({"softmax"}, model, references.softmax, {"m": (1, 20), "n": (1, 150)}, tolerance=5e-7)
+
+
+def test_layer_norm(sweep):
+    model = graph("float[m, n] x, float[n] scale, float[n] bias", "y = LayerNormalization(x, scale, bias)")
+    sweep.check({"layer_norm"}, model, references.layer_norm, {"m": (1, 20), "n": (1, 150)}, tolerance=2e-6)
+
+
+@pytest.mark.parametrize(("operator", "reduction"), [("ReduceSum", np.sum), ("ReduceMin", np.min)])
+def test_reductions(sweep, operator, reduction):
+    nodes = " ".join(f"over_{axes} = {operator}<keepdims=0>(x, {axes})" for axes in ("middle", "last", "outer", "ends"))
+
+    def reference(x):
+        return [reduction(x, axes) for axes in (1, 2, (0, 1), (0, 2))]
+
+    # Among few distinct numbers, a minimum would not miss one.
+    sweep.check({"reduce"}, graph(BLOCK, nodes, AXES), reference, BLOCK_SIZES, tolerance=1e-5)
+
+
+def test_cumulative_sums(sweep):
+    nodes = "y = CumSum(x, one) z = CumSum<exclusive=1, reverse=1>(x, two)"
+
+    def reference(x):
+        return [x.cumsum(1), x.sum(2, keepdims=True) - x.cumsum(2)]
+
+    sweep.check({"cumulative"}, graph(BLOCK, nodes, "int64 one = {1}, int64 two = {2}"), reference, BLOCK_SIZES)
+
+
+@pytest.mark.parametrize("dtype", ["float", "int8"])
+def test_concatenation(sweep, dtype):
+    inputs = f"{dtype}[m, n] x, {dtype}[m, k] beside, {dtype}[n, j] below"
+    nodes = "y = Concat<axis=1>(beside, x, beside) _t = Transpose(below) z = Concat<axis=0>(x, _t)"
+
+    def reference(x, beside, below):
+        return [np.hstack([beside, x, beside]), np.vstack([x, below.T])]
+
+    sweep.check({"concat"}, graph(inputs, nodes), reference, dict.fromkeys("mnkj", (0, 40)))
+
+
+@pytest.mark.parametrize(("reduction", "combine"), [("add", np.add), ("max", np.maximum)])
+def test_scatters_with_repeated_and_negative_rows(sweep, reduction, combine):
+    inputs = "float[m, n] x, int64[k, 1] rows, float[k, n] updates"
+    model = graph(inputs, f'y = ScatterND<reduction="{reduction}">(x, rows, updates)')
+
+    def reference(x, rows, updates):
+        return references.scatter(x, rows[:, 0], updates, combine)
+
+    sweep.check({"scatter"}, model, reference, {"m": (5, 20), "n": (1, 70), "k": (0, 12)})
+
+
+@pytest.mark.parametrize(("axis", "largest"), [(0, 0), (1, 1)])
+def test_sorting_keeps_ties_in_order(sweep, axis, largest):
+    nodes = f"""_all = Shape<start={axis}, end={axis + 1}>(x)
+        values, order = TopK<axis={axis}, largest={largest}>(x, _all)"""
+
+    def reference(x):
+        order = np.argsort(-x if largest else x, axis, kind="stable")
+        return [np.take_along_axis(x, order, axis), order]
+
+    sweep.check({"argsort"}, graph("float[m, n] x", nodes), reference, {"m": (1, 70), "n": (1, 70)})
