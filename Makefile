@@ -9,13 +9,13 @@ RELAY := .venv-relay/bin
 PYTEST := -m pytest --numprocesses=$(JOBS) --dist=worksteal --results=$(RESULTS) $(ARGS)
 # These tests never reach TVM, so they run on Relax alone.
 WITHOUT_TVM := tests/core tests/importer/test_loading.py tests/importer/test_scale.py
-RELAY_PYTEST := $(PYTEST) $(addprefix --ignore=,$(WITHOUT_TVM)) -m "not hypothesis"
+RELAY_PYTEST := $(PYTEST) $(addprefix --ignore=,$(WITHOUT_TVM) tests/fuzz) -m "not hypothesis"
 OFFICIAL := -m tests.matrix official --workers=$(JOBS) --results=$(RESULTS)
 export PIP_CONSTRAINT := .ci/constraints.txt
 # Packages are installed without bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-relay relay-baseline official cuda gpu-bundle lint package gate matrix bench tune accuracy clean
+.PHONY: help demo test fuzz test-relay relay-baseline official cuda gpu-bundle lint package gate matrix bench tune accuracy clean
 .NOTPARALLEL:
 
 help:
@@ -26,6 +26,9 @@ demo: .venv/ready ## compile MiniLM, or MODEL=path, and compare it with onnxrunt
 
 test: .venv/ready ## run the tests on Relax
 	$(if $(ARGS),,rm -rf $(CHECKS); RELAY_TEST_RECORD=$(CHECKS)) $(RELAX)/python $(PYTEST)
+
+fuzz: .venv/ready ## compare generated graphs with onnxruntime; ARGS="--minutes 60" or ARGS="--count 3000"
+	$(RELAX)/python -m tests.fuzz --workers=$(JOBS) $(ARGS)
 
 test-relay: .venv-relay/ready ## run on Relay, for this CPU, the tests that depend on the dialect
 	$(if $(ARGS),,rm -rf $(RELAY_CHECKS); RELAY_TEST_RECORD=$(RELAY_CHECKS)) \

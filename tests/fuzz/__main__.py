@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.fuzz.case import Case
-from tests.fuzz.net import Net
+from tests.fuzz.net import FOLDER, Net
 from tests.fuzz.trial import ILL_CONDITIONED, PASS, REJECTED, Compiler
 
 _USUAL_COUNT = 300
@@ -27,7 +27,7 @@ def _parser():
     parser.add_argument("--threads", type=int, default=1, help="for each compiled model")
     parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="after which a graph has hung")
     parser.add_argument("--reduce", type=int, default=10, metavar="N", help="reduce only the first N failures")
-    parser.add_argument("--folder", type=Path, default=Path("build/fuzz"), help="where to keep those")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="where to keep those")
     parser.add_argument("--replay", type=Path, metavar="FOLDER", help="run one case that was kept, and nothing else")
     return parser
 

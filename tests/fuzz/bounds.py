@@ -5,15 +5,18 @@ times as much as it moves in a probe: a run in which the last bits of every inex
 disturbed. So an element behind a cancellation or a rounding tie gets room, and its neighbours get none.
 """
 
+import functools
+
 import numpy as np
 
 from tests.fuzz.stepwise import HALF, Stepper, is_float, onnxruntime_of, released
 
 _NOISE = {np.dtype(np.float32): 2.0**-20, HALF: 2.0**-11}
+_LEAST_TOLERANCE = 1e-5
 _MARGIN = 3
 _PROBE_PAIRS = 16
-_USELESS = 0.05
-"""A tolerance above this share of an output's magnitude could hide a fault."""
+_FAR = 0.02
+"""As a share of an output's magnitude."""
 
 _EXACT = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Pad", "Tile"),
@@ -41,8 +44,10 @@ class _Probe(Stepper):
         return [self._disturbed(y, _least_magnitude(node, y)) if is_float(y) else y for y in results]
 
     def _disturbed(self, x, least_magnitude=0):
-        noise = self._sign * _NOISE[x.dtype] * self._rng.standard_normal(x.shape, np.float32)
-        return np.asarray(x + noise * np.maximum(np.abs(_finite(x)), least_magnitude), x.dtype)
+        if x.dtype == HALF:  # its subnormal numbers are common
+            least_magnitude = max(least_magnitude, float(np.finfo(np.float16).smallest_normal))
+        steps = self._sign * _NOISE[x.dtype] * np.maximum(np.abs(_finite(x)), least_magnitude)
+        return np.asarray(x + steps * (2 * self._rng.integers(0, 2, x.shape, np.int8) - 1), x.dtype)
 
 
 def _least_magnitude(node, result):
@@ -67,6 +72,20 @@ def _distance(a, b):
         return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(np.abs(a - b), nan=np.inf))
 
 
+def _excess(got, want, precise):
+    """How far each element lies outside the span of the two answers."""
+    is_between = (np.minimum(want, precise) <= got) & (got <= np.maximum(want, precise))
+    return np.where(is_between, 0, np.minimum(_distance(got, want), _distance(got, precise)))
+
+
+def _least_tolerance(y):
+    """What passes without a probe: the last few bits of an element, or of a typical one if that is larger."""
+    if not is_float(y) or y.size == 0:
+        return np.zeros(y.shape)
+    sizes = np.abs(_finite(y), dtype=np.float32)
+    return max(_LEAST_TOLERANCE, np.finfo(y.dtype).eps) * np.maximum(sizes, np.median(sizes))
+
+
 class Bounds:
     """Those of a model's outputs for one set of inputs."""
 
@@ -74,8 +93,8 @@ class Bounds:
         self._graph = model.graph
         self._feeds = feeds
         self.expected = expected
-        self._precise = self._run(Stepper())
-        self._tolerances = [2 * _NOISE[np.dtype(np.float32)] * np.abs(_finite(y)) * is_float(y) for y in self._precise]
+        self._least_tolerances = list(map(_least_tolerance, expected))
+        self._tolerances = list(self._least_tolerances)
 
     @staticmethod
     def of(case):
@@ -86,6 +105,8 @@ class Bounds:
         """What is wrong with these outputs, if anything. Probes are run only while something is."""
         if _types(actual) != _types(self.expected):
             return f"the outputs are {_types(actual)}, but should be {_types(self.expected)}"
+        if self._is_near_onnxruntime(actual):
+            return None
         for seed in range(_PROBE_PAIRS):
             if not self._first_stray(actual):
                 return None
@@ -93,11 +114,22 @@ class Bounds:
             self._widen(_Probe(seed, -1))
         return self._first_stray(actual)
 
-    @property
-    def are_too_wide(self):
-        """Whether they have grown until most of some output could be wrong."""
-        pairs = zip(self._tolerances, self._precise, strict=True)
-        return any(y.size and np.median(tolerance) > _USELESS * _magnitude(y) for tolerance, y in pairs)
+    def hide_too_much(self, actual):
+        """Whether a tenth of an output is far off. If that brings no complaint, a fault would have brought none."""
+        if self._is_near_onnxruntime(actual):
+            return False
+        return any(
+            np.count_nonzero(_excess(got, want, precise) > _FAR * _magnitude(want)) > got.size / 10
+            for got, want, precise in zip(actual, self.expected, self._precise, strict=True)
+        )
+
+    def _is_near_onnxruntime(self, actual):
+        outputs = zip(actual, self.expected, self._least_tolerances, strict=True)
+        return all((_distance(got, want) <= tolerance).all() for got, want, tolerance in outputs)
+
+    @functools.cached_property
+    def _precise(self):
+        return self._run(Stepper())
 
     def _run(self, stepper):
         return [released(y) for y in stepper.outputs(self._graph, self._feeds)]
@@ -110,8 +142,7 @@ class Bounds:
     def _first_stray(self, actual):
         outputs = zip(self._graph.output, actual, self.expected, self._precise, self._tolerances, strict=True)
         for port, got, want, precise, tolerance in outputs:
-            is_between = (np.minimum(want, precise) <= got) & (got <= np.maximum(want, precise))
-            excess = np.where(is_between, 0, np.minimum(_distance(got, want), _distance(got, precise)))
+            excess = _excess(got, want, precise)
             if (is_stray := excess > tolerance).any():
                 worst = np.unravel_index(np.argmax(np.where(is_stray, excess, 0)), got.shape)
                 return (

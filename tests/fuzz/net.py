@@ -3,6 +3,7 @@
 import multiprocessing
 from concurrent.futures import FIRST_COMPLETED, TimeoutError, wait
 from itertools import islice
+from pathlib import Path
 
 import pebble
 
@@ -14,12 +15,14 @@ from tests.fuzz.trial import REJECTED, Verdict, judge
 from tests.matrix.results import one_line
 from tests.support.processes import share_cores
 
+FOLDER = Path("build/fuzz")
+
 _TRIALS_PER_WORKER = 300  # compiled code is never unloaded
 _MOST_TRIALS = 200
 _MOST_TRIALS_OF_A_HANG = 12
 
 
-def judge_seed(seed, compiler):
+def _judge_seed(seed, compiler):
     try:
         case = generate(seed)
     except Rejected as error:
@@ -47,14 +50,17 @@ class Net:
         running = {}
         while True:
             for seed in islice(seeds, 2 * self._workers - len(running)):
-                running[self._pool.schedule(judge_seed, (seed, compiler), timeout=self._timeout)] = seed
+                running[self._start(_judge_seed, seed, compiler)] = seed
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 yield running.pop(future), self._verdict(future)
 
     def judge(self, case, compiler):
-        return self._verdict(self._pool.schedule(judge, (case, compiler), timeout=self._timeout))
+        return self._verdict(self._start(judge, case, compiler))
+
+    def judge_seed(self, seed, compiler):
+        return self._verdict(self._start(_judge_seed, seed, compiler))
 
     def reduce(self, case, verdict, compiler):
         """The smallest case with the same outcome."""
@@ -77,6 +83,9 @@ class Net:
             f"# the reduced graph: {command} --replay {folder / 'reduced'}",
         ]
         return "\n".join(lines)
+
+    def _start(self, trial, *arguments):
+        return self._pool.schedule(trial, arguments, timeout=self._timeout)
 
     def _verdict(self, future):
         try:

@@ -43,9 +43,12 @@ class Compiler:
 def judge(case, compiler):
     warnings.simplefilter("ignore")
     try:
-        bounds = Bounds.of(case)
+        return _verdict(case, Bounds.of(case), compiler)
     except Rejected as error:
         return Verdict(REJECTED, one_line(error))
+
+
+def _verdict(case, bounds, compiler):
     given = [{name: x.copy() for name, x in feeds.items()} for feeds in case.datasets]
     try:
         run = compiler(case.model)
@@ -57,7 +60,7 @@ def judge(case, compiler):
     for position, feeds in enumerate(case.datasets):
         if complaint := _overwritten(given[position], feeds) or bounds[position].complaint(answers[position]):
             return Verdict("wrong", f"in run {position}, {complaint}")
-    return Verdict(ILL_CONDITIONED if any(each.are_too_wide for each in bounds) else PASS)
+    return Verdict(ILL_CONDITIONED if any(map(Bounds.hide_too_much, bounds, answers)) else PASS)
 
 
 def _overwritten(given, original):
