@@ -99,7 +99,7 @@ def add_runtime(folder, python=_THIS_PYTHON):
     packages, here = folder / "packages", Path(__file__).parent
     if python == _THIS_PYTHON:
         for name in _PACKAGES:
-            _copy_installed(name, packages, lambda file: not {"..", "tests", "__pycache__"} & set(file.parts))
+            _copy_installed(name, packages, _is_needed)
     else:
         pinned = [f"{name}=={importlib.metadata.version(name)}" for name in _PACKAGES]
         options = ["--quiet", "--no-compile", "--no-deps", "--only-binary=:all:", f"--python-version={python}"]
@@ -115,6 +115,11 @@ def add_runtime(folder, python=_THIS_PYTHON):
     for name in ("peers.py", "seeded.py"):
         shutil.copy(here / "on_gpu" / name, packages)
     shutil.copy(here / "on_gpu/run.py", folder)
+
+
+def _is_needed(file):
+    is_test = "tests" in file.parts and file.name != "_natype.py"  # numpy.testing imports that one in NumPy 2.2
+    return not is_test and not {"..", "__pycache__"} & set(file.parts)
 
 
 def _copy_installed(name, packages, is_wanted):

@@ -12,6 +12,7 @@ from relay_onnx.kernels.cuda import attention, grid, nvcc, tiling
 from relay_onnx.kernels.cuda.tiling import Tile, Tiling
 from tests.cuda.checking import agrees
 from tests.support.checking import oracle, parse, random
+from tests.support.releases import expected_if_old
 
 
 def kernels_in(source):
@@ -157,7 +158,8 @@ def test_attention_of_fixed_sizes(emulated, sources):
     )
     mask = random(2, 1, 21, 70) < 1
     mask[1, 0, 4] = False
-    agrees(model, [random(2, 21, 32), random(2, 70, 16, seed=1), random(2, 70, 10, seed=2), mask])
+    inputs = [random(2, 21, 32), random(2, 70, 16, seed=1), random(2, 70, 10, seed=2), mask]
+    agrees(model, inputs, expected=expected_if_old(model, [inputs]))  # it caps the scores after masking them
     assert "attention" in kernels_in(sources[0]) and not {"gemm", "softmax"} & set(kernels_in(sources[0]))
 
 
@@ -178,7 +180,8 @@ def test_rows(emulated, monkeypatch, width):
             scattered = ScatterElements<axis = 1>(x, at, soft)
         }}""")
     shapes = [(9, 700), (0, 700)] if width == 700 else [(9, 300), (2, 33), (3, 1)]
-    agrees(model, *([random(m, n), random(n), np.array([n]), random(m, n, dtype="int64") % n] for m, n in shapes))
+    datasets = [[random(m, n), random(n), np.array([n]), random(m, n, dtype="int64") % n] for m, n in shapes]
+    agrees(model, *datasets, expected=expected_if_old(model, datasets))  # it crashes on no rows, and refuses one column
 
 
 def test_rows_too_long_for_registers(emulated):

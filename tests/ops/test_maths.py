@@ -3,6 +3,7 @@ import pytest
 
 from tests.support.checking import cross_check, random
 from tests.support.graphs import EDGES, each, graph
+from tests.support.releases import IS_OLD_ONNXRUNTIME
 
 
 @pytest.mark.parametrize(
@@ -14,7 +15,8 @@ from tests.support.graphs import EDGES, each, graph
     ],
 )
 def test_functions_of_floats(operators):
-    cross_check(graph("float[n] x", each(operators, "(x)")), [EDGES], [3 * random(40)], [random(0)])
+    edges = EDGES[1:] if IS_OLD_ONNXRUNTIME and "Erf" in operators else EDGES  # its Erf of NaN is 1
+    cross_check(graph("float[n] x", each(operators, "(x)")), [edges], [3 * random(40)], [random(0)])
 
 
 def test_circular_functions():

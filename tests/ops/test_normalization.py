@@ -4,10 +4,9 @@ import pytest
 
 from relay_onnx import ModelError
 from relay_onnx.importer import import_model
-from relay_onnx.testing.oracle import by_name, run_reference
 from tests.support.checking import assert_same, cross_check, interpreter, random
 from tests.support.graphs import graph
-from tests.support.releases import IS_OLD_ONNXRUNTIME
+from tests.support.releases import expected_if_old
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 STATISTICS = "float[3] scale, float[3] bias, float[3] mean, float[3] variance"
@@ -61,9 +60,7 @@ def test_layer_normalization():
         by_token = LayerNormalization(x, matrix, row)"""
     model = graph("float[n,3,5] x, float[5] row, float[3,5] matrix", nodes)
     datasets = [[random(n, 3, 5), random(5), random(3, 5)] for n in (2, 1)]
-    expected = None
-    if IS_OLD_ONNXRUNTIME:  # it does not broadcast every scale
-        expected = [run_reference(model, by_name(model, inputs)) for inputs in datasets]
+    expected = expected_if_old(model, datasets)  # it does not broadcast every scale
     cross_check(model, *datasets, expected=expected, **CLOSE)
 
 
@@ -114,9 +111,9 @@ def test_rms_and_lp_normalization():
         a = RMSNormalization(x, row)  b = RMSNormalization<axis=1, epsilon=0.1>(x, row)
         c = LpNormalization(x)  d = LpNormalization<p=1, axis=1>(x)"""
     sparse = random(2, 3, 4) * np.float32([0, 1])[:, None, None]
-    cross_check(
-        graph("float[n,3,4] x, float[4] row", nodes, opset=23), [random(1, 3, 4), random(4)], [sparse, random(4)]
-    )
+    model = graph("float[n,3,4] x, float[4] row", nodes, opset=23)
+    datasets = [[random(1, 3, 4), random(4)], [sparse, random(4)]]
+    cross_check(model, *datasets, expected=expected_if_old(model, datasets))  # it does not broadcast every scale
 
 
 def test_mean_variance_normalization_has_an_epsilon_in_opset_29():

@@ -8,6 +8,9 @@ import pytest
 from relay_onnx import InputError, ModelError, UnsupportedError
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, parse
 from tests.support.operands import around, whole_range
+from tests.support.releases import require_opset
+
+require_opset(29)
 
 # The elements and the bytes in a block.
 FORMATS = {

@@ -4,6 +4,7 @@ import pytest
 from relay_onnx import InputError
 from tests.support.checking import cross_check, interpreter, random
 from tests.support.graphs import each, graph, ints
+from tests.support.releases import IS_OLD_ONNXRUNTIME
 
 TIES = np.float32([[2, 5, 5, 2, -np.inf], [0, 0, 0, 0, 0], [np.inf, -1, np.inf, -1, 3]])
 NANS = np.float32([[1, np.nan, 3, 3, 1], [np.nan, 1, 3, 2, 0], [-np.inf, -np.inf, np.nan, -np.inf, np.nan]])
@@ -25,7 +26,8 @@ def test_top_k_puts_the_first_of_equals_first():
         low, low_at = TopK <largest = 0> (x, k)
         best, best_at = TopK <axis = 0> (x, one)"""
     model = graph("float[3, n] x, int64[1] k", nodes, "int64[1] one = {1}")
-    cross_check(model, [TIES, ints(3)], [TIES, ints(0)], [NANS, ints(3)], [random(3, 40), ints(40)])
+    with_nans = [] if IS_OLD_ONNXRUNTIME else [[NANS, ints(3)]]  # it gives NaN no place in the order
+    cross_check(model, [TIES, ints(3)], [TIES, ints(0)], *with_nans, [random(3, 40), ints(40)])
     with pytest.raises(InputError, match="k must not exceed"):
         interpreter(model)([TIES, ints(6)])
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from tests.support.checking import parse
+from tests.support.releases import require_opset
 
 EDGES = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, -2.5, 1e-30, 100, -100, 1e30, -1e30])
 """The floats that operators most often get wrong."""
@@ -12,6 +13,7 @@ EDGES = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, -2.5, 1e-30, 1
 
 def graph(inputs, nodes, constants="", opset=21, **domains):
     """A model whose outputs are all the values that its nodes define, except those named with a leading _."""
+    require_opset(opset)
     model = parse(f"g ({inputs}) => () <{constants}> {{\n{nodes}\n}}", opset, **domains)
     for name in (name for node in model.graph.node for name in node.output if name and not name.startswith("_")):
         model.graph.output.add(name=name)
