@@ -41,7 +41,7 @@ class _Probe(Stepper):
         data = 1 if node.op_type in ("Pow", "Resize") else len(operands)  # an exponent or a scale must stay as it is
         disturbed = [self._disturbed(x) if is_float(x) else x for x in operands[:data]]
         results = super().compute(node, [*disturbed, *operands[data:]])
-        return [self._disturbed(y, _least_magnitude(node, y)) if is_float(y) else y for y in results]
+        return [self._disturbed(y, _least_magnitude(node, operands, y)) if is_float(y) else y for y in results]
 
     def _disturbed(self, x, least_magnitude=0):
         if x.dtype == HALF:  # its subnormal numbers are common
@@ -50,11 +50,18 @@ class _Probe(Stepper):
         return np.asarray(x + steps * (2 * self._rng.integers(0, 2, x.shape, np.int8) - 1), x.dtype)
 
 
-def _least_magnitude(node, result):
-    # Winograd's method shares the errors of a tile among its pixels, and a resize rounds its coordinates.
-    if node.op_type in ("Conv", "ConvTranspose", "Resize"):
+def _least_magnitude(node, operands, result):
+    """An element that is smaller than this errs as much as one of this size."""
+    if node.op_type in ("Conv", "ConvTranspose") and result.dtype != HALF and _may_use_winograd(operands[1]):
+        return 16 * _magnitude(result)
+    if node.op_type == "Resize":  # its coordinates are rounded
         return 2 * _magnitude(result)
     return 1 if node.op_type in _ERRS_BESIDE_ONE else 0
+
+
+def _may_use_winograd(w):
+    """That method magnifies rounding errors, and shares them among the pixels of a tile."""
+    return w.ndim == 4 and min(w.shape[2:]) >= 3 and max(w.shape[:2]) >= 32
 
 
 def _finite(x):

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+_OPSET = 22  # before it, ONNX infers the wrong size for some pools with ceil_mode
 _MOST_PRINTED_ELEMENTS = 12
 
 
 def model_of(graph):
-    return onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 21)])
+    return onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", _OPSET)])
 
 
 def declaration(name, dtype, dims):

@@ -101,14 +101,14 @@ class Dice:
 class Draft(Dice):
     """A motif is a function that takes a draft and one of its tensors, adds a few nodes, and gives their result."""
 
-    def __init__(self, seed, runs, motifs, largest_size, dim_name):
+    def __init__(self, seed, runs, motifs, largest_size, declared_dim):
         super().__init__(seed)
         self.scopes = [{} for _ in range(runs)]
         self.motifs = motifs
         """With the weight of each."""
         self.largest_size = largest_size
-        self.dim_name = dim_name
-        """From an open dim's size in each run to what the graph calls it."""
+        self.declared_dim = declared_dim
+        """From a dim's size in each run to what an input says of it: a size, a name or None."""
         self.depth = 0
         self.nodes = []
         self.inputs = []
@@ -119,7 +119,7 @@ class Draft(Dice):
 
     def nested(self, runs=None):
         """The draft of a subgraph, which sees all that this one has, in those runs that reach it."""
-        inner = Draft(self.rng, 0, self.motifs, self.largest_size, self.dim_name)
+        inner = Draft(self.rng, 0, self.motifs, self.largest_size, self.declared_dim)
         inner.scopes = [dict(scope) for run, scope in enumerate(self.scopes) if runs is None or runs[run]]
         inner.pool = [inner.tensor(x.name) for x in self.pool]
         inner.depth = self.depth + 1
@@ -135,17 +135,17 @@ class Draft(Dice):
         weights = [weight for weight in self.weights if weight.name in read]
         return onnx.helper.make_graph(self.nodes, name, self.inputs, [y.port() for y in outputs], weights)
 
-    def parameter(self, examples):
-        """An input that declares only its rank, as those of a loop's body do."""
+    def parameter(self, examples, has_rank=True):
+        """An input of a loop's body, which declares no sizes."""
         x = self._define("p", examples)
-        self.inputs.append(x.port())
+        self.inputs.append(x.port() if has_rank else declaration(x.name, released(x.examples[0]).dtype, None))
         return self._offered(x)
 
     def fed(self, examples):
-        """A further input of the model. The dims that differ between runs are open."""
+        """A further input of the model."""
         require(self.depth == 0)
         x = self._define("x", examples)
-        dims = [sizes[0] if len(set(sizes)) == 1 else self.dim_name(sizes) for sizes in x.dims]
+        dims = [self.declared_dim(sizes) for sizes in x.dims]
         self.inputs.append(declaration(x.name, released(x.examples[0]).dtype, dims))
         return self._offered(x)
 

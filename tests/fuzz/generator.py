@@ -55,7 +55,7 @@ def generate(seed):
     shape, favourites = theme(dice)
     runs = dice.pick([1, 3])
     largest_size = max(_USUAL_SIZE, (40 if theme is _large_image else 3) * int(np.prod(shape)))
-    g = Draft(dice.rng, runs, _motifs(dice, favourites), largest_size, dice.weighted(_NAMINGS))
+    g = Draft(dice.rng, runs, _motifs(dice, favourites), largest_size, _declaring(dice))
     dims = shape if runs == 1 else _opened(dice, shape, [0] if theme is _large_image else range(len(shape)))
     # A sum drifts most when its terms have one sign.
     tip = g.random_input(dims, HALF if dice.chance(0.04) else np.float32, mean=3 if theme is _long_axis else 0)
@@ -64,6 +64,13 @@ def generate(seed):
         tip = g.grow(dice.pick(g.pool) if dice.chance(0.15) else tip)
     datasets = [{port.name: released(scope[port.name]) for port in g.inputs} for scope in g.scopes]
     return Case(model_of(g.graph(_outputs(g))), datasets)
+
+
+def _declaring(dice):
+    """A dim that differs between runs is open. Some graphs leave others open too."""
+    name = dice.weighted(_NAMINGS)
+    needlessly_open = dice.pick([0, 0, 0, 0, 0, 0.5])
+    return lambda sizes: name(sizes) if len(set(sizes)) > 1 or dice.chance(needlessly_open) else sizes[0]
 
 
 def _motifs(dice, favourites):

@@ -10,7 +10,6 @@ import pebble
 from tests.fuzz.case import count
 from tests.fuzz.generator import generate
 from tests.fuzz.reduction import reduce
-from tests.fuzz.stepwise import Rejected
 from tests.fuzz.trial import REJECTED, Verdict, judge
 from tests.matrix.results import one_line
 from tests.support.processes import share_cores
@@ -25,8 +24,8 @@ _MOST_TRIALS_OF_A_HANG = 12
 def _judge_seed(seed, compiler):
     try:
         case = generate(seed)
-    except Rejected as error:
-        return Verdict(REJECTED, one_line(error))
+    except Exception as error:  # a faulty motif must not end a long run
+        return Verdict(REJECTED, f"{type(error).__name__}: {one_line(error)}")
     return judge(case, compiler)
 
 

@@ -14,26 +14,16 @@ def _nested(g, runs=None):
     return g.nested(runs)
 
 
-def _grown(body, x, accept):
-    """A result of the subgraph's own."""
+def _grown(body, x, keeps_sizes=True):
+    """A result of the subgraph's own, with the dtype and the rank of x."""
     y = x = body.tensor(x.name)
+
+    def is_alike(y):
+        return (y.dtype, y.rank) == (x.dtype, x.rank) and (y.dims == x.dims or not keeps_sizes)
+
     for _ in range(body.between(0, 2)):
-        y = body.grow(y, accept)
+        y = body.grow(y, is_alike)
     return body.op("Identity", y) if y.name == x.name else y
-
-
-def _is_like(x):
-    return lambda y: (y.dtype, y.dims) == (x.dtype, x.dims)
-
-
-def _if(g, condition, branch):
-    """Each branch is made for the runs that take it, if there are any, and need not work for the others."""
-    taken = np.array([bool(example) for example in condition.examples])
-    graphs = {}
-    for name, runs in (("then_branch", taken), ("else_branch", ~taken)):
-        body = _nested(g, runs if runs.any() else None)
-        graphs[name] = body.graph([branch(body, name == "then_branch")])
-    return g.op("If", condition, **graphs)
 
 
 def _size_of(g, x, axis):
@@ -45,13 +35,18 @@ def _above_a_threshold(g, x):
 
 
 def branch(g, x):
-    """The branches give one rank, and perhaps different sizes."""
+    """Each branch is made for the runs that take it, if there are any, and need not work for the others."""
     axis = g.between(0, x.rank - 1)
     if g.chance(0.4):
         condition = g.op("Less", _size_of(g, x, axis), g.pick(x.dims[axis]) + g.between(0, 1))
     else:
         condition = _above_a_threshold(g, x) if g.chance(0.5) else g.random_input([], bool, mean=-0.5)
-    return _if(g, condition, lambda body, _: _grown(body, x, lambda y: (y.dtype, y.rank) == (x.dtype, x.rank)))
+    taken = np.array(condition.examples)
+    branches = {}
+    for name, runs in (("then_branch", taken), ("else_branch", ~taken)):
+        body = _nested(g, runs if runs.any() else None)
+        branches[name] = body.graph([_grown(body, x, keeps_sizes=g.depth > 0)])  # a loop around it may take either
+    return g.op("If", condition, **branches)
 
 
 def _with_rank_restored(g, x, unranked, pool_size):
@@ -59,18 +54,33 @@ def _with_rank_restored(g, x, unranked, pool_size):
     for _ in range(g.between(0, 2)):
         unranked = g.pick([elementwise.activation, elementwise.swish, elementwise.clip])(g, unranked)
     del g.pool[pool_size:]
-    return g.op("Reshape", unranked, g.op("Shape", x) if g.chance(0.6) else [1, -1])
+    match g.between(0, 3):
+        case 0:
+            return g.op("Reshape", unranked, [1, -1])
+        case 1:
+            return g.op("Mul", x, g.op("ReduceMean", unranked, keepdims=0))
+    return g.op("Reshape", unranked, g.op("Shape", x))
+
+
+def _squeezed_if_one(g, x, axis):
+    """How PyTorch exports squeeze(axis)."""
+    squeezing = _nested(g, [size == 1 for size in x.dims[axis]])
+    keeping = _nested(g)
+    branches = {
+        "then_branch": squeezing.graph([squeezing.op("Squeeze", x, [axis])]),
+        "else_branch": keeping.graph([keeping.op("Identity", x)]),
+    }
+    return g.op("If", g.op("Equal", _size_of(g, x, axis), 1), **branches)
 
 
 def squeeze_if_one(g, x):
-    """How PyTorch exports squeeze(axis)."""
-    axis = g.pick(axis for axis in range(x.rank) if x.least(axis) == 1 < x.most(axis))
+    axis = g.pick(axis for axis in range(x.rank) if x.least(axis) == 1)
     pool_size = len(g.pool)
-
-    def squeezed(body, is_one):
-        return body.op("Squeeze", x, [axis]) if is_one else body.op("Identity", x)
-
-    return _with_rank_restored(g, x, _if(g, g.op("Equal", _size_of(g, x, axis), 1), squeezed), pool_size)
+    squeezed = _squeezed_if_one(g, x, axis)
+    if x.most(axis) > 1 or x.rank < 3:
+        return _with_rank_restored(g, x, squeezed, pool_size)
+    del g.pool[pool_size:]
+    return g.op("Transpose", squeezed, perm=g.shuffled(*range(x.rank - 1)))  # which the other branch's rank rules out
 
 
 def squeeze_all(g, x):
@@ -86,22 +96,37 @@ def _trip_count(g, x, least):
     return g.fed([np.int64(trips) for trips in g.open_dim(least, 4)]) if g.chance(0.4) else g.between(least, 4)
 
 
+def _loop_body(g):
+    """With its first two inputs: the number of the iteration, and the condition."""
+    body = _nested(g)
+    iteration = body.parameter([np.int64(0)] * len(g.scopes))
+    return body, iteration, body.parameter([np.True_] * len(g.scopes))
+
+
+def sum_of_rows(g, x):
+    """The total starts as a scalar."""
+    require(x.rank >= 2 and x.most(0) <= _MOST_STEPS and x.dtype == np.float32)
+    body, iteration, goes_on = _loop_body(g)
+    total = body.parameter([np.float32(0)] * len(g.scopes), has_rank=False)
+    row = body.op("Gather", x, iteration)
+    outputs = [body.op("Identity", goes_on), body.op("Add", total, _grown(body, row))]
+    return g.op("Loop", _size_of(g, x, 0), np.True_, 0.0, body=body.graph(outputs))
+
+
 def loop(g, x):
     """Its states may trade places or grow, and it may stop early or collect a value of each iteration."""
     collects = x.rank < 5 and g.chance(0.4)
     trips = _trip_count(g, x, least=int(collects))  # the shape of no rows is not specified
     starts = [x, *[g.partner(x, lambda x, y: x.shape == y.shape)] * g.chance(0.4)]
-    body = _nested(g)
-    iteration = body.parameter([np.int64(0)] * len(g.scopes))
-    goes_on = body.parameter([np.True_] * len(g.scopes))
+    body, iteration, goes_on = _loop_body(g)
     first, *others = (body.parameter(start.examples) for start in starts)
     grows = g.chance(0.2)
     if grows:
         body.pool = [y for y in body.pool if y.name != first.name]  # its example has the size of one iteration only
-        row = _grown(body, x, _is_like(x))
+        row = _grown(body, x)
         state = body.op("Concat", first, row, axis=g.between(0, x.rank - 1))
     else:
-        state = row = _grown(body, first, _is_like(x))
+        state = row = _grown(body, first)
     if g.chance(0.3):
         state = body.op("Add", state, elementwise.cast_like(body, iteration, x))
     states = [state, *(body.op("Identity", other) if grows else body.op("Sub", first, other) for other in others)]
@@ -117,7 +142,7 @@ def scan(g, x):
     start = g.op("ReduceMax", x, [axis], keepdims=0)
     body = _nested(g)
     state, row = (body.parameter(start.examples) for _ in range(2))
-    state = body.op("Tanh", _grown(body, body.op("Add", body.op("Mul", state, 0.5), row), _is_like(start)))
+    state = body.op("Tanh", _grown(body, body.op("Add", body.op("Mul", state, 0.5), row)))
     attributes = {
         "body": body.graph([state, body.op("Mul", state, row)]),
         "num_scan_inputs": 1,
@@ -129,4 +154,4 @@ def scan(g, x):
 
 
 SHARE = 0.7
-MOTIFS = {branch: 5, squeeze_if_one: 3, squeeze_all: 1, loop: 5, scan: 2}
+MOTIFS = {branch: 5, squeeze_if_one: 3, squeeze_all: 1, loop: 5, sum_of_rows: 1, scan: 2}

@@ -24,7 +24,8 @@ def with_vector(g, x):
 
 def gemm(g, x):
     matrix = x if x.rank == 2 else g.op("Flatten", x, axis=g.between(1, x.rank))
-    flips_a, flips_b = g.chance(0.2), g.chance(0.5)
+    flips_a = g.chance(0.2)
+    flips_b = g.chance(0.5)
     depth_axis = 0 if flips_a else 1
     w = filters(g, g.width(matrix, depth_axis), matrix.fixed(depth_axis))
     attributes = {"alpha": g.pick([1.0, 0.5]), "beta": g.pick([1.0, -2.0]), "transA": flips_a, "transB": flips_b}

@@ -45,7 +45,8 @@ def _filters(g, x, dtype, is_per_channel=False):
 
 
 def _matrix(g, x, dtype, is_per_channel=False):
-    depth, width = x.fixed(-1), g.width(x, -1)
+    depth = x.fixed(-1)
+    width = g.width(x, -1)
     require(x.rank >= 2 and depth <= 30_000)  # a deeper sum could overflow
     return _weights(g, (depth, width), depth, dtype, (width,)[:is_per_channel])
 

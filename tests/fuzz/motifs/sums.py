@@ -41,6 +41,7 @@ def spelled_softmax(g, x):
 def layer_norm(g, x):
     axis = _mostly_last_axis(g, x)
     shape = [x.fixed(each) for each in range(axis % x.rank, x.rank)]
+    require(max(shape) > 1)  # for onnxruntime 1.23
     return g.op("LayerNormalization", x, g.normal(*shape), *[g.normal(*shape)] * g.chance(0.7), axis=axis)
 
 

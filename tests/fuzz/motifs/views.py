@@ -53,7 +53,8 @@ def unit_axis(g, x):
 def slice_(g, x):
     def bounds(axis):
         spare = min((x.least(axis) - 1) // 2, 3)
-        start, cut = g.between(0, spare), g.between(0, spare)
+        start = g.between(0, spare)
+        cut = g.between(0, spare)
         if g.chance(0.2):
             return -1 - start, cut - 1 if cut else -_END, axis, g.pick([-1, -1, -2])
         return start, g.pick([-cut or _END, start + g.between(1, 9)]), axis, g.pick([1, 1, 1, 2, 3])
