@@ -6,7 +6,7 @@ from relay_onnx import ModelError
 from relay_onnx.importer import import_model
 from tests.support.checking import assert_same, cross_check, interpreter, random
 from tests.support.graphs import graph
-from tests.support.releases import expected_if_old
+from tests.support.releases import IS_OLD_ONNXRUNTIME, expected_if_old
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 STATISTICS = "float[3] scale, float[3] bias, float[3] mean, float[3] variance"
@@ -107,13 +107,14 @@ def test_group_normalization_scales_each_group_in_opset_18():
 
 
 def test_rms_and_lp_normalization():
-    nodes = """
-        a = RMSNormalization(x, row)  b = RMSNormalization<axis=1, epsilon=0.1>(x, row)
-        c = LpNormalization(x)  d = LpNormalization<p=1, axis=1>(x)"""
+    rms = "a = RMSNormalization(x, row)  b = RMSNormalization<axis=1, epsilon=0.1>(x, row)"
+    lp = "c = LpNormalization(x)  d = LpNormalization<p=1, axis=1>(x)"
     sparse = random(2, 3, 4) * np.float32([0, 1])[:, None, None]
-    model = graph("float[n,3,4] x, float[4] row", nodes, opset=23)
     datasets = [[random(1, 3, 4), random(4)], [sparse, random(4)]]
+    model = graph("float[n,3,4] x, float[4] row", rms, opset=23)
     cross_check(model, *datasets, expected=expected_if_old(model, datasets))  # it does not broadcast every scale
+    # The old onnxruntime lacks the later version, and the evaluator of its time forgets the absolute values.
+    cross_check(graph("float[n,3,4] x, float[4] row", lp, opset=21 if IS_OLD_ONNXRUNTIME else 23), *datasets)
 
 
 def test_mean_variance_normalization_has_an_epsilon_in_opset_29():

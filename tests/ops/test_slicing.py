@@ -3,6 +3,7 @@ import pytest
 from relay_onnx import InputError
 from tests.support.checking import cross_check, interpreter, random
 from tests.support.graphs import graph, ints
+from tests.support.releases import IS_OLD_ONNXRUNTIME
 
 LAST, FIRST = 2**63 - 1, -(2**63)
 BOUNDS = [(1, 3, 1), (-2, LAST, 1), (0, 99, 2), (-1, FIRST, -1), (99, 0, -2), (3, 1, 1), (-99, -99, -1), (1, 9, 2**62)]
@@ -52,6 +53,7 @@ def test_bounds_as_attributes():
 def test_reverse_sequence():
     nodes = "time_first = ReverseSequence (x, n)\n batch_first = ReverseSequence <batch_axis = 0, time_axis = 1> (x, n)"
     model = graph("float[4, 4, 2] x, int64[4] n", nodes)
-    cross_check(model, [random(4, 4, 2), ints(4, 0, 1, 3)])
+    shortest = 1 if IS_OLD_ONNXRUNTIME else 0  # it leaves an empty sequence unwritten
+    cross_check(model, [random(4, 4, 2), ints(4, shortest, 1, 3)])
     with pytest.raises(InputError, match="length must be between 0 and 4"):
         interpreter(model)([random(4, 4, 2), ints(5, 0, 1, 3)])

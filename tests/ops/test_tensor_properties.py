@@ -8,6 +8,7 @@ from hypothesis.extra import numpy as arrays
 
 from tests.support.checking import assert_same, interpreter, oracle, random
 from tests.support.graphs import EDGES, ints
+from tests.support.releases import IS_OLD_ONNXRUNTIME
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
@@ -122,7 +123,8 @@ def test_gather_and_scatter_nd(data, shape, count, reduction):
 @seeded
 @given(st.data(), st.sampled_from(["Sum", "Prod", "Max", "Min", "Mean", "L1", "L2", "SumSquare", "LogSumExp"]))
 def test_reductions(data, name):
-    shape = data.draw(shapes(min_dims=0, min_side=1 if name == "Mean" else 0))  # the mean of nothing is undefined
+    # The mean of nothing is undefined, and the old onnxruntime gives empty tensors the wrong shapes.
+    shape = data.draw(shapes(min_dims=0, min_side=1 if name == "Mean" or IS_OLD_ONNXRUNTIME else 0))
     # Whether onnxruntime's max sees a NaN depends on where it lies, and huge terms cancel as they are ordered.
     edges = EDGES[1:] if name in ("Max", "Min") else EDGES[3:-2] if name == "LogSumExp" else EDGES[:-4]
     operands = [floats(data, shape, edges), ints(*some_axes(data, len(shape), min_size=0))]
