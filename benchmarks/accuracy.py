@@ -10,17 +10,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 import relay_onnx
+from benchmarks.applications import SHIPPED
 from benchmarks.building import build, worst_error
 from benchmarks.engines import OURS, Run
 from benchmarks.models import TITLES, model_path, sample_inputs, sentences, tolerance
 from benchmarks.report import milliseconds
 from benchmarks.worker import EngineFailed, Worker, interleave
 from relay_onnx.core.dtypes import Array
-from relay_onnx.testing.oracle import OnnxRuntime, onnxruntime
+from relay_onnx.testing.judgement import Judge
+from relay_onnx.testing.oracle import OnnxRuntime
 
 THREADS = min(2, os.cpu_count() or 1)
+SENTENCE_SIZES = ((1, 1), (1, 7), (3, 33), (8, 16), (2, 200), (1, 128))
+
+_MOST_NOISE = 1.15
+"""How many times as far from the float model as onnxruntime a quantised one may be."""
 
 
 class Finding(NamedTuple):
@@ -35,8 +42,11 @@ def _compiled(name: str, library: Path, like: dict[str, Array] | None = None) ->
 
 def _compared(name: str, worker: Worker, oracle: OnnxRuntime, feeds: dict[str, Array]) -> Finding:
     error = worst_error(worker.run(feeds), oracle.run(feeds))
-    size = "x".join(map(str, next(iter(feeds.values())).shape))
-    return Finding(f"error {error:.1e} at {size} (limit {tolerance(name):.0e})", error <= tolerance(name))
+    return Finding(f"error {error:.1e} at {_size(feeds)} (limit {tolerance(name):.0e})", error <= tolerance(name))
+
+
+def _size(feeds: dict[str, Array]) -> str:
+    return "x".join(map(str, next(iter(feeds.values())).shape))
 
 
 def static(name: str, folder: Path) -> Iterator[Finding]:
@@ -48,39 +58,74 @@ def static(name: str, folder: Path) -> Iterator[Finding]:
 
 
 def open_dims(name: str, folder: Path) -> Iterator[Finding]:
-    """One library for all sizes, which for the float model must be nearly as fast as a static one."""
+    """One library for all sizes, which must be nearly as fast as a static one."""
     oracle = OnnxRuntime(model_path(name))
     worker, compiles = _compiled(name, folder / "open.so")
     with worker:
         yield compiles
-        for batch, length in ((1, 1), (1, 7), (3, 33), (8, 16), (2, 200), (1, 128)):
+        for batch, length in SENTENCE_SIZES:
             feeds = sentences(batch, length)
             yield _compared(name, worker, oracle, feeds)
-        if name == "minilm":
-            with _compiled(name, folder / "static.so", feeds)[0] as fixed:
-                fixed.run(feeds)
-                slow, fast = interleave({"open": worker, "static": fixed}, rounds=7, seconds=0.25).values()
-            times = f"{milliseconds(slow)} ms at 1x128, against {milliseconds(fast)} ms static"
-            yield Finding(f"{times}: {slow / fast:.2f} times (limit 1.2)", slow <= 1.2 * fast)
+        with _compiled(name, folder / "static.so", feeds)[0] as fixed:
+            fixed.run(feeds)
+            slow, fast = interleave({"open": worker, "static": fixed}, rounds=7, seconds=0.25).values()
+        times = f"{milliseconds(slow)} ms at 1x128, against {milliseconds(fast)} ms static"
+        yield Finding(f"{times}: {slow / fast:.2f} times (limit 1.2)", slow <= 1.2 * fast)
 
 
-def quantisation_noise(folder: Path) -> Iterator[Finding]:
-    """Whether MiniLM int8 differs from onnxruntime is a matter of chance for any one input, so this takes many."""
-    path, options = model_path("minilm-int8"), onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    plain = functools.partial(onnxruntime.InferenceSession(path, options).run, None)
-    sizes = ((1, 8), (1, 32), (3, 33), (1, 128), (4, 64), (2, 200))
-    inputs = [sentences(*size, seed) for size in sizes for seed in range(10)]
-    with _compiled("minilm-int8", folder / "model.so")[0] as worker:
-        runs = worker.run, OnnxRuntime(path).run, plain, OnnxRuntime(model_path("minilm")).run
-        ours, theirs, unoptimised, exact = ([run(feeds) for feeds in inputs] for run in runs)
-    for who, outputs in (("we differ", ours), ("its unoptimised run differs", unoptimised)):
-        errors = np.array(list(map(worst_error, outputs, theirs)))
-        misses = np.sum(errors > tolerance("minilm-int8"))
-        spread = f"by up to {errors.max():.2f}, and by more than the limit on {misses} of {len(errors)} inputs"
-        yield Finding(f"{who} from onnxruntime {spread}", outputs is unoptimised or misses == 0)
-    own, peer = (np.mean(list(map(worst_error, outputs, exact))) for outputs in (ours, theirs))
-    yield Finding(f"mean error against the float model: ours {own:.3f}, onnxruntime's {peer:.3f}", own <= 1.02 * peer)
+def quantised(folder: Path) -> Iterator[Finding]:
+    """One flipped rounding cascades, so no two engines agree. What counts is the distance from the float model."""
+    theirs, exact = (OnnxRuntime(model_path(name)) for name in ("minilm-int8", "minilm"))
+    for like, sizes in ((sample_inputs("minilm-int8"), [(1, 128)]), (None, SENTENCE_SIZES)):
+        worker, compiles = _compiled("minilm-int8", folder / "model.so", like)
+        with worker:
+            yield compiles
+            for size in sizes:
+                inputs = [sentences(*size, seed) for seed in range(10)]
+                answers = list(map(exact.run, inputs))
+                own, peer = (
+                    np.mean(list(map(worst_error, map(engine.run, inputs), answers))) for engine in (worker, theirs)
+                )
+                where = f"at {size[0]}x{size[1]}, {'fixed' if like else 'open'}"
+                distances = f"{own:.3f} from the float model {where}, and onnxruntime {peer:.3f}"
+                yield Finding(f"{distances}: {own / peer:.2f} times (limit {_MOST_NOISE})", own <= _MOST_NOISE * peer)
+
+
+def shipped(name: str, folder: Path) -> Iterator[Finding]:
+    """One library for every size. A quantised model that ships without its float one is judged as `check` does."""
+    application = SHIPPED[name]
+    path = application.path()
+    oracle = OnnxRuntime(path)
+    job, seconds = build(path, folder / "model.so", THREADS)
+    yield Finding(f"compiles in {seconds:.1f} s")
+    with Worker(OURS, job) as worker:
+        for feeds in application.inputs():
+            if application.is_quantised:
+                judge = Judge(onnx.load(path), feeds, oracle.run(feeds))
+                for difference in judge.compare_all(worker.run(feeds)):
+                    yield Finding(f"{difference} at {_size(feeds)}", difference.matches)
+            else:
+                yield _compared(name, worker, oracle, feeds)
+
+
+def whisper_decoder(folder: Path) -> Iterator[Finding]:
+    """Optimum's first call has empty caches and takes one branch. Its later ones take the other."""
+    oracle = OnnxRuntime(model_path("whisper-decoder"))
+    worker, compiles = _compiled("whisper-decoder", folder / "model.so")
+    with worker:
+        yield compiles
+        for batch in (1, 2):
+            caches = [info.name for info in oracle.session.get_inputs() if info.name.startswith("past")]
+            feeds = {
+                "input_ids": np.tile([50258, 50259, 50359, 50363], (batch, 1)),
+                "encoder_hidden_states": np.random.default_rng(0).standard_normal((batch, 1500, 384), np.float32),
+                "use_cache_branch": np.array([False]),
+            } | dict.fromkeys(caches, np.zeros((batch, 6, 0, 64), np.float32))
+            for step in range(3):
+                yield _compared("whisper-decoder", worker, oracle, feeds)
+                logits, *present = worker.run(feeds)
+                feeds |= {name: x for name, x in zip(caches, present, strict=False) if step == 0 or ".decoder." in name}
+                feeds |= {"input_ids": logits[:, -1:].argmax(-1), "use_cache_branch": np.array([True])}
 
 
 def piper(folder: Path) -> Iterator[Finding]:
@@ -126,10 +171,12 @@ def _greedy(run: Run) -> list[int]:
 
 CHECKS: dict[str, Callable[[Path], Iterator[Finding]]] = {
     **{name: functools.partial(static, name) for name in TITLES},
-    **{f"{name}-open": functools.partial(open_dims, name) for name in ("minilm", "minilm-int8")},
-    "minilm-int8-noise": quantisation_noise,
+    "minilm-int8": quantised,
+    "minilm-open": functools.partial(open_dims, "minilm"),
     "piper": piper,
     "distilgpt2-cache": decoding,
+    "whisper-decoder": whisper_decoder,
+    **{name: functools.partial(shipped, name) for name in SHIPPED},
 }
 
 

@@ -31,7 +31,8 @@ def choose(model: Path | None) -> tuple[Path, dict[str, Any]]:
             model = OFFLINE_MODEL
         else:
             return model, sample_inputs("minilm")
-    return model.expanduser().absolute(), seeded_inputs(import_model(model).signature.inputs)
+    signature = import_model(model).signature
+    return model.expanduser().absolute(), seeded_inputs(signature.inputs, dict(signature.example_sizes))
 
 
 def demonstrate(model: Path, feeds: dict[str, Any], folder: Path) -> bool:
@@ -54,7 +55,7 @@ def demonstrate(model: Path, feeds: dict[str, Any], folder: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.demo", description=__doc__)
-    parser.add_argument("model", nargs="?", type=Path, help="by default MiniLM. Open dims are given the size 1")
+    parser.add_argument("model", nargs="?", type=Path, help="by default MiniLM. Open dims are given small sizes")
     parser.add_argument("--output", type=Path, default=Path("build/demo"), metavar="FOLDER")
     args = parser.parse_args()
     try:

@@ -16,6 +16,7 @@ from relay_onnx import api
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer import ModelSource, fed_inputs, load_model
 from relay_onnx.importer.containers import declared_type
+from relay_onnx.importer.forks import keeping_every_case
 from relay_onnx.importer.operands import ConstantRequired
 from relay_onnx.importer.ports import is_fixed
 from relay_onnx.importer.tensors import code_of
@@ -39,7 +40,7 @@ class PreparedModel(base.BackendRep):
         self._outputs = base.namedtupledict("Outputs", [info.name for info in graph.output])
         self._compiled: tuple[Model, dict[str, _Aspect], Hashable] | None = None
         if all(tensor.HasField("shape") for _, tensor in self._types.values()):
-            with contextlib.suppress(ConstantRequired):
+            with contextlib.suppress(ConstantRequired), keeping_every_case():
                 self._compiled = api.compile(self._source, target), {}, ()
 
     @property
@@ -62,12 +63,13 @@ class PreparedModel(base.BackendRep):
         while True:
             shapes = {name: self._shape(name, aspect, feeds) for name, aspect in aspects.items() if aspect != "value"}
             try:
-                model = api.compile(
-                    self._source,
-                    self._target,
-                    shape={name: shape for name, shape in shapes.items() if shape is not None},
-                    constants={name: feeds[name] for name, aspect in aspects.items() if aspect == "value"},
-                )
+                with keeping_every_case():
+                    model = api.compile(
+                        self._source,
+                        self._target,
+                        shape={name: shape for name, shape in shapes.items() if shape is not None},
+                        constants={name: feeds[name] for name, aspect in aspects.items() if aspect == "value"},
+                    )
                 return model, aspects, self._key(aspects, feeds)
             except ConstantRequired as error:
                 more: dict[str, _Aspect] = dict.fromkeys(error.inputs, "value")

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from relay_onnx.cli import comparing, sources
+    from relay_onnx.runtime.model import signature_of
     from relay_onnx.runtime.threads import thread_count
 
     source = None
@@ -31,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
         source = sources.Source(args)
         given = source.read_inputs(args.input)
         model = source.compile(args.target, args.threads)
-        inputs = sources.inputs_for(model.inputs, given, args.seed)
+        inputs = sources.inputs_for(signature_of(model), given, args.seed)
     elif args.compare or args.profile:
         raise InputError("--compare and --profile need the ONNX model, not a library")
     else:

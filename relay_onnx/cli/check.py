@@ -111,6 +111,7 @@ class _Check:
     def _outcome(self, target: str) -> Outcome:
         from relay_onnx.cli import comparing, culprit, sources
         from relay_onnx.importer import load_model
+        from relay_onnx.runtime.model import signature_of
         from relay_onnx.runtime.threads import thread_count
         from relay_onnx.testing.judgement import Judge
 
@@ -121,7 +122,7 @@ class _Check:
         else:
             given = source.read_inputs(args.input)
             model = source.compile(target, args.threads)
-            self.inputs = self.inputs or sources.inputs_for(model.inputs, given, args.seed)
+            self.inputs = self.inputs or sources.inputs_for(signature_of(model), given, args.seed)
         inputs = self.inputs
         with terminal.progress("Running"):
             outputs = model.run(inputs)

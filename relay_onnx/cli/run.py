@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from relay_onnx.cli import arrays, sources
+    from relay_onnx.runtime.model import signature_of
 
     if args.output and args.output.suffix not in (".npy", ".npz"):
         raise InputError(f"the output {args.output} must end in .npz or .npy")
@@ -29,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
         source = sources.Source(args)
         given = source.read_inputs(args.input)
         model = source.compile(args.target, args.threads)
-        inputs = sources.inputs_for(model.inputs, given, args.seed)
+        inputs = sources.inputs_for(signature_of(model), given, args.seed)
     with terminal.progress("Running"):
         results = list(zip((port.name for port in model.outputs), model.run(inputs), strict=True))
     if args.output:

@@ -18,10 +18,10 @@ from relay_onnx.cli.arrays import read_arrays
 from relay_onnx.cli.shapes import parse_shapes
 from relay_onnx.cli.values import Value
 from relay_onnx.core import dtypes
-from relay_onnx.core.signature import Port
+from relay_onnx.core.signature import Port, Signature
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import Model, elf
-from relay_onnx.runtime.model import with_threads
+from relay_onnx.runtime.model import signature_of, with_threads
 
 if TYPE_CHECKING:
     import onnx
@@ -106,26 +106,25 @@ def load_library(path: Path, args: argparse.Namespace) -> tuple[Model, dict[str,
     names = [port.name for port in model.inputs]
     dims = dict.fromkeys(dim for port in model.inputs for dim in port.shape if isinstance(dim, str))
     sizes = parse_shapes(args.shape, names, dims)
-    return model, inputs_for(model.inputs, read_arrays(args.input, names), args.seed, sizes)
+    return model, inputs_for(signature_of(model), read_arrays(args.input, names), args.seed, sizes)
 
 
 def inputs_for(
-    ports: Sequence[Port], given: Mapping[str, Any], seed: int, shapes: Mapping[str, Any] | None = None
+    signature: Signature, given: Mapping[str, Any], seed: int, shapes: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """What is given. Unless some of that is from files, the other inputs are generated."""
+    ports = signature.inputs
     inputs = {port.name: _restored(given[port.name], port) for port in ports if port.name in given}
     if all(isinstance(value, Value) for value in given.values()) and len(inputs) < len(ports):
-        return _generated(ports, inputs, seed, shapes or {})
+        return _generated(signature, inputs, seed, shapes or {})
     return inputs
 
 
-def _generated(
-    ports: Sequence[Port], inputs: Mapping[str, Any], seed: int, shapes: Mapping[str, Any]
-) -> dict[str, Any]:
+def _generated(signature: Signature, inputs: Mapping[str, Any], seed: int, shapes: Mapping[str, Any]) -> dict[str, Any]:
     from relay_onnx.testing.inputs import seeded_inputs
 
     sizes = {name: size for name, size in shapes.items() if isinstance(size, int)}
-    for port in ports:
+    for port in signature.inputs:
         if port.name in inputs:
             pairs = zip(port.shape, inputs[port.name].shape, strict=False)
             sizes |= {dim: size for dim, size in pairs if isinstance(dim, str)}
@@ -133,11 +132,14 @@ def _generated(
         replace(port, shape=tuple("?" if size is None else size for size in shapes[port.name]))
         if isinstance(shapes.get(port.name), list)
         else port
-        for port in ports
+        for port in signature.inputs
     ]
-    if open_dims := dict.fromkeys(d for port in ports for d in port.shape if isinstance(d, str) and d not in sizes):
-        terminal.note(f"note: the inputs are generated with {', '.join(open_dims)} = 1; --shape gives other sizes")
-    return seeded_inputs(ports, sizes, seed) | dict(inputs)
+    examples = dict(signature.example_sizes)
+    chosen = {d: examples.get(d, 1) for port in ports for d in port.shape if isinstance(d, str) and d not in sizes}
+    if chosen:
+        settings = ", ".join(f"{dim} = {size}" for dim, size in chosen.items())
+        terminal.note(f"note: the inputs are generated with {settings}; --shape gives other sizes")
+    return seeded_inputs(ports, sizes | chosen, seed) | dict(inputs)
 
 
 def _restored(array: Any, port: Port) -> Any:

@@ -52,9 +52,10 @@ def main(args: argparse.Namespace) -> int:
     records = args.output or Path(f"{source.path.stem}.tuning.jsonl")
     given = source.read_inputs(args.input)
     module = source.module()
-    ports = Signature.of(module).inputs
+    signature = Signature.of(module)
+    ports = signature.inputs
     is_open = any(isinstance(dim, str) for port in ports for dim in port.shape)
-    inputs = None if is_open and not given else sources.inputs_for(ports, given, args.seed)
+    inputs = None if is_open and not given else sources.inputs_for(signature, given, args.seed)
     activity = f"Tuning {source.path.name} for {args.budget:.0f} s"
     try:
         with terminal.progress(activity) as show:

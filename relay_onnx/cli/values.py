@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relay_onnx.core.dtypes import Array
-from relay_onnx.runtime.inputs import _from_numbers
+from relay_onnx.runtime.inputs import from_numbers
 
 _TRUTHS = {"true": True, "false": False}
 
@@ -34,7 +34,7 @@ class Value:
 
     def as_input(self, name: str, dtype: Any, rank: int) -> Array:
         """It gains leading dims of 1, since exporters often declare a flag or a length as `[1]`."""
-        return np.array(_from_numbers(self.numbers, np.dtype(dtype), name), ndmin=rank)
+        return np.array(from_numbers(self.numbers, np.dtype(dtype), name), ndmin=rank)
 
 
 def _number(word: str) -> int | float:

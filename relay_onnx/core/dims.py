@@ -16,11 +16,19 @@ MAX_SIZE = 2**31 - 1
 """The largest value of an open dim. Exporters write this, or more, for "to the end"."""
 
 _PROOF_DEPTH = 6
+_MOST_RIVALS = 6
+"""How many others each operand of a long min or max is compared with."""
+
+_HUGE_INTEGER = 50
+"""The complexity of one past MAX_SIZE. Repeated halving or doubling would soon take it past int64 too."""
+
 _serials = itertools.count()
 
 
 class Atom:
     """A factor that polynomial arithmetic cannot look into. Atoms are interned, so they compare by identity."""
+
+    complexity = 1
 
     def __init__(self, low: int, high: int) -> None:
         self.low, self.high = low, high
@@ -43,11 +51,12 @@ class Symbol(Atom):
 
 
 class Apply(Atom):
-    """`floordiv`, `min`, `max` or `broadcast` of dims that cannot be reduced further."""
+    """`floordiv`, `min`, `max`, `broadcast` or `equal` of dims that cannot be reduced further."""
 
     def __init__(self, op: str, args: tuple[Dim, ...], low: int, high: int) -> None:
         super().__init__(low, high)
         self.op, self.args = op, args
+        self.complexity = 1 + sum(map(complexity, args))
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(map(str, self.args))})"
@@ -142,6 +151,14 @@ def terms(dim: Dim) -> Mapping[Monomial, int]:
     return dim.terms if isinstance(dim, Expr) else {(): dim}
 
 
+def complexity(dim: Dim) -> int:
+    """About how long the dim is when written out: 0 for an integer, and 1 for a symbol."""
+    if not isinstance(dim, Expr):
+        return 0 if abs(dim) <= MAX_SIZE else _HUGE_INTEGER
+    factors = sum(atom.complexity for monomial in dim.terms for atom in monomial)
+    return factors + sum(complexity(scale) + (scale != 1 or not monomial) for monomial, scale in dim.terms.items())
+
+
 def ordered_terms(dim: Dim) -> list[tuple[Monomial, int]]:
     """Highest degree first, in an order that is the same from run to run."""
     return sorted(terms(dim).items(), key=lambda term: (-len(term[0]), [atom.serial for atom in term[0]]))
@@ -196,13 +213,15 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     @functools.cache
     def replace(atom: Atom) -> Dim:
         if isinstance(atom, Apply):
-            return _BUILDERS[atom.op](*map(visit, atom.args))
+            return BUILDERS[atom.op](*map(visit, atom.args))
         assert isinstance(atom, Symbol)
         return values.get(atom, _of(atom))
 
     def visit(dim: Dim) -> Dim:
         return sum(c * product(map(replace, m)) for m, c in terms(dim).items())
 
+    if symbol := as_symbol(dim):
+        return values.get(symbol, dim)
     return visit(dim) if isinstance(dim, Expr) else dim
 
 
@@ -225,7 +244,9 @@ def le(a: Dim, b: Dim) -> bool:
 
 def differ(a: Dim, b: Dim) -> bool:
     """Whether a != b is proven."""
-    return le(a + 1, b) or le(b + 1, a)
+    difference = terms(a - b)
+    step = math.gcd(*(scale for monomial, scale in difference.items() if monomial))
+    return (step > 1 and difference.get((), 0) % step != 0) or le(a + 1, b) or le(b + 1, a)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -259,9 +280,9 @@ def _worst_cases(atom: Atom, slope: Dim, rest: Dim, rising: bool) -> Iterator[li
         if le(1, b):
             # The left side times b is a multiple of b, so staying above -b is enough.
             yield [slope * (a - b + 1 if rising else a) + rest * b + b - 1]
-    elif atom.op == "broadcast" or (atom.op == "min") == rising:
+    elif atom.op in ("broadcast", "min" if rising else "max"):
         yield [slope * arg + rest for arg in atom.args]
-    else:
+    elif atom.op != "equal":
         yield from ([slope * arg + rest] for arg in atom.args)
     yield [slope * (atom.low if rising else atom.high) + rest]
 
@@ -345,8 +366,9 @@ def _flatten(op: str, dims: Iterable[Dim]) -> list[Dim]:
 def _undominated(candidates: list[Dim], wins: Callable[[Dim, Dim], bool]) -> list[Dim]:
     kept: list[Dim] = []
     for dim in candidates:
-        if not any(wins(other, dim) for other in kept):
-            kept = [*(other for other in kept if not wins(dim, other)), dim]
+        rivals = kept[-_MOST_RIVALS:]
+        if not any(wins(other, dim) for other in rivals):
+            kept[-_MOST_RIVALS:] = [*(other for other in rivals if not wins(dim, other)), dim]
     return kept
 
 
@@ -392,12 +414,18 @@ def less(a: Dim, b: Dim) -> Dim:
 
 def equal(a: Dim, b: Dim) -> Dim:
     """a == b as a dim that is 0 or 1."""
-    return 1 - maximum(less(a, b), less(b, a))
+    if differ(a, b):
+        return 0
+    if le(a, b) or le(b, a):
+        return 1 - maximum(less(a, b), less(b, a))
+    gap = a - b
+    return _apply("equal", (gap if ordered_terms(gap)[0][1] > 0 else -gap, 0), 0, 1)
 
 
-_BUILDERS: dict[str, Callable[..., Dim]] = {
+BUILDERS: dict[str, Callable[..., Dim]] = {
     "floordiv": floordiv,
     "min": minimum,
     "max": maximum,
     "broadcast": broadcast,
+    "equal": equal,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -24,6 +24,15 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+def substituted(item: Any, sizes: Mapping[Symbol, Dim]) -> Any:
+    """A dim, a type or nested tuples, such as a node's parameter, with symbols replaced."""
+    if type(item) is tuple:
+        return tuple(substituted(part, sizes) for part in item)
+    if isinstance(item, TensorType):
+        return TensorType(substituted(item.shape, sizes), item.dtype)
+    return dims.substitute(item, sizes) if isinstance(item, Expr) else item
 
 
 @dataclass(eq=False, repr=False)

@@ -22,6 +22,9 @@ FOLD_ELEMENTS = 4096
 SYMBOLIC_ELEMENTS = 64
 """The most elements that a tensor of symbolic dims may have."""
 
+_MOST_COMPLEX_ELEMENT = 400
+"""Arithmetic that would make a dim more complex than this is left for when the model runs."""
+
 T = TypeVar("T")
 
 
@@ -38,7 +41,7 @@ _eager: ContextVar[bool] = ContextVar("eager", default=False)
 
 
 @contextlib.contextmanager
-def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -50,18 +53,18 @@ def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 def tracing(inputs: Sequence[Value] = (), *, nested: bool = False) -> Iterator[Graph]:
     """Collect the nodes built within into a new graph. A nested graph may capture values of the current one."""
     graph = Graph(list(inputs))
-    with _setting(_scope, _Scope(graph, _scope.get(None) if nested else None)):
+    with setting(_scope, _Scope(graph, _scope.get(None) if nested else None)):
         yield graph
 
 
 def originating(name: str) -> contextlib.AbstractContextManager[None]:
     """Attribute the nodes built within to the named ONNX node."""
-    return _setting(_origin, name)
+    return setting(_origin, name)
 
 
 def folding_everything() -> contextlib.AbstractContextManager[None]:
     """Within this, operations on constants give constants however large."""
-    return _setting(_eager, True)
+    return setting(_eager, True)
 
 
 def once(key: Hashable, build: Callable[[], T]) -> T:
@@ -181,7 +184,9 @@ class Primitive:
         for item in elements.flat:
             # Dims never wrap around. Products of sizes are taken to fit int64, as any real tensor's size does.
             may_wrap = isinstance(item, int) or result.dtype != dtypes.INT64
-            if item is None or (may_wrap and not (dims.le(int(low), item) and dims.le(item, int(high)))):
+            if item is None or dims.complexity(item) > _MOST_COMPLEX_ELEMENT:
+                return None
+            if may_wrap and not (dims.le(int(low), item) and dims.le(item, int(high))):
                 return None
         return known(elements, result.dtype)
 

@@ -59,6 +59,12 @@ class Signature:
     """The weights that were left unfrozen. They follow the inputs among the main function's parameters."""
     source_sha256: str = ""
     """The hash of the ONNX model that was imported."""
+    untied: tuple[tuple[int, int], ...] = ()
+    """Inputs' dims of one name must agree, except these: a place in `input_tensors`, and an axis."""
+    squeezed: tuple[tuple[int, int], ...] = ()
+    """The axes that are dropped from an output whenever they are 1: a place in `output_tensors`, and an axis."""
+    example_sizes: tuple[tuple[str, int], ...] = ()
+    """Sizes that the model accepts, for those of the inputs' open dims that cannot be 1."""
 
     @property
     def input_tensors(self) -> tuple[Port, ...]:
@@ -81,10 +87,19 @@ class Signature:
     @staticmethod
     def from_json(text: str) -> Signature:
         groups = json.loads(text)
+
+        def ports(group: str) -> tuple[Port, ...]:
+            return tuple(Port(**port | {"shape": tuple(port["shape"])}) for port in groups.get(group, ()))
+
+        def pairs(group: str) -> Any:
+            return tuple(map(tuple, groups.get(group, ())))
+
         return Signature(
-            source_sha256=groups.pop("source_sha256", ""),
-            **{
-                group: tuple(Port(**port | {"shape": tuple(port["shape"])}) for port in groups[group])
-                for group in groups
-            },
+            ports("inputs"),
+            ports("outputs"),
+            ports("params"),
+            groups.get("source_sha256", ""),
+            pairs("untied"),
+            pairs("squeezed"),
+            pairs("example_sizes"),
         )

@@ -116,5 +116,5 @@ def _narrowed(result: Any, position: int, inputs: list[Any], schema: onnx.defs.O
     for index, value in enumerate(inputs):
         is_alike = schema is None or variable(schema.inputs, index) == variable(schema.outputs, position)
         if is_alike and isinstance(value, Value) and dtypes.is_float(value.dtype):
-            return result.astype(value.dtype) if _is_half(value) else result
+            return ops.narrowed(result, value.dtype) if _is_half(value) else result
     return result

@@ -13,6 +13,7 @@ import onnx
 from relay_onnx.core import Value, dims, dtypes, ops
 from relay_onnx.errors import Error, InputError
 from relay_onnx.importer import registry
+from relay_onnx.importer.assumptions import Undecided
 from relay_onnx.importer.walk import Scope
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,7 +40,7 @@ def register_op(
         def convert(*inputs: Any, **attributes: Any) -> list[Any]:
             try:
                 return _checked(function(_Operators(opset, convert, name), *inputs, **attributes))
-            except Error:
+            except (Error, Undecided):
                 raise
             except Exception as error:
                 raise InputError(f"its registered converter failed: {type(error).__name__}: {error}") from error

@@ -7,14 +7,18 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from relay_onnx.core import Value, ops
+from relay_onnx.core.primitive import tracing
 from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.importer.assumptions import assumed, decide
 from relay_onnx.importer.containers import Item, Layout, unwrapped
-from relay_onnx.importer.operands import static
 from relay_onnx.importer.sequences import Listed, Packed, extended
 
 T = TypeVar("T")
 Branch = Callable[[], Sequence[Item]]
 Step = Callable[..., tuple[Value | bool, Sequence[Item], Sequence[Value]]]
+
+_MOST_PEELED = 2
+"""How many steps a loop's state may take to reach its rank."""
 
 
 class _Retrace(Exception):
@@ -53,8 +57,9 @@ def _widen(layouts: list[Layout], others: Sequence[Layout], what: str) -> None:
 
 
 def cond(condition: Value, then: Branch, otherwise: Branch) -> list[Item]:
-    if (condition := ops.as_condition(condition)).const is not None:
-        return list(then() if condition.const else otherwise())
+    condition = ops.as_condition(condition)
+    if (is_taken := assumed(condition)) is not None:
+        return list(then() if is_taken else otherwise())
     is_outside = ops.existing_so_far()
     layouts: list[Layout] = []
 
@@ -74,7 +79,7 @@ def cond(condition: Value, then: Branch, otherwise: Branch) -> list[Item]:
         except _TypesDiffer as error:
             raise ModelError(str(error)) from None
         except _RanksDiffer as error:
-            return list(then() if static(condition, f"{error}, so the condition") else otherwise())
+            return list(then() if decide(condition, f"{error}, so the condition") else otherwise())
 
 
 def loop(
@@ -115,12 +120,50 @@ def loop(
         except _TypesDiffer as error:
             raise ModelError(str(error)) from None
         except _RanksDiffer as error:
-            raise UnsupportedError(f"{error}, and ranks must be known when compiling") from None
+            if not _ranks_settle(state, step):
+                raise UnsupportedError(f"{error}, and ranks must be known when compiling") from None
+            question = f"{error}, so whether the loop runs"
+            return _with_first_step_apart(count, state, step, condition, lists, question)
     items = _unflattened(carried(layouts), tensors)
     for slot, stack in zip(initial, stacks, strict=False):
         items.insert(slot, extended(initial[slot], Packed.unstacked(stack)))
     final = [item if layout.is_optional else unwrapped(item) for item, layout in zip(items, returned, strict=True)]
     return final, stacks[len(initial) :]
+
+
+def _ranks_settle(state: Sequence[Item], step: Step) -> bool:
+    def ranks(items: Sequence[Item]) -> list[int]:
+        return [item.rank for item in items if isinstance(item, Value)]
+
+    with tracing(nested=True):
+        for index in range(_MOST_PEELED + 1):
+            _, following, _ = step(ops.constant(index), *state)
+            if ranks(following) == ranks(state):
+                return index > 0
+            state = following
+    return False
+
+
+def _with_first_step_apart(
+    count: Value | None,
+    state: Sequence[Item],
+    step: Step,
+    condition: Value | bool,
+    lists: Collection[int],
+    question: str,
+) -> tuple[list[Item], list[Value]]:
+    """`loop` for a state that gets its rank in the first steps, as a total that starts at the scalar 0 does."""
+    zero = ops.constant(0)
+    limit = None if count is None else count.reshape().astype(zero.dtype)
+    if not decide(ops.enters_loop(limit, condition), question):
+        is_outside = ops.existing_so_far()
+        with tracing(nested=True):
+            *_, rows = step(zero, *state)
+        return list(state), [ops.no_rows(row, is_outside) for row in rows]
+    proceed, state, rows = step(zero, *state)
+    rest = None if limit is None else limit - 1
+    final, stacks = loop(rest, state, lambda index, *items: step(index + 1, *items), proceed, lists)
+    return final, [ops.concat([row[None], stack]) for row, stack in zip(rows, stacks, strict=True)]
 
 
 def _only_element(sequence: Item) -> Value:

@@ -6,19 +6,22 @@ from typing import Any
 
 import onnx
 
-from relay_onnx.core import Graph, Value, dtypes, ops
+from relay_onnx.core import Graph, Value, dims, dtypes, ops
 from relay_onnx.core.dtypes import Array
+from relay_onnx.core.examples import example_sizes
+from relay_onnx.core.namesakes import tie_namesakes
 from relay_onnx.core.patterns import simplify
 from relay_onnx.core.primitive import SYMBOLIC_ELEMENTS, tracing
 from relay_onnx.core.rewrite import ancestry
 from relay_onnx.core.signature import Port, Signature
-from relay_onnx.errors import InputError, ModelError, UnsupportedError
+from relay_onnx.errors import Error, InputError, ModelError, UnsupportedError
 from relay_onnx.importer.loading import ModelSource, load_model, source_sha256
 from relay_onnx.importer.operands import ConstantRequired
 from relay_onnx.importer.ports import Inputs, declare_output
 from relay_onnx.importer.registry import canonical_domain
+from relay_onnx.importer.squeezing import SqueezedOutput
 from relay_onnx.importer.tensors import Folder
-from relay_onnx.importer.walk import Scope, opsets_of
+from relay_onnx.importer.walk import Scope, declared_ranks, opsets_of
 
 MAX_EXPANDED_NODES = 1_000_000
 """How many nodes a model's functions may expand to. A few lines of nested calls can stand for billions."""
@@ -46,16 +49,22 @@ def import_model(
     _refuse_unsupported(top_scope(model, folder, opset), model.graph)
     digest = source_sha256(source)
     frozen: set[str] = set()
+    trusts_names = False
     while True:
         scope = top_scope(model, folder, opset)
         weights = scope.initializers(model.graph)
         free = set() if freeze_params else {name for name, value in weights.items() if _is_weight(value)} - frozen
+        inputs = Inputs(model.graph.input, shape, dtype, constants, trusts_names)
         try:
-            imported = _convert(model.graph, scope, weights, free, Inputs(model.graph.input, shape, dtype, constants))
+            imported = _convert(model.graph, scope, weights, free, inputs)
             structural = _sizing_params(imported)
-        except ConstantRequired as error:
-            if not (structural := free.intersection(error.inputs)):
+        except Error as error:
+            structural = free.intersection(error.inputs) if isinstance(error, ConstantRequired) else set()
+            if not structural and not inputs.namesakes:
                 raise
+            if not structural:  # a converter may have to know when compiling that two dims are equal
+                trusts_names = True
+                continue
         if not structural:
             return replace(imported, signature=replace(imported.signature, source_sha256=digest))
         frozen |= structural
@@ -89,6 +98,8 @@ def _refuse_unsupported(scope: Scope, graph: onnx.GraphProto) -> None:
             f"\n  {operator}: node {nodes[0]!r}" + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
             for operator, nodes in sorted(missing.items())
         ]
+        if any(operator.startswith("com.microsoft.nchwc.") for operator in missing):
+            lines.append("\nonnxruntime writes com.microsoft.nchwc for one processor; use the model that it optimised")
         raise UnsupportedError(f"these operators are not supported (register_op can add them):{''.join(lines)}")
     if (count := scope.expanded_nodes(graph.node)) > MAX_EXPANDED_NODES:
         raise UnsupportedError(f"the model's functions expand to {count:,} nodes; the limit is {MAX_EXPANDED_NODES:,}")
@@ -110,13 +121,26 @@ def _convert(proto: onnx.GraphProto, scope: Scope, weights: dict[str, Any], free
         for info in proto.input:
             if info.name not in weights or info.name in inputs.constants:
                 scope.values[info.name] = inputs.declare(info)
-        results = scope.convert(proto.node, [info.name for info in proto.output])
+        results = scope.convert(proto.node, [info.name for info in proto.output], declared_ranks(proto), are_ports=True)
         outputs = [declare_output(info, result, inputs) for info, result in zip(proto.output, results, strict=True)]
     graph.inputs = [*inputs.values, *params.values()]
     graph.outputs = [value for _, values in outputs for value in values]
+    graph = tie_namesakes(graph, inputs.namesakes)
     signature = Signature(
         tuple(inputs.ports),
         tuple(port for port, _ in outputs),
         tuple(Port.of(name, value.type) for name, value in params.items()),
+        untied=tuple(
+            (position, axis)
+            for position, value in enumerate(graph.inputs)
+            for axis, size in enumerate(value.shape)
+            if dims.as_symbol(size) in inputs.namesakes
+        ),
+        squeezed=tuple(
+            (sum(len(tensors) for _, tensors in outputs[:position]), axis)
+            for position, result in enumerate(results)
+            for axis in (result.axes if isinstance(result, SqueezedOutput) else ())
+        ),
+        example_sizes=tuple(example_sizes(graph).items()),
     )
     return Imported(simplify(graph), signature, {name: weights[name].const for name in params})

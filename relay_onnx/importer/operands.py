@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from relay_onnx.core import Dim, Value, ops
+from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.rewrite import ancestry, force
 from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.importer.assumptions import decide
+
+_LONGEST_OPEN_SHAPE = 8
 
 
 class ConstantRequired(UnsupportedError):
@@ -25,8 +28,12 @@ class InputPart(Value):
 def static(value: Value, what: str) -> Array:
     """The elements of an operand that must be constant. `what` names the operand in the error."""
     array = force(value)
-    if array is not None:
-        return array
+    if array is None:
+        raise constant_required(value, what)
+    return array
+
+
+def constant_required(value: Value, what: str) -> ConstantRequired:
     sources = (source.port if isinstance(source, InputPart) else source.name for source in ancestry(value)[1])
     names = tuple(dict.fromkeys(filter(None, sources)))
     if names:
@@ -36,7 +43,7 @@ def static(value: Value, what: str) -> Array:
         cause = "an open dim or a loop's state; fix open dims with `shape`"
     error = ConstantRequired(f"{what} must be known when compiling, but depends on {cause}")
     error.inputs = names
-    raise error
+    return error
 
 
 def static_scalar(value: Value, what: str) -> Any:
@@ -54,8 +61,12 @@ def static_dim(dim: Dim, what: str) -> int:
 
 def entries(value: Value, what: str) -> list[Dim | Value]:
     """A shape-like operand, entry by entry: a dim where it is known, otherwise an int64 scalar."""
-    static_dim(value.size, f"the length of {what}")
-    return ops.entries(value)
+    if isinstance(value.size, int):
+        return ops.entries(value)
+    for length in range(_LONGEST_OPEN_SHAPE + 1):
+        if decide(ops.as_truth(dims.equal(value.size, length)), f"the length of {what}"):
+            return ops.entries(value.reshape(length))
+    raise ModelError(f"the length of {what} is open, and then it may be at most {_LONGEST_OPEN_SHAPE}")
 
 
 def sizes(value: Value, what: str) -> list[Dim]:

@@ -10,12 +10,14 @@ import numpy as np
 import onnx
 
 from relay_onnx.core import Dim, Shape, TensorType, Value, dims, dtypes, ops
+from relay_onnx.core.dims import Symbol
 from relay_onnx.core.dtypes import DType
 from relay_onnx.core.signature import ANY_RANK, Kind, Port
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer.containers import Item, Layout, Maybe, declared_type, unwrapped
 from relay_onnx.importer.operands import InputPart
 from relay_onnx.importer.sequences import Listed, Packed
+from relay_onnx.importer.squeezing import SqueezedOutput
 from relay_onnx.importer.tensors import dtype_of
 
 
@@ -46,6 +48,7 @@ class Inputs:
         shape: Mapping[str, Any] | None,
         dtype: Any,
         constants: Mapping[str, Any] | None,
+        trusts_names: bool = False,
     ) -> None:
         for argument, given in (("shape", shape), ("constants", constants)):
             if given is not None and not isinstance(given, Mapping):
@@ -55,6 +58,9 @@ class Inputs:
         self.default_dtype = _parse_dtype("float32" if isinstance(dtype, Mapping | None) else dtype, "`dtype`")
         self.constants = dict(constants or {})
         self.named_dims: dict[str, Dim] = {}
+        self.namesakes: dict[Symbol, Symbol] = {}
+        """For each later use that the model makes of a dim's name, the symbol of the first."""
+        self._trusts_names = trusts_names
         self.values: list[Value] = []
         self.ports: list[Port] = []
 
@@ -97,6 +103,9 @@ class Inputs:
         """An output's dim in terms of the inputs' dims or, if they do not decide it, under a name of its own."""
         if isinstance(size, int):
             return size
+        if size is not None:
+            named = dims.substitute(size, {symbol: first.dim for symbol, first in self.namesakes.items()})
+            size = None if isinstance(named, int) else named
         is_derived = size is not None and all(symbol.dim in self.named_dims.values() for symbol in dims.symbols(size))
         return str(size) if is_derived else f"{name}[{axis}]"
 
@@ -134,7 +143,7 @@ class Inputs:
         if name not in self.shapes:
             if not tensor.HasField("shape"):
                 raise InputError(f"the model gives no shape for the input {name!r}; pass shape={{{name!r}: (...)}}")
-            return tuple(self._dim(size, name, axis) for axis, size in enumerate(_declared(tensor)))
+            return tuple(self._declared_dim(size, name, axis) for axis, size in enumerate(_declared(tensor)))
         given = self.shapes[name]
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise InputError(f"the shape of {name!r} must be a sequence of sizes, not {given!r}")
@@ -144,6 +153,15 @@ class Inputs:
         if not _fits(shape, tensor):
             warnings.warn(f"the input {name!r} is declared as {_declared(tensor)}; using {list(shape)}", stacklevel=2)
         return shape
+
+    def _declared_dim(self, size: int | str, name: str, axis: int) -> Dim:
+        """Exporters give one name to dims that differ, so only the graph can tell whether they must be equal."""
+        first = dims.as_symbol(self.named_dims.get(str(size), 0))
+        if first is None or self._trusts_names:
+            return self._dim(size, name, axis)
+        namesake = Symbol(first.name)
+        self.namesakes[namesake] = first
+        return namesake.dim
 
     def _dim(self, size: Any, name: str, axis: int) -> Dim:
         size = getattr(size, "value", size)  # TVM's IntImm
@@ -190,10 +208,12 @@ def _fits(shape: Sequence[Dim | str], tensor: onnx.TypeProto.Tensor) -> bool:
     )
 
 
-def declare_output(info: onnx.ValueInfoProto, item: Item, inputs: Inputs) -> tuple[Port, list[Value]]:
+def declare_output(info: onnx.ValueInfoProto, item: Item | SqueezedOutput, inputs: Inputs) -> tuple[Port, list[Value]]:
     """The port of an output, and the tensors that carry it. The computed type overrules the declared one."""
     name = info.name
     kind, tensor = declared_type(info.type, f"the output {name!r}")
+    if isinstance(item, SqueezedOutput):  # what it declares is right for some sizes only
+        item, tensor = item.tensor, onnx.TypeProto.Tensor(elem_type=tensor.elem_type)
     if info.type.WhichOneof("value"):
         item = Maybe.of(item) if kind.startswith("optional") else unwrapped(item)
     layout = Layout.of(item)

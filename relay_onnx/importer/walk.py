@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from relay_onnx.core import Value, ops
 from relay_onnx.core.primitive import originating
 from relay_onnx.errors import Error, ModelError, UnsupportedError
 from relay_onnx.importer import calling, ordering
+from relay_onnx.importer.forks import convert_in_order
 from relay_onnx.importer.registry import canonical_domain, find_converter, find_schema, qualified
 from relay_onnx.importer.tensors import Folder, code_of, read_sparse, read_tensor
 
@@ -32,6 +34,11 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return opsets
 
 
+def declared_ranks(graph: onnx.GraphProto) -> dict[str, int]:
+    tensors = {info.name: info.type.tensor_type for info in (*graph.value_info, *graph.output)}
+    return {name: len(tensor.shape.dim) for name, tensor in tensors.items() if tensor.HasField("shape")}
+
+
 @dataclass(frozen=True)
 class Subgraph:
     """A graph attribute. Calling it converts its nodes in the current core graph, and gives its outputs."""
@@ -39,15 +46,19 @@ class Subgraph:
     proto: onnx.GraphProto
     scope: Scope
 
+    @functools.cached_property
+    def inputs(self) -> list[onnx.ValueInfoProto]:
+        """Up to IR version 3, a graph lists its initializers among them too."""
+        weights = {tensor.name for tensor in self.proto.initializer}
+        return [info for info in self.proto.input if info.name not in weights]
+
     def __call__(self, *inputs: Any) -> list[Any]:
-        if len(inputs) != len(self.proto.input):
-            raise ModelError(
-                f"the subgraph {self.proto.name!r} takes {len(self.proto.input)} inputs, not {len(inputs)}"
-            )
+        if len(inputs) != len(self.inputs):
+            raise ModelError(f"the subgraph {self.proto.name!r} takes {len(self.inputs)} inputs, not {len(inputs)}")
         values = self.scope.initializers(self.proto)
-        values.update(zip((info.name for info in self.proto.input), inputs, strict=True))
+        values.update(zip((info.name for info in self.inputs), inputs, strict=True))
         inner = self.scope.nested(values=self.scope.values.new_child(values))
-        return inner.convert(self.proto.node, [info.name for info in self.proto.output])
+        return inner.convert(self.proto.node, [info.name for info in self.proto.output], declared_ranks(self.proto))
 
 
 @dataclass(frozen=True)
@@ -73,24 +84,40 @@ class Scope:
         sparse = {tensor.values.name: read_sparse(tensor, self.folder) for tensor in graph.sparse_initializer}
         return {name: ops.constant(array) for name, array in (dense | sparse).items()}
 
-    def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
-        for node in ordering.needed_in_order(nodes, outputs):
-            name = ordering.label(node)
-            try:
-                with originating(self.caller or name):
-                    results = self._convert_node(node)
-                for position, output in enumerate(node.output):
-                    if output and (position >= len(results) or results[position] is None):
-                        raise ModelError(f"it names an output at position {position}, which it does not produce")
-            except Error as error:
-                raise self._located(error, node) from error.__cause__
-            except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
-                cause = ModelError(f"its inputs or attributes are malformed ({type(error).__name__}: {error})")
-                raise self._located(cause, node) from error
-            self.values.update((output, result) for output, result in zip(node.output, results, strict=False) if output)
+    def convert(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        ranks: Mapping[str, int] | None = None,
+        are_ports: bool = False,
+    ) -> list[Any]:
+        """See `convert_in_order`."""
+        convert_in_order(self, ordering.needed_in_order(nodes, outputs), outputs, ranks or {}, are_ports)
         return [self._lookup(name) for name in outputs]
 
-    def _located(self, error: Error, node: onnx.NodeProto) -> Error:
+    def child(self) -> Scope:
+        """One in which further values can be defined, and forgotten again."""
+        return replace(self, values=self.values.new_child())
+
+    def origin(self, node: onnx.NodeProto) -> str:
+        return self.caller or ordering.label(node)
+
+    def define(self, node: onnx.NodeProto) -> None:
+        """Convert one node, and name its results."""
+        try:
+            with originating(self.origin(node)):
+                results = [ops.abbreviated(x) if isinstance(x, Value) else x for x in self._convert_node(node)]
+            for position, output in enumerate(node.output):
+                if output and (position >= len(results) or results[position] is None):
+                    raise ModelError(f"it names an output at position {position}, which it does not produce")
+        except Error as error:
+            raise self.located(error, node) from error.__cause__
+        except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
+            cause = ModelError(f"its inputs or attributes are malformed ({type(error).__name__}: {error})")
+            raise self.located(cause, node) from error
+        self.values.update((output, result) for output, result in zip(node.output, results, strict=False) if output)
+
+    def located(self, error: Error, node: onnx.NodeProto) -> Error:
         """Name the innermost node that the model itself holds, once."""
         if not hasattr(error, "node") and not self.caller:
             domain = canonical_domain(node.domain)
@@ -125,7 +152,7 @@ class Scope:
         if unknown := set(attributes) - set(schema.attributes):
             raise ModelError(f"unknown attribute {min(unknown)!r}")
         body = _body(schema, opset, self._resolved(node), inputs)
-        return self._expand(body, inputs, defaults | attributes, self.caller or ordering.label(node))
+        return self._expand(body, inputs, defaults | attributes, self.origin(node))
 
     def _expand(self, function: onnx.FunctionProto, inputs: list[Any], given: dict[str, Any], caller: str) -> list[Any]:
         if len(inputs) > len(function.input):
@@ -141,7 +168,7 @@ class Scope:
     def _resolved(self, node: onnx.NodeProto) -> onnx.NodeProto:
         """The node with references to a function's attributes replaced by what they refer to."""
         resolved = onnx.NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
-        for attribute in node.attribute:
+        for attribute in filter(_is_meant, node.attribute):
             if not attribute.ref_attr_name:
                 resolved.attribute.append(attribute)
             elif attribute.ref_attr_name in self.arguments:
@@ -152,7 +179,7 @@ class Scope:
 
     def _attributes(self, attributes: Iterable[AttributeProto]) -> dict[str, Any]:
         found = {}
-        for attribute in attributes:
+        for attribute in filter(_is_meant, attributes):
             if not attribute.ref_attr_name:
                 found[attribute.name] = self._decoded(onnx.helper.get_attribute_value(attribute))
             elif attribute.ref_attr_name in self.arguments:
@@ -212,6 +239,11 @@ class Scope:
             total += sizes.get(key, 0)
             total += sum(self.nested().expanded_nodes(graph.node, sizes) for graph in ordering.subgraphs(node))
         return total
+
+
+def _is_meant(attribute: AttributeProto) -> bool:
+    """ONNX reserves names that start with two underscores for tools' own notes."""
+    return not attribute.name.startswith("__")
 
 
 def _function_key(node: onnx.NodeProto) -> FunctionKey:

@@ -173,6 +173,8 @@ class Code:
                     if is_unsigned
                     else a / b - (a % b < 0).astype(INT64)
                 )
+            elif atom.op == "equal":
+                result = args[0].equals(args[1]).astype(INT64)
             else:
                 result = args[0]
                 for arg in args[1:]:

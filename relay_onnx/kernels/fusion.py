@@ -8,6 +8,7 @@ becomes the root of a new kernel.
 from __future__ import annotations
 
 import enum
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ import numpy as np
 
 from relay_onnx.core import Graph, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import INT32
+from relay_onnx.core.graph import substituted
 from relay_onnx.core.primitive import Primitive, identity_of, same_type
 from relay_onnx.kernels.arithmetic import RULES
 
@@ -87,13 +89,22 @@ class Kernel:
         return Graph(nodes=self.members).symbols()
 
     def key(self) -> Hashable:
-        """Equal for kernels whose code is the same."""
+        """Equal for kernels whose code is the same, whatever their symbols are called."""
         places: dict[Value, Hashable] = {value: (place, value.type) for place, value in enumerate(self.inputs)}
         places |= {node.output: (place,) for place, node in enumerate(self.members)}
-        return tuple(
+        nodes = tuple(
             (node.op, *(places.get(value) or identity_of(value) for value in node.inputs), *node.params.items())
             for node in self.members
         )
+        symbols = self.symbols
+        renaming = {symbol: _placeholder(place) for place, symbol in enumerate(symbols) if symbol.below is None}
+        key: Hashable = substituted((nodes, tuple(symbol.dim for symbol in symbols)), renaming) if symbols else nodes
+        return key
+
+
+@functools.cache
+def _placeholder(place: int) -> dims.Dim:
+    return dims.Symbol(f"size{place}").dim
 
 
 def is_literal(value: Value) -> bool:

@@ -148,9 +148,17 @@ class Reader:
     def _take(self, node: Node, index: Index) -> Term:
         code, (x, indices), axis = self.code, node.inputs, node.params["axis"]
         before, picked, after = index[:axis], index[axis : axis + indices.rank], index[axis + indices.rank :]
+        size = x.shape[axis]
+        if code.varies(*picked) and ops.is_stretch(node):
+            result = code.variable(code.literal(0, x.dtype), code.lanes)
+            is_whole = code.index(size) >= code.index(indices.size)
+            with code.when(is_whole):
+                result.set(self.at(x, index))
+            with code.when(~is_whole):
+                result.set(code.per_lane(lambda: self._take(node, index)))
+            return result.get()
         if code.varies(*picked):
             return code.per_lane(lambda: self._take(node, index))
-        size = x.shape[axis]
         position = arithmetic.at_least(arithmetic.at_most(self.at(indices, picked), code.index(size - 1)), 0)
         source = (*before, code.opaque(position, size), *after)
         return self.guarded(x, source, dims.le(1, size) or code.index(size) > 0, code.literal(0, x.dtype))

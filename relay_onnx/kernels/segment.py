@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +13,8 @@ import tvm
 from tvm import tirx
 
 from relay_onnx.core import Dim, Node, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT64, INT32, INT64, UINT8, Array
-from relay_onnx.kernels.arithmetic import RULES
+from relay_onnx.core.dtypes import FLOAT64, INT32, INT64, UINT8, UINT64, Array
+from relay_onnx.kernels.arithmetic import RULES, at_least
 from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.device import Device
 from relay_onnx.kernels.fusion import Kernel, estimate
@@ -30,6 +31,8 @@ MAX_BYTES = 2**46
 _TYPE_INDEX, _PAYLOAD, _DATA, _BYTE_OFFSET = 13, 15, 1, 8
 _TENSOR_OBJECT, _OBJECT_HEADER = 70, 24
 _PACKED_CALL = 1
+
+_DECIMAL_BYTES = len(str(-(2**63))) + 1
 
 
 def byte_size(value: Value) -> Dim:
@@ -93,6 +96,25 @@ class Library:
         host = self.device.host
         module = tvm.IRModule({name: function.with_attr("target", host) for name, function in self.functions.items()})
         return tvm.get_global_func("target.build.llvm")(module, host)
+
+    @functools.cached_property
+    def decimal(self) -> Any:
+        """The function that writes an int64 as a C string."""
+        code = Code()
+        params = tvm.ir.Var("number", prim_type(INT64)), tvm.ir.Var("text", pointer_type(None))
+        number = Term(code, params[0], INT64)
+        text = code.memory(params[1], UINT8)
+        text[0] = ord("-")
+        end = code.variable((number < 0).astype(INT64))
+        magnitude = (number < 0).select(0 - number, number).astype(UINT64)
+        power = code.variable(code.literal(10**18, UINT64))
+        with code.loop(19):
+            with code.when((magnitude >= power.get()) | power.get().equals(1)):
+                text[code.opaque(end.get())] = (magnitude / power.get() % 10).astype(UINT8) + ord("0")
+                end.set(end.get() + 1)
+            power.set(power.get() / 10)
+        text[code.opaque(end.get())] = 0
+        return self.add("decimal", params, code)
 
     def clear_times(self) -> HostFunction:
         host = HostFunction(self, "clear")
@@ -188,6 +210,27 @@ class HostFunction:
         for symbol, term in [(symbol, self.size(dim)) for symbol, dim in assignments.items()]:
             self.sizes()[self.library.slot(symbol)] = term
 
+    def require(self, condition: Term, message: ops.Message) -> None:
+        """Fail with a ValueError."""
+        code = self.code
+        pieces = [piece if isinstance(piece, str) else self.size(piece) for piece in message]
+        with code.when(~condition):
+            text = code.local(1 + sum(len(p.encode()) if isinstance(p, str) else _DECIMAL_BYTES for p in pieces), UINT8)
+            text[0] = 0
+            for piece in pieces:
+                part = tvm.ir.StringImm(piece) if isinstance(piece, str) else self._decimal(piece)
+                code.emit(tirx.Evaluate(tirx.call_extern("handle", "strcat", text.address(), part)))
+            # Not ...FromCStrParts: TVM would declare that again, under a name that nothing defines.
+            arguments = tvm.ir.StringImm("ValueError"), text.address()
+            code.emit(tirx.Evaluate(tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", *arguments)))
+            code.emit(tirx.Evaluate(tirx.tvm_throw_last_error()))
+
+    def _decimal(self, number: Term) -> Any:
+        text = self.code.local(_DECIMAL_BYTES, UINT8)
+        call = tvm.ir.Call(self.library.decimal, [number.expr, text.address()], ret_ty=prim_type(INT32))
+        self.code.let(call, INT32)
+        return text.address()
+
     def reserve(self, symbol: dims.Symbol, size: Dim, values: Sequence[Value], itemsize: int) -> None:
         """Give a symbol the number of items to allocate for `size` bytes, which the values make up.
 
@@ -198,8 +241,9 @@ class HostFunction:
             elements = code.literal(1, FLOAT64)
             for dim in shape:
                 elements *= self.size(dim).astype(FLOAT64)
-            code.require(elements < float(MAX_BYTES // 8), f"a tensor of shape {list(shape)} would be too large")
-        bits = self.size(dims.maximum(size, ALIGNMENT) - 1)
+            message = ops.message_of("a tensor of shape ", shape, " would be too large")
+            self.require(elements < float(MAX_BYTES // 8), message)
+        bits = at_least(self.size(size), ALIGNMENT) - 1
         for shift in (1, 2, 4, 8, 16, 32):
             bits |= bits >> shift
         self.sizes()[self.library.slot(symbol)] = (bits + 1) / itemsize
@@ -284,7 +328,7 @@ def write_steps(
                 times[len(library.timed)] += _clock(code) - started
                 library.timed.append(step)
         elif step.op is ops.CHECK:
-            code.require(scalar(step.inputs[0]), step.params["message"])
+            host.require(scalar(step.inputs[0]), step.params["message"])
         elif step.op is ops.BIND_DIM:
             (symbol,) = dims.symbols(step.params["dim"])
             host.set(symbol, scalar(step.inputs[0]))

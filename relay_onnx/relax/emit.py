@@ -15,7 +15,7 @@ from relay_onnx.core import Graph, Node, Value, dims, dtypes, ops
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.rewrite import decompose
 from relay_onnx.core.signature import ATTRIBUTE, Signature
-from relay_onnx.relax import intrinsics
+from relay_onnx.relax import assertions, intrinsics
 from relay_onnx.relax.operators import WRITERS, is_standard
 from relay_onnx.relax.sizes import SizeWriter
 
@@ -121,8 +121,7 @@ class _Function:
             ok = operands[0]
             if node.inputs[0].rank:
                 ok = relax.op.astype(relax.op.min(relax.op.astype(ok, "uint8")), "bool")
-            message = f"node {node.origin!r}: {node.params['message']}" if node.origin else node.params["message"]
-            self.builder.emit(relax.op.assert_op(ok, format=message))
+            self.builder.emit(assertions.write(ok, ops.located_message(node), self.size))
         elif node.op is ops.BIND_DIM:
             shape = relax.call_pure_packed(
                 "vm.builtin.tensor_to_shape", relax.op.reshape(operands[0], [1]), ty_args=relax.ShapeType(ndim=1)

@@ -10,11 +10,11 @@ import tvm
 from tvm import relax
 
 from relay_onnx.core import Graph, Shape, TensorType, Value, dims, ops
-from relay_onnx.core.dtypes import Array
+from relay_onnx.core.dtypes import INT64, Array
 from relay_onnx.core.primitive import Primitive, originating, tracing
 from relay_onnx.core.rewrite import prune
 from relay_onnx.errors import UnsupportedError
-from relay_onnx.relax import intrinsics
+from relay_onnx.relax import assertions, intrinsics
 from relay_onnx.relax.emit import LOOP_BODY
 from relay_onnx.relax.operators import READERS
 from relay_onnx.relax.sizes import SizeReader
@@ -135,12 +135,11 @@ class _Frame:
         ]
         if name == "relax.assert_op":
             if operands[0].const is None or not operands[0].const:
-                ops.CHECK.apply(operands[:1], {"message": str(call.args[1].value)})
+                ops.CHECK.apply(operands[:1], {"message": assertions.read_message(call, self.size)})
             return []
         if name == "relax.call_pure_packed" and call.args[0].global_symbol == "vm.builtin.tensor_to_shape":
-            return tuple(
-                ops.bind_size(entry) if isinstance(entry, Value) else entry for entry in ops.entries(operands[0])
-            )
+            sizes = ops.entries(operands[0])
+            return tuple(size if isinstance(size, int) else ops.bind_size(ops.as_value(size, INT64)) for size in sizes)
         if name == "relax.call_tir" and intrinsics.ATTRIBUTE in (attributes := self.module[call.args[0]].attrs):
             primitive, result = intrinsics.PRIMITIVES[str(attributes[intrinsics.ATTRIBUTE])], self.tensor_type(call.ty)
             params: dict[Primitive, dict[str, Any]] = {

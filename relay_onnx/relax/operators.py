@@ -107,8 +107,16 @@ def _(node: Node, size: SizeWriter, a: Any, b: Any) -> Any:
 
 
 WRITERS["cast"] = lambda node, size, x: op.astype(x, node.output.dtype.name)
-READERS["relax.astype"] = lambda call, size, x: x.astype(np.dtype(str(call.attrs.dtype)))
+# A second cast to the same type changes nothing for TVM, and tells `build` that the first is not the model's own.
+WRITERS["narrow"] = lambda node, size, x: op.astype(op.astype(x, "float16"), "float16")
 WRITERS["clip"] = lambda node, size, x: op.clip(x, float(node.params["low"]), float(node.params["high"]))
+
+
+@reads("astype")
+def _read_astype(call: Any, size: SizeReader, x: Value) -> Value | None:
+    dtype = np.dtype(str(call.attrs.dtype))
+    first = x.made_by("cast")
+    return ops.NARROW(*first.inputs) if first and dtype == x.dtype == dtypes.FLOAT16 else x.astype(dtype)
 
 
 @reads("clip")

@@ -41,6 +41,8 @@ class SizeWriter:
         args = [self(arg) for arg in atom.args]
         if atom.op == "floordiv":
             return tirx.FloorDiv(args[0], args[1] if isinstance(atom.args[1], int) else tirx.Max(args[1], int64(1)))
+        if atom.op == "equal":
+            return tirx.Select(tirx.EQ(*args), int64(1), int64(0))
         if atom.op == "broadcast":
             return functools.reduce(lambda rest, size: tirx.Select(tirx.EQ(size, int64(1)), rest, size), args)
         return functools.reduce(tirx.Min if atom.op == "min" else tirx.Max, args)

@@ -15,6 +15,7 @@ from tvm import relay
 
 from relay_onnx.core import Graph, Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import INT32, INT64
+from relay_onnx.core.formulas import stored_messages
 from relay_onnx.errors import UnsupportedError
 from relay_onnx.relay.expressions import Expr, Finisher, constant, name_of, type_of, unfused
 from relay_onnx.relay.rules import RULES, Config, Site, is_static
@@ -31,7 +32,7 @@ class Program:
         self.config, self.finish = config, Finisher()
         checks = [node for node in graph.walk() if node.op is ops.CHECK]
         self.numbers = {node: number for number, node in enumerate(checks)}
-        self.messages = [f"node {node.origin!r}: " * bool(node.origin) + node.params["message"] for node in checks]
+        self.messages = stored_messages(graph, checks)
         self.all_passed = constant(len(checks), INT32)
         self.constants: dict[Value, Expr] = {}
         self.functions: dict[Expr, Expr] = {}

@@ -63,7 +63,10 @@ def _relu(_attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | Non
 @_replaces("clip")
 def _clip(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
     dtype = _float_type(types)
-    return None if dtype is None else _clamped(args[0], dtype, attrs.a_min, attrs.a_max)
+    if dtype is None:
+        return None
+    clamped = _clamped(args[0], dtype, attrs.a_min, attrs.a_max)
+    return relay.copy(clamped) if clamped.same_as(args[0]) else clamped  # Legalize accepts only a call
 
 
 def _max_pool(name: str) -> Legalizer:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from relay_onnx.core import Graph, Node, Value, dims, dtypes, ops
+from relay_onnx.core.halves import keep_wide
 from relay_onnx.core.rewrite import decompose, rewrite
 from relay_onnx.relay.rules import has_rule, is_static
 
@@ -35,7 +36,7 @@ def lower(graph: Graph) -> Graph:
                 return _on_flat_product(node, inputs, flat_products)
         return None
 
-    return rewrite(decompose(graph, has_rule), rule)
+    return rewrite(decompose(keep_wide(graph), has_rule), rule)
 
 
 def _matmul(a: Value, b: Value) -> Value:

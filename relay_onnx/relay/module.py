@@ -20,7 +20,7 @@ from relay_onnx.relay.rules import Config
 from relay_onnx.relay.session import on_deep_stack
 
 CHECKS_ATTRIBUTE = "relay_onnx.checks"
-"""The module attribute that holds the messages of the run-time checks, as a JSON list.
+"""The module attribute that holds the messages of the run-time checks, as a JSON list; see `core.formulas`.
 
 If there are any, main's body is field 0 of a pair whose field 1 is the position of the first failed check, or the
 length of the list. Other builds drop or ignore that field.

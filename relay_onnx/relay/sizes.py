@@ -130,6 +130,7 @@ _APPLY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "floordiv": _quotient,
     "min": relay.minimum,
     "max": relay.maximum,
+    "equal": lambda a, b: relay.cast(relay.equal(a, b), "int64"),
     "broadcast": lambda a, b: relay.where(relay.equal(a, constant(1, INT64)), b, a),
 }
 

@@ -1,6 +1,7 @@
 """A folder with everything that a C program needs to run a model."""
 
 import importlib.metadata
+import re
 import shlex
 import shutil
 import zipfile
@@ -11,7 +12,7 @@ from typing import Any
 from relay_onnx.errors import InputError, LibraryError, ToolchainError, UnsupportedError
 from relay_onnx.runtime import cpu, linking
 from relay_onnx.runtime.engine import installed_dialect
-from relay_onnx.runtime.model import Model
+from relay_onnx.runtime.model import Model, signature_of
 
 _SOURCES = linking.NATIVE / "bundle"
 _RUNTIME = {"apache-tvm": "tvm/lib/libtvm_runtime.so", "apache-tvm-ffi": "tvm_ffi/lib/libtvm_ffi.so"}
@@ -52,13 +53,25 @@ class Bundle:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             model.export(self.folder / "model.so", cc=self._cc)
-            for name, contents in self._files.items():
+            for name, contents in (self._files | {"example_sizes.h": _example_sizes(model)}).items():
                 path = self.folder / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.unlink(missing_ok=True)  # a running program may have the old one mapped
                 path.write_bytes(contents)
         except OSError as error:
             raise LibraryError(f"cannot write the bundle {self.folder}: {error.strerror}") from error
+
+
+def _example_sizes(model: Model) -> bytes:
+    def literal(text: str) -> str:
+        """A dim's name may be any text."""
+        return "".join(
+            chr(byte) if re.fullmatch(rb"[\w =\[\].]", bytes([byte])) else f"\\{byte:03o}" for byte in text.encode()
+        )
+
+    settings = "".join(f'"{literal(name)}={size}", ' for name, size in signature_of(model).example_sizes)
+    comment = "/* Sizes that the model accepts, for the open dims that cannot be 1. */"
+    return f"{comment}\nstatic const char *const EXAMPLE_SIZES[] = {{{settings}NULL}};\n".encode()
 
 
 def _portable(compiler: linking.Compiler) -> list[str]:

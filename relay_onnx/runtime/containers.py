@@ -26,6 +26,13 @@ def unpack(ports: Sequence[Port], tensors: Iterable[Array]) -> list[Any]:
     return [_unpack(port, remaining) for port in ports]
 
 
+def squeeze(tensors: Iterable[Any], squeezed: Sequence[tuple[int, int]]) -> Iterator[Any]:
+    """The main function's results without those axes of `Signature.squeezed` that are 1."""
+    for position, x in enumerate(tensors):
+        shape = [size for axis, size in enumerate(x.shape) if size != 1 or (position, axis) not in squeezed]
+        yield x if len(shape) == x.ndim else x.reshape(shape)
+
+
 def _pack_sequence(port: Port, items: Any) -> list[Array]:
     if not isinstance(items, list | tuple):
         raise InputError(f"the input {port.name!r} is a sequence: pass a list of arrays, not {type(items).__name__}")

@@ -51,6 +51,17 @@ def _flat(port: Port) -> dict[str, Any]:
     return declared | {"storage": storage.name, "element_size": storage.itemsize}
 
 
+def _described(tensors: Sequence[Port], mark: str, axes: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
+    described = list(map(_flat, tensors))
+    for position, axis in axes:
+        described[position].setdefault(mark, []).append(axis)
+    return described
+
+
+def _marked_axes(described: Sequence[dict[str, Any]], mark: str) -> tuple[tuple[int, int], ...]:
+    return tuple((position, axis) for position, tensor in enumerate(described) for axis in tensor.get(mark, ()))
+
+
 @dataclass(frozen=True)
 class Description:
     producer: str
@@ -73,8 +84,9 @@ class Description:
             "cpu": asdict(self.cpu),
             "inputs": [asdict(port) for port in signature.inputs],
             "outputs": [asdict(port) for port in signature.outputs],
-            "input_tensors": [_flat(port) for port in signature.input_tensors],
-            "output_tensors": [_flat(port) for port in signature.output_tensors],
+            "input_tensors": _described(signature.input_tensors, "untied", signature.untied),
+            "output_tensors": _described(signature.output_tensors, "squeezed", signature.squeezed),
+            **({"example_sizes": dict(signature.example_sizes)} if signature.example_sizes else {}),
             "weights": asdict(self.weights),
             "details": self.details,
         }
@@ -89,6 +101,14 @@ class Description:
             tuple(Port(port["name"], port["dtype"], tuple(port["shape"]), port["kind"]) for port in fields[group])
             for group in ("inputs", "outputs")
         )
+        signature = Signature(
+            inputs,
+            outputs,
+            source_sha256=fields["source_sha256"],
+            untied=_marked_axes(fields["input_tensors"], "untied"),
+            squeezed=_marked_axes(fields["output_tensors"], "squeezed"),
+            example_sizes=tuple(fields.get("example_sizes", {}).items()),
+        )
         weights = fields["weights"]
         tensors = tuple(StoredTensor(x["dtype"], tuple(x["shape"]), x["offset"]) for x in weights["tensors"])
         return Description(
@@ -97,7 +117,7 @@ class Description:
             fields["tvm_version"],
             fields["target"],
             Cpu(fields["cpu"]["architecture"], tuple(fields["cpu"]["features"])),
-            Signature(inputs, outputs, source_sha256=fields["source_sha256"]),
+            signature,
             Weights(weights["size"], tensors, weights["file"]),
             fields["details"],
         )

@@ -19,7 +19,7 @@ from relay_onnx.runtime.artifact import ALIGNMENT, Artifact
 from relay_onnx.runtime.description import FORMAT, NOTE_OWNER, Description, Weights
 from relay_onnx.runtime.engine import engine_module
 from relay_onnx.runtime.library import Library
-from relay_onnx.runtime.scratch import scratch_folder
+from relay_onnx.scratch import scratch_folder
 
 MAX_EMBEDDED_BYTES = 512 << 20
 """More weights than this go into a file beside the library. Linkers hold theirs in memory, and give up at 2 GB."""

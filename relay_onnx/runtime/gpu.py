@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,12 +128,16 @@ class GpuTensor:
         return borrowed
 
     def view(self, dtype: DType) -> GpuTensor:
+        return self if dtype == self.dtype else self._viewed(self.shape, dtype)
+
+    def reshape(self, shape: Sequence[int]) -> GpuTensor:
+        return self._viewed(shape, self.dtype)
+
+    def _viewed(self, shape: Sequence[int], dtype: DType) -> GpuTensor:
         import tvm_ffi
 
-        if dtype == self.dtype:
-            return self
         make_view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
-        return GpuTensor(make_view(self.tensor, tvm_ffi.Shape(self.shape), tvm_ffi.dtype(dtype.name), 0))
+        return GpuTensor(make_view(self.tensor, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype.name), 0))
 
     def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
         """A run has finished when it returns, so there is nothing for the stream to wait for."""

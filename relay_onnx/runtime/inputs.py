@@ -1,14 +1,14 @@
 """Checking what a caller feeds. Kernels trust their arguments, so nothing wrong may get past here."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from relay_onnx.core import dims, dtypes
 from relay_onnx.core.dtypes import Array, DType
-from relay_onnx.core.signature import Port
+from relay_onnx.core.signature import Port, Signature
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers, dlpack
 from relay_onnx.runtime.gpu import GpuTensor
@@ -19,10 +19,12 @@ _DLPACK_HOST = (1, 3)  # ordinary memory, and that which is pinned for CUDA
 class InputChecker:
     """Turns a dict of inputs into the flat arrays that an engine takes."""
 
-    def __init__(self, ports: Sequence[Port], *, on_gpu: bool = False) -> None:
+    def __init__(self, signature: Signature, *, on_gpu: bool = False) -> None:
         """With `on_gpu`, what is in the GPU's memory passes as a `GpuTensor`."""
-        self._ports, self._on_gpu = ports, on_gpu
-        self._tensors = [tensor for port in ports for tensor in port.tensors]
+        self._ports = ports = signature.inputs
+        self._tensors = signature.input_tensors
+        self._untied = signature.untied
+        self._on_gpu = on_gpu
         self._all_plain = all(port.kind == "tensor" and not dtypes.is_emulated(np.dtype(port.dtype)) for port in ports)
         self._accepted: list[tuple[str, DType, tuple[int, ...]]] | None = None
 
@@ -43,7 +45,7 @@ class InputChecker:
         _check_names(inputs, self._ports)
         values = [value for port in self._ports for value in containers.pack(port, inputs.get(port.name))]
         arrays = [_as_array(value, port, self._on_gpu) for value, port in zip(values, self._tensors, strict=True)]
-        _check_shapes(arrays, self._tensors)
+        _check_shapes(arrays, self._tensors, self._untied)
         if self._all_plain:
             self._accepted = [(port.name, x.dtype, x.shape) for port, x in zip(self._ports, arrays, strict=True)]
             return arrays
@@ -73,7 +75,7 @@ def _as_array(value: Any, port: Port, on_gpu: bool) -> Any:
     if type(value) is np.ndarray and value.dtype is dtype:
         return value
     if isinstance(value, list | tuple | range | int | float):
-        return _from_numbers(value, dtype, port.name)
+        return from_numbers(value, dtype, port.name)
     array = _foreign(value, port.name, on_gpu)
     if array.dtype is not dtype and array.dtype.name != dtype.name:
         raise InputError(
@@ -101,7 +103,7 @@ def _foreign(value: Any, name: str, on_gpu: bool) -> Array | GpuTensor:
     return array
 
 
-def _from_numbers(value: Any, dtype: DType, name: str) -> Array:
+def from_numbers(value: Any, dtype: DType, name: str) -> Array:
     try:
         given = np.array(value)
     except ValueError:
@@ -115,19 +117,21 @@ def _from_numbers(value: Any, dtype: DType, name: str) -> Array:
     return array
 
 
-def _check_shapes(arrays: Sequence[Array], ports: Sequence[Port]) -> None:
+def _check_shapes(arrays: Sequence[Array], ports: Sequence[Port], untied: Collection[tuple[int, int]]) -> None:
     bound: dict[str, tuple[int, str]] = {}
-    for array, port in zip(arrays, ports, strict=True):
+    for position, (array, port) in enumerate(zip(arrays, ports, strict=True)):
         if array.ndim != len(port.shape) or any(
             isinstance(dim, int) and dim != size for dim, size in zip(port.shape, array.shape, strict=True)
         ):
             wanted = ", ".join(map(str, port.shape))
             raise InputError(f"the input {port.name!r} must have the shape [{wanted}], but has {list(array.shape)}")
-        for dim, size in zip(port.shape, array.shape, strict=True):
+        for axis, (dim, size) in enumerate(zip(port.shape, array.shape, strict=True)):
             if isinstance(dim, int):
                 continue
             if size > dims.MAX_SIZE:
                 raise InputError(f"the dim {dim!r} of the input {port.name!r} is {size}; the limit is {dims.MAX_SIZE}")
+            if (position, axis) in untied:
+                continue
             first, source = bound.setdefault(dim, (size, port.name))
             if size != first:
                 raise InputError(

@@ -13,7 +13,7 @@ from typing import Any
 from relay_onnx.errors import ToolchainError, UnsupportedError
 from relay_onnx.runtime import cpu
 from relay_onnx.runtime.artifact import Artifact
-from relay_onnx.runtime.scratch import check_room, scratch_folder
+from relay_onnx.scratch import check_room, scratch_folder
 
 NATIVE = Path(__file__).parent / "native"
 

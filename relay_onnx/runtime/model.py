@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from relay_onnx.core import dtypes
-from relay_onnx.core.signature import Port
+from relay_onnx.core.signature import Port, Signature
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers, cpu, exporting
 from relay_onnx.runtime.artifact import Artifact
@@ -26,11 +26,14 @@ class Model:
         self._artifact, self._library = artifact, library
         self._threads = thread_count(threads)
         self._on_gpu = artifact.dialect == "relax" and artifact.target["kind"] == "cuda"
-        self._check = InputChecker(self.inputs, on_gpu=self._on_gpu)
+        self._check = InputChecker(artifact.signature, on_gpu=self._on_gpu)
         self._engine: Engine | None = None if library is None else self._start()
         self._dtypes = [np.dtype(tensor.dtype) for tensor in artifact.signature.output_tensors]
-        self._outputs_are_plain = all(port.kind == "tensor" for port in self.outputs) and not any(
-            map(dtypes.is_emulated, self._dtypes)
+        self._squeezed = artifact.signature.squeezed
+        self._outputs_are_plain = (
+            all(port.kind == "tensor" for port in self.outputs)
+            and not any(map(dtypes.is_emulated, self._dtypes))
+            and not self._squeezed
         )
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -43,7 +46,8 @@ class Model:
         results = (self._engine or self._start())(arrays)
         if self._outputs_are_plain:
             return results
-        return containers.unpack(self.outputs, (x.view(dtype) for x, dtype in zip(results, self._dtypes, strict=True)))
+        tensors = (x.view(dtype) for x, dtype in zip(results, self._dtypes, strict=True))
+        return containers.unpack(self.outputs, containers.squeeze(tensors, self._squeezed))
 
     def export(self, path: str | os.PathLike[str], *, cc: str | os.PathLike[str] | None = None) -> None:
         """Write a shared library for `load` or the C interface. `cc` names the C compiler that links it."""
@@ -70,6 +74,10 @@ class Model:
         else:
             self._engine = engine_module(self._artifact.dialect).Engine(self._artifact, self._threads)
         return self._engine
+
+
+def signature_of(model: Model) -> Signature:
+    return model._artifact.signature
 
 
 def with_threads(model: Model, threads: int | None) -> Model:

@@ -10,7 +10,7 @@ import resource
 from pathlib import Path
 from typing import Any
 
-from relay_onnx.runtime.scratch import no_room, scratch_folder
+from relay_onnx.scratch import no_room, scratch_folder
 
 
 def object_files(module: Any) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from tvm.contrib.graph_executor import GraphModule
 from tvm.runtime.vm import VirtualMachine
 
 from relay_onnx.core.dtypes import Array
+from relay_onnx.core.formulas import StoredMessage, spelled_out
 from relay_onnx.errors import InputError, ToolchainError
 from relay_onnx.runtime.artifact import Artifact
 from relay_onnx.runtime.threads import use_tvm_pool
@@ -32,7 +33,7 @@ class Engine:
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
         self._artifact, self._threads = artifact, threads
-        self._checks: list[str] = artifact.details["checks"]
+        self._checks: list[StoredMessage] = artifact.details["checks"]
         self._device = tvm.cuda() if artifact.target["kind"] == "cuda" else tvm.cpu()
         if not self._device.exist:
             raise ToolchainError("the model was compiled for CUDA, but TVM finds no GPU")
@@ -52,7 +53,7 @@ class Engine:
             raise InputError(f"the model failed on these inputs: {str(error).strip().splitlines()[-1]}") from error
         self._idle.append(machine)
         if self._checks and (first_failed := int(outputs.pop())) < len(self._checks):
-            raise InputError(self._checks[first_failed])
+            raise InputError(spelled_out(self._checks[first_failed], [x.shape for x in inputs]))
         return outputs
 
     def _new_machine(self) -> _Machine:

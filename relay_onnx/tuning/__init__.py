@@ -90,7 +90,8 @@ def _module(model: Any, shape: Any, dtype: Any, constants: Any) -> Any:
 
 
 def _arrays(module: Any, inputs: Mapping[str, Any] | None) -> list[Array]:
-    ports = Signature.of(module).inputs
+    signature = Signature.of(module)
+    ports = signature.inputs
     if inputs is None:
         if names := dict.fromkeys(repr(dim) for port in ports for dim in port.shape if isinstance(dim, str)):
             raise InputError(
@@ -98,4 +99,4 @@ def _arrays(module: Any, inputs: Mapping[str, Any] | None) -> list[Array]:
                 "fix the shape, or give inputs of a typical size to keep it open"
             )
         inputs = seeded_inputs(ports)
-    return InputChecker(ports)(inputs)
+    return InputChecker(signature)(inputs)

@@ -43,9 +43,7 @@ def test_a_constant_condition_leaves_no_branch_and_lets_ranks_differ():
 
 
 def test_ranks_that_differ_at_run_time_are_refused_with_the_remedy():
-    with pytest.raises(UnsupportedError, match=r"ranks 2 and 3.*fix open dims with `shape`"):
-        import_model(parse(SQUEEZE_IF_ONE))
-    model = parse("""g (bool c, float[1] x) => (float[1] y) {
+    model = parse("""g (bool c, float[1] x) => (float[] y) {
         y = If(c) <
             then_branch = a () => (float p) { p = Squeeze(x) },
             else_branch = b () => (float[1] q) { q = Neg(x) }>

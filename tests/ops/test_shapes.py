@@ -87,9 +87,7 @@ def test_flatten_and_transpose():
 def test_squeeze_and_unsqueeze():
     nodes = "all = Squeeze (x)\n some = Squeeze (x, last)\n more = Unsqueeze (x, unsorted)"
     model = graph("float[1, n, 1, 3] x", nodes, "int64[1] last = {-2}, int64[2] unsorted = {-1, 1}")
-    cross_check(model, [random(1, 2, 1, 3)], [random(1, 0, 1, 3)])
-    with pytest.raises(InputError, match="the rank depends on whether n is 1"):
-        interpreter(model)([random(1, 1, 1, 3)])
+    cross_check(model, [random(1, 2, 1, 3)], [random(1, 0, 1, 3)], [random(1, 1, 1, 3)])
 
 
 def test_empty_axes_squeeze_nothing():

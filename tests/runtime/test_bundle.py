@@ -61,6 +61,20 @@ def test_the_example_of_a_static_model_runs_with_an_empty_environment(tmp_path):
     assert_prints(run(folder / "example"), ["y", 'é"*/%n\\x1b'], oracle(convolution(), [generated(1, 3, 9, 9)]))
 
 
+def test_the_example_picks_valid_sizes_and_ports_may_be_untied_and_squeezed(tmp_path):
+    model = parse("""g (float[n, 1, t] x, float[n] other) => (float[] y, float[n] z)
+        <float[2, 1, 5] w = {1,2,3,4,5,5,4,3,2,1}> {
+        features = Conv<strides = [5]>(x, w)
+        y = Squeeze(features)
+        z = Neg(other)
+    }""")
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = 't"\\??/é'
+    folder = make_bundle(model, tmp_path)
+    run(shutil.which("make"), "-C", folder, SANITIZED)
+    assert_prints(run(folder / "example"), "yz", oracle(model, [generated(1, 1, 5), generated(1)]))
+    assert_prints(run(folder / "example", "n=3"), "yz", oracle(model, [generated(3, 1, 5), generated(3)]))
+
+
 def test_a_dynamic_model_and_the_whole_interface_under_sanitizers(tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "MAX_EMBEDDED_BYTES", 1000)
     folder = make_bundle(dense(), tmp_path)
@@ -72,7 +86,13 @@ def test_a_dynamic_model_and_the_whole_interface_under_sanitizers(tmp_path, monk
         refusal = subprocess.run([folder / "example", setting], capture_output=True, text=True, check=False)
         assert refusal.returncode == 2 and f"'{setting}' is not DIM=SIZE" in refusal.stderr
 
-    lookup = parse("g (float[n] x, int64[n] index) => (float[n] y) { y = Gather(x, index) }")
+    lookup = parse("""g (float[n] x, int64[n] index) => (float[n] y) <int64[1] first = {0}, int64 one = {1}> {
+        picked = Gather(x, index)
+        pair = Unsqueeze(x, first)
+        other = Unsqueeze(picked, first)
+        both = Concat<axis = 0>(pair, other)
+        y = Gather(both, one)
+    }""")
     onnx.save(lookup, tmp_path / "lookup.onnx")
     assert main(["compile", str(tmp_path / "lookup.onnx"), "-o", str(tmp_path / "lookup.so")]) == 0
     image = (tmp_path / "lookup.so").read_bytes()

@@ -80,7 +80,7 @@ HUGE = {name: np.broadcast_to(np.float32(0), (2**31, size)) for name, size in ((
         ({"x": X, "bias": BIAS, "z": X}, "no input named 'z'"),
         ({"x": X[0], "bias": BIAS}, r"'x' must have the shape \[n, 64\], but has \[64\]"),
         ({"x": X[:, 1:], "bias": BIAS}, r"'x' must have the shape \[n, 64\], but has \[2, 63\]"),
-        ({"x": X, "bias": BIAS[:1]}, "the dim 'n' is 2 in the input 'x', but 1 in the input 'bias'"),
+        ({"x": X, "bias": BIAS[[0, 1, 0]]}, r"node 'total': cannot broadcast \[3, 1\] to \[2, 96\]"),
         ({"x": X.astype(np.float64), "bias": BIAS}, "'x' must be float32, but is float64"),
         ({"x": X.view(np.int32), "bias": BIAS}, "'x' must be float32, but is int32"),
         ({"x": X, "bias": None}, "'bias' must be an array, a list or a number, not NoneType"),

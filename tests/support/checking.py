@@ -8,7 +8,7 @@ import pytest
 
 import relay_onnx
 from relay_onnx.importer import import_model
-from relay_onnx.runtime.containers import pack, unpack
+from relay_onnx.runtime.containers import pack, squeeze, unpack
 from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import TARGETS, target_names
 from relay_onnx.testing.inputs import random_array
@@ -47,7 +47,7 @@ def interpreter(model, **options):
 
     def run(inputs):
         tensors = [x for port, value in zip(signature.inputs, inputs, strict=True) for x in pack(port, value)]
-        return unpack(signature.outputs, interpret(imported.graph, tensors))
+        return unpack(signature.outputs, squeeze(interpret(imported.graph, tensors), signature.squeezed))
 
     return run
 

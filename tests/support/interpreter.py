@@ -44,7 +44,7 @@ def _run(graph, arrays, env, sizes):
         results = []
         if node.op is ops.CHECK:
             if not inputs[0].all():
-                raise InputError(f"{node.origin}: {params['message']}")
+                raise InputError("".join(map(str, _concrete(ops.located_message(node), sizes))))
         elif node.op is ops.BIND_DIM:
             sizes[dims.as_symbol(node.params["dim"])] = int(inputs[0])
         elif node.op is ops.COND:

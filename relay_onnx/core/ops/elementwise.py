@@ -65,7 +65,7 @@ def _define(
         dtype = values[0].dtype
         if dtypes.is_half(dtype) or dtypes.is_emulated(dtype):
             result = apply(*(cast(value, FLOAT32 if dtypes.is_float(dtype) else dtypes.INT32) for value in values))
-            return result if compares else cast(result, dtype)
+            return result if compares else narrowed(result, dtype)
         if dtype.kind not in kinds:
             raise ModelError(f"{name} is not defined for {'string' if dtype == dtypes.STRING else dtype.name}")
         values = _aligned(*values)
@@ -165,6 +165,10 @@ BITCAST = Primitive("bitcast", lambda x, dtype: TensorType(x.shape, dtype), lamb
 """Between types of one size."""
 
 
+NARROW = Primitive("narrow", lambda x: TensorType(x.shape, dtypes.FLOAT16), lambda x: x.astype(dtypes.FLOAT16))
+"""A float32 result as the float16 that the model declares. Unlike a cast, a backend may skip it."""
+
+
 def bit_not(x: Value) -> Value:
     return _not(x) if x.dtype == BOOL else x ^ np.invert(np.zeros((), x.dtype))
 
@@ -235,6 +239,11 @@ def cast(x: Value, dtype: DType) -> Value:
 def widened(x: Value) -> Value:
     """A half float as the float32 that it is computed on as. Anything else stays as it is."""
     return cast(x, FLOAT32) if dtypes.is_half(x.dtype) else x
+
+
+def narrowed(x: Value, dtype: DType) -> Value:
+    """A float32 result as the half type of its operands."""
+    return NARROW(x) if (x.dtype, dtype) == (FLOAT32, dtypes.FLOAT16) else cast(x, dtype)
 
 
 def bitcast(x: Value, dtype: DType) -> Value:

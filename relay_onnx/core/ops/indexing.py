@@ -9,7 +9,7 @@ from relay_onnx.core.dims import Dim
 from relay_onnx.core.dtypes import BOOL, INT64, Array
 from relay_onnx.core.graph import Value
 from relay_onnx.core.ops.checks import as_size, check
-from relay_onnx.core.ops.elementwise import cast, maximum, minimum, where
+from relay_onnx.core.ops.elementwise import cast, maximum, minimum, narrowed, where
 from relay_onnx.core.ops.reductions import cumulative, reduce
 from relay_onnx.core.ops.shape import as_value, axis_of, broadcast_to, full, iota, take
 from relay_onnx.core.primitive import Primitive, same_type
@@ -46,7 +46,7 @@ def position(indices: Value, size: Dim) -> Value:
     if not dtypes.is_integer(indices.dtype):
         raise ModelError(f"indices must be integers, not {indices.dtype.name}")
     indices = cast(indices, INT64)
-    check((indices >= -size) & (indices < size), f"an index is out of range for a dim of {size}")
+    check((indices >= -size) & (indices < size), "an index is out of range for a dim of ", size)
     return where(indices < 0, indices + size, indices)
 
 
@@ -72,7 +72,7 @@ def index_update(x: Value, positions: Sequence[Value], updates: Value, op: str =
     """A copy of x with `x[p0, p1, ...]` set to the updates, or combined with them by add, mul, max or min."""
     if op != "set" and (x.dtype == BOOL or dtypes.is_half(x.dtype)):
         wide = dtypes.INT32 if x.dtype == BOOL else dtypes.FLOAT32
-        return cast(index_update(cast(x, wide), positions, cast(updates, wide), op), x.dtype)
+        return narrowed(index_update(cast(x, wide), positions, cast(updates, wide), op), x.dtype)
     if updates.dtype != x.dtype:
         raise ModelError(f"cannot update {x.dtype.name} data with {updates.dtype.name}")
     leading, trailing = x.shape[: len(positions)], x.shape[len(positions) :]

@@ -4,6 +4,7 @@ import numpy as np
 
 from relay_onnx.core import dtypes
 from relay_onnx.core.graph import TensorType, Value
+from relay_onnx.core.ops.elementwise import narrowed, widened
 from relay_onnx.core.ops.shape import broadcast_shapes, common_dim, conform, full, squeeze, with_dim
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.errors import ModelError
@@ -22,7 +23,7 @@ def matmul(a: Value, b: Value) -> Value:
     if a.dtype != b.dtype or a.rank == 0 or b.rank == 0:
         raise ModelError(f"cannot multiply the matrices {a.type} and {b.type}")
     if dtypes.is_half(a.dtype):
-        return matmul(a.astype(dtypes.FLOAT32), b.astype(dtypes.FLOAT32)).astype(a.dtype)
+        return narrowed(matmul(widened(a), widened(b)), a.dtype)
     if b.rank == 1:
         return squeeze(matmul(a, b[:, None]), -1)
     if a.rank == 1:

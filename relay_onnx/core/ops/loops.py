@@ -18,7 +18,7 @@ from relay_onnx.core.ops.control import (
 )
 from relay_onnx.core.ops.elementwise import equal, maximum, where
 from relay_onnx.core.ops.random import iterating
-from relay_onnx.core.ops.shape import RESHAPE, as_value, concat, full, window
+from relay_onnx.core.ops.shape import as_value, concat, full, retyped, window
 from relay_onnx.core.primitive import as_dims, known, tracing
 
 _FIRST_CAPACITY = 16
@@ -40,7 +40,7 @@ def loop(
     """
     limit = None if count is None else as_value(count, INT64).reshape().astype(INT64)
     zero, condition = as_value(0, INT64), as_condition(as_value(condition, BOOL))
-    enters = condition if limit is None else _both(condition, limit > 0)
+    enters = enters_loop(limit, condition)
     if _is_true(enters) and limit is not None and limit.const == 1:
         _, state, rows = step(zero, *state)
         return list(state), [row[None] for row in rows]
@@ -58,17 +58,31 @@ def loop(
     body = trace_body([zero, *state], counted)
     rows = body.outputs[len(body.inputs) :]
     del body.outputs[len(body.inputs) :]
-    shapes = [tuple(size if is_outside(size) else 0 for size in row.shape) for row in rows]
     if _is_true(~enters):
-        return list(state), [full((0, *shape), 0, row.dtype) for shape, row in zip(shapes, rows, strict=True)]
+        return list(state), [no_rows(row, is_outside) for row in rows]
     if not rows:
         return repeat(body, enters, [zero, *state])[1:], []
 
+    shapes = [_outer_shape(row, is_outside) for row in rows]
     length = None if limit is None or stops_early else _iterations(condition, limit)
     buffers = _add_buffers(body, rows, shapes, _capacity(limit, rows) if length is None else length)
     steps, *results = repeat(body, enters, [zero, *state, *buffers])
     length = as_size(steps, "the number of iterations") if length is None else length
     return results[: len(state)], [window(buffer, 0, 0, length) for buffer in results[len(state) :]]
+
+
+def enters_loop(limit: Value | None, condition: Value | bool) -> Value:
+    condition = as_condition(as_value(condition, BOOL))
+    return condition if limit is None else _both(condition, limit > 0)
+
+
+def no_rows(row: Value, is_outside: Callable[[Dim], bool]) -> Value:
+    """The stack of such rows after no iterations."""
+    return full((0, *_outer_shape(row, is_outside)), 0, row.dtype)
+
+
+def _outer_shape(row: Value, is_outside: Callable[[Dim], bool]) -> Shape:
+    return tuple(size if is_outside(size) else 0 for size in row.shape)
 
 
 def scan(
@@ -132,7 +146,7 @@ def _add_buffers(body: Graph, rows: Sequence[Value], shapes: Sequence[Shape], ca
                 buffer = Value(TensorType((Symbol("capacity").dim, *sizes), row.dtype))
                 room = _with_room(buffer, index, row.shape, capacity)
             tail.inputs.append(buffer)
-            tail.outputs.append(write_row(room, index, _retyped(row, room.shape[1:])))
+            tail.outputs.append(write_row(room, index, retyped(row, room.shape[1:])))
     body.inputs += tail.inputs
     body.nodes += tail.nodes
     body.outputs += tail.outputs
@@ -148,11 +162,6 @@ def _with_room(buffer: Value, index: Value, shape: Shape, capacity: Dim | None) 
 
     def grown() -> list[Value]:
         extra = allocate((length + _FIRST_CAPACITY if capacity is None else capacity, *shape), buffer.dtype)
-        return [concat([_retyped(buffer, (length, *shape)), extra]) if capacity is None else extra]
+        return [concat([retyped(buffer, (length, *shape)), extra]) if capacity is None else extra]
 
     return cond(equal(index, length), grown, lambda: [buffer])[0]
-
-
-def _retyped(x: Value, shape: Shape) -> Value:
-    """A reshape without a check, for shapes that are known to agree."""
-    return x if x.shape == shape else RESHAPE(x, shape=shape)

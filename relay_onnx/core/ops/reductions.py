@@ -9,7 +9,7 @@ from relay_onnx.core import dims, dtypes
 from relay_onnx.core.dtypes import BOOL, INT64, Array, DType
 from relay_onnx.core.graph import TensorType, Value
 from relay_onnx.core.ops.checks import require
-from relay_onnx.core.ops.elementwise import equal, isnan, where, widened
+from relay_onnx.core.ops.elementwise import equal, isnan, narrowed, where, widened
 from relay_onnx.core.ops.shape import axes_of, axis_of, full, iota, moveaxis, squeeze
 from relay_onnx.core.primitive import Primitive, composite, same_type
 
@@ -65,7 +65,7 @@ def reduce(op: str, x: Value, axes: int | Iterable[int] | None = None, keepdims:
     if any(x.shape[axis] == 0 for axis in axes):
         x = full(_reduced_type(x, axes=axes).shape, identity_element(op, x.dtype), x.dtype)
     elif long_axes:
-        x = REDUCE(_computable(x), op=op, axes=long_axes).astype(x.dtype)
+        x = narrowed(REDUCE(_computable(x), op=op, axes=long_axes), x.dtype)
     return x if keepdims else squeeze(x, axes)
 
 
@@ -79,7 +79,7 @@ MEAN = composite(_reduced_type)(_mean)
 def mean(x: Value, axes: int | Iterable[int] | None = None, keepdims: bool = False) -> Value:
     axes = axes_of(range(x.rank) if axes is None else axes, x.rank)
     if axes and dtypes.is_float(x.dtype):
-        x = MEAN(widened(x), axes=axes).astype(x.dtype)
+        x = narrowed(MEAN(widened(x), axes=axes), x.dtype)
     elif axes:
         wide = x if x.dtype == dtypes.UINT64 else x.astype(INT64)  # the sum may not fit where the mean does
         x = _mean(wide, axes=axes).astype(x.dtype)
@@ -106,7 +106,7 @@ def arg_reduce(op: str, x: Value, axis: int, keepdims: bool = False) -> Value:
 
 
 def cumulative(op: str, x: Value, axis: int) -> Value:
-    return CUMULATIVE(_computable(x), op=op, axis=axis_of(axis, x.rank)).astype(x.dtype)
+    return narrowed(CUMULATIVE(_computable(x), op=op, axis=axis_of(axis, x.rank)), x.dtype)
 
 
 def argsort(x: Value, axis: int = -1) -> Value:

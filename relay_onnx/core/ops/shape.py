@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ import numpy as np
 from relay_onnx.core import dims, dtypes
 from relay_onnx.core.dims import Dim, Shape
 from relay_onnx.core.dtypes import INT64, Array, DType
-from relay_onnx.core.graph import Operand, TensorType, Value
-from relay_onnx.core.ops.checks import require, require_equal
-from relay_onnx.core.primitive import Primitive, as_dims, composite, known
+from relay_onnx.core.graph import Node, Operand, TensorType, Value
+from relay_onnx.core.ops.checks import as_truth, bind_size, check, require, require_equal
+from relay_onnx.core.primitive import Primitive, as_dims, composite, known, once
 from relay_onnx.errors import ModelError
+
+_MOST_COMPLEX_SIZE = 20
 
 
 def _moving(name: str, infer: Any, evaluate: Any) -> Primitive:
@@ -120,7 +123,14 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
             raise ModelError(f"the size of -1 in the shape {list(shape)} is ambiguous")
         shape = replaced(shape, shape.index(-1), x.size // rest)
     if x.size != dims.product(shape):
-        require(dims.equal(x.size, dims.product(shape)), f"cannot reshape {list(x.shape)} to {list(shape)}")
+        require(dims.equal(x.size, dims.product(shape)), "cannot reshape ", x.shape, " to ", shape)
+    return retyped(x, shape)
+
+
+def retyped(x: Value, shape: Shape) -> Value:
+    """A reshape without a check, for shapes that are known to agree."""
+    if x.shape == shape:
+        return x
     if earlier := x.made_by("reshape"):
         x = earlier.inputs[0]
     return x if x.shape == shape else RESHAPE(x, shape=shape)
@@ -143,7 +153,24 @@ def with_shape(x: Value, shape: Sequence[Dim], what: str) -> Value:
 
 def common_dim(sizes: Iterable[Dim]) -> Dim:
     """The simplest of several dims that have to be equal."""
-    return min(sizes, key=lambda size: (isinstance(size, dims.Expr), dims.as_symbol(size) is None))
+    return min(sizes, key=lambda size: (dims.complexity(size), [symbol.serial for symbol in dims.symbols(size)]))
+
+
+def abbreviated(x: Value) -> Value:
+    """The same tensor, with a symbol for each dim that has grown complex.
+
+    Each layer's size is written in terms of the last one's, often twice. TVM takes such a formula for a tree.
+    """
+
+    def symbol_for(size: Dim) -> Dim:
+        require(dims.less(size, dims.MAX_SIZE + 1), "a dim of ", size, f" is over the limit of {dims.MAX_SIZE}")
+        return bind_size(known(size, INT64))
+
+    shape = tuple(
+        size if dims.complexity(size) <= _MOST_COMPLEX_SIZE else once((abbreviated, size), partial(symbol_for, size))
+        for size in x.shape
+    )
+    return retyped(x, shape)
 
 
 def expand_dims(x: Value, axes: int | Sequence[int]) -> Value:
@@ -184,14 +211,23 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
 
 def conform(x: Value, shape: Sequence[Dim]) -> Value:
     """Make each dim either that of `shape` or the integer 1, which is all the broadcasting that primitives do."""
-    message = f"cannot broadcast {list(x.shape)} to {list(shape)}"
-    if x.rank > len(shape):
-        raise ModelError(message)
+    wording = "cannot broadcast ", x.shape, " to ", shape
+    require(int(x.rank <= len(shape)), *wording)
     for axis, (size, target) in enumerate(zip(x.shape, shape[len(shape) - x.rank :], strict=True)):
-        if size not in (1, target):
-            require(dims.maximum(dims.equal(size, target), dims.equal(size, 1)), message)
+        if size in (1, target):
+            continue
+        if dims.differ(size, 1):
+            check(as_truth(dims.equal(size, target)), *wording, equates=(size, target))
+            x = RESHAPE(x, shape=replaced(x.shape, axis, target))
+        else:
+            require(dims.maximum(dims.equal(size, target), dims.equal(size, 1)), *wording)
             x = take(x, iota(target), axis)  # clamping repeats an axis that turns out to be 1
     return x
+
+
+def is_stretch(node: Node) -> bool:
+    """Whether a node is how `conform` broadcasts an open dim."""
+    return node.op is TAKE and node.inputs[1].made_by("iota") is not None
 
 
 def broadcast_to(x: Value, shape: Iterable[Dim]) -> Value:
@@ -258,7 +294,7 @@ def subscript(x: Value, keys: tuple[Any, ...]) -> Value:
             length = x.shape[axis_of(axis, x.rank)]
             position = key + length * dims.less(key, 0)
             inside = dims.minimum(dims.less(-1, position), dims.less(position, length))
-            require(inside, f"index {key} is out of range for a dim of {length}")
+            require(inside, "index ", key, " is out of range for a dim of ", length)
             x = squeeze(window(x, axis, position, 1), axis)
             continue
         axis += 1

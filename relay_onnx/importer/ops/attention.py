@@ -34,7 +34,7 @@ def repeat_heads(x: Value, heads: Dim, axis: int = 1) -> Value:
     """Let each head serve a group of adjacent ones, so that there are `heads` in all."""
     if x.shape[axis] == heads:
         return x
-    ops.require_equal(heads % x.shape[axis], 0, f"the remainder of {heads} heads shared among {x.shape[axis]} and 0")
+    ops.require(dims.equal(heads % x.shape[axis], 0), heads, " heads cannot be shared among ", x.shape[axis])
     repeated = (*x.shape[: axis + 1], heads // x.shape[axis], *x.shape[axis + 1 :])
     return ops.broadcast_to(ops.expand_dims(x, axis + 1), repeated).reshape(*ops.replaced(x.shape, axis, heads))
 

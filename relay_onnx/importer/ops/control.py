@@ -26,8 +26,9 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> li
 class _Dataflow:
     """What a loop's body does with its inputs, as far as their names show."""
 
-    def __init__(self, body: onnx.GraphProto) -> None:
-        self.inputs: list[str] = [info.name for info in body.input]
+    def __init__(self, subgraph: Subgraph) -> None:
+        body = subgraph.proto
+        self.inputs: list[str] = [info.name for info in subgraph.inputs]
         self.outputs: list[str] = [info.name for info in body.output]
         self.makers = {name: node for node in body.node for name in node.output if node.domain in ("", "ai.onnx")}
         self.uses = Counter([*self.outputs, *(name for node in body.node for name in ordering.reads(node))])
@@ -59,11 +60,11 @@ class _Dataflow:
 def loop(
     count: Value | None = None, condition: Value | None = None, *state: Item, body: Subgraph, node: NodeInfo
 ) -> list[Item | None]:
-    if len(body.proto.input) != 2 + len(state) or len(body.proto.output) < 1 + len(state):
+    if len(body.inputs) != 2 + len(state) or len(body.proto.output) < 1 + len(state):
         raise ModelError(
             f"the body must take an index, a condition and {len(state)} values, and give all but the index"
         )
-    dataflow = _Dataflow(body.proto)
+    dataflow = _Dataflow(body)
     changing = [slot for slot in range(len(state)) if not dataflow.keeps(slot)]
     scanned = [slot for slot in range(len(state), len(body.proto.output) - 1) if node.wants(slot)]
     if not scanned and count is not None and count.const is not None and count.const <= 0:
@@ -77,7 +78,7 @@ def loop(
             index = ops.index_below(index, count)
         previous = _tensor(carried[-1]) if carries_condition else ops.constant(True)
         current = dict(enumerate(state)) | dict(zip(changing, carried, strict=False))
-        first, *results = body(*map(_as_declared, (index, previous), body.proto.input), *current.values())
+        first, *results = body(*map(_as_declared, (index, previous), body.inputs), *current.values())
         proceed = ops.as_condition(_tensor(first))
         if count is None and (condition is None or condition.const) and proceed.const:
             raise ModelError("the loop never ends")

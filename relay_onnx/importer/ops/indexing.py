@@ -22,7 +22,7 @@ def _element_positions(x: Value, indices: Value, axis: int) -> list[Value]:
     axis = ops.axis_of(axis, x.rank)
     for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if other != axis:
-            ops.require(dims.less(count, size + 1), f"the indices {indices.type} reach beyond the data {x.type}")
+            ops.require(dims.less(count, size + 1), "the indices ", indices.shape, " reach beyond the data ", x.shape)
     return ops.positions_along(ops.position(indices, x.shape[axis]), axis)
 
 
@@ -117,7 +117,7 @@ def tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, 
         raise ModelError(f"it needs an axis after the batch and the mode linear or circular, not {axis} and {mode!r}")
     capacity, length = cache.shape[axis], update.shape[ops.axis_of(axis, update.rank)]
     update = ops.with_shape(update, ops.replaced(cache.shape, axis, length), "the update and the cache")
-    ops.require(dims.less(length, capacity + 1), f"an update of {length} does not fit a cache of {capacity}")
+    ops.require(dims.less(length, capacity + 1), "an update of ", length, " does not fit a cache of ", capacity)
     slots = ops.iota(length, axis, axis + 1)
     if starts is not None:
         starts = ops.with_shape(starts.astype(dtypes.INT64), cache.shape[:1], "the write indices and the batch")
@@ -125,6 +125,6 @@ def tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, 
         if mode == "circular":
             slots = mod(slots, ops.constant(dims.maximum(capacity, 1)))
         else:
-            ops.check((slots >= 0) & (slots < capacity), f"the update does not lie within the cache of {capacity}")
+            ops.check((slots >= 0) & (slots < capacity), "the update does not lie within the cache of ", capacity)
     leading = [ops.iota(size, other, axis + 1) for other, size in enumerate(cache.shape[:axis])]
     return ops.index_update(cache, [*leading, slots], update)

@@ -16,7 +16,7 @@ def expand(x: Value, shape: Value) -> Value:
     result = ops.broadcast_shapes(x.shape, target)
     for asked, size in zip(reversed(target), reversed(result), strict=False):
         fits = dims.maximum(dims.equal(asked, size), dims.equal(asked, 1))
-        ops.require(fits, f"cannot broadcast {list(x.shape)} with {target}")
+        ops.require(fits, "cannot broadcast ", x.shape, " with ", target)
     return ops.broadcast_to(x, result)
 
 

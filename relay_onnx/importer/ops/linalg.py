@@ -43,7 +43,7 @@ def grouped_matmul(x: Value, weights: Value, groups: Value, bias: Value | None =
         raise ModelError(f"the operands must have ranks 2, 3 and 2, but are {x.type}, {weights.type}, {groups.type}")
     count = weights.shape[0]
     groups = ops.with_dim(groups.astype(dtypes.INT64), 0, x.shape[0], "the rows of the group indices and the input")
-    ops.check((groups >= 0) & (groups < count), f"a group index is out of range for {count} groups")
+    ops.check((groups >= 0) & (groups < count), "a group index is out of range for ", count, " groups")
     # Copying out the chosen matrices pays only for a few rows. Otherwise every group multiplies every row.
     if dims.le(groups.size, count):
         chosen = ops.take(weights, groups)

@@ -26,7 +26,7 @@ def top_k(x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1) -
     """The result is always sorted, with NaN above every number. Of equal elements the first comes first."""
     axis = ops.axis_of(axis, x.rank)
     length, count = x.shape[axis], ops.as_size(k, "k")
-    ops.require(dims.less(count, length + 1), f"k must not exceed the dim of {length}")
+    ops.require(dims.less(count, length + 1), "k must not exceed the dim of ", length)
     if not largest:
         indices = ops.window(ops.argsort(x, axis), axis, 0, count)
     elif count == 1:

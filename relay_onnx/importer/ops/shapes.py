@@ -5,6 +5,7 @@ from typing import Any
 
 from relay_onnx.core import Dim, Value, dims, dtypes, ops
 from relay_onnx.errors import ModelError
+from relay_onnx.importer.assumptions import decide
 from relay_onnx.importer.operands import entries, sizes, static_dim
 from relay_onnx.importer.ops.axes import axis_mask, known_axes
 from relay_onnx.importer.registry import converter
@@ -46,8 +47,8 @@ def _copied_if_zero(entry: Dim | Value, size: Dim) -> Dim | Value:
     # Choosing at run time would hide the dim from all that follows, so it stays, and the choice must not matter.
     symbol = dims.as_symbol(entry)
     if entry != size and not (symbol and dims.substitute(size, {symbol: 0}) == 0):
-        message = f"{entry} is 0, which in a shape means to copy the dim {size}; fix open dims with `shape`"
-        ops.require(dims.maximum(dims.less(0, entry), dims.equal(size, 0)), message)
+        wording = "an open dim is 0, which in a shape means to copy the dim of ", size, "; fix open dims with `shape`"
+        ops.require(dims.maximum(dims.less(0, entry), dims.equal(size, 0)), *wording)
     return entry
 
 
@@ -57,7 +58,7 @@ def _with_inferred(target: Sequence[Dim | Value], size: Dim) -> list[Dim | Value
     given = ops.stack([ops.as_value(target[axis], dtypes.INT64) for axis in open_axes])
     rest = dims.product(entry for entry in target if not isinstance(entry, Value))
     if len(open_axes) == 1 and dims.le(1, rest):
-        ops.check(ops.equal(given, -1) | ops.equal(given, size // rest), f"the shape must hold {size} elements")
+        ops.check(ops.equal(given, -1) | ops.equal(given, size // rest), "the shape must hold ", size, " elements")
         return [-1 if isinstance(entry, Value) else entry for entry in target]
     is_inferred = ops.equal(given, -1)
     others = ops.reduce("prod", abs(given)) * rest
@@ -77,11 +78,9 @@ def flatten(x: Value, *, axis: int) -> Value:
 @converter("Squeeze", widen=False)
 def squeeze(x: Value, axes: Value | None = None) -> Value:
     if axes is None:
-        for size in x.shape:
-            if not isinstance(size, int):
-                message = f"without axes, the rank depends on whether {size} is 1; fix open dims with `shape`"
-                ops.require(1 - dims.equal(size, 1), message)
-        return x.reshape(*(size for size in x.shape if size != 1))
+        question = "without axes, whether an open dim is 1"
+        is_one = [decide(ops.as_truth(dims.equal(size, 1)), question, usual=False) for size in x.shape]
+        return ops.squeeze(x, [axis for axis in range(x.rank) if is_one[axis]])
     if (known := known_axes(axes)) is not None:
         return ops.squeeze(x, known)
     is_dropped = axis_mask(axes, x.rank)
@@ -131,5 +130,5 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 
 def _exact_quotient(size: Dim, block: int) -> Dim:
-    ops.require(dims.equal(size % block, 0), f"a dim of {size} does not divide into blocks of {block}")
+    ops.require(dims.equal(size % block, 0), "a dim of ", size, f" does not divide into blocks of {block}")
     return size // block

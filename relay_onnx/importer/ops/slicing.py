@@ -57,6 +57,6 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: in
         raise ModelError(f"the batch and the time must be the first two axes of {x.type}, in either order")
     batch, duration = x.shape[batch_axis], x.shape[time_axis]
     lengths = ops.with_shape(lengths.astype(dtypes.INT64), [batch], "the lengths and the batch")
-    ops.check((lengths >= 0) & (lengths <= duration), f"a sequence's length must be between 0 and {duration}")
+    ops.check((lengths >= 0) & (lengths <= duration), "a sequence's length must be between 0 and ", duration)
     lengths, times = ops.expand_dims(lengths, time_axis), ops.iota(duration, time_axis, 2)
     return ops.index(x, ops.positions_along(ops.where(times < lengths, lengths - 1 - times, times), time_axis))

@@ -6,6 +6,7 @@ from typing import Any
 
 from relay_onnx.core import Graph, Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
+from relay_onnx.core.halves import keep_wide
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.core.rewrite import decompose, rewrite, use_counts
 from relay_onnx.kernels.choices import Choices
@@ -16,14 +17,15 @@ from relay_onnx.kernels.cpu.gemm import gemm
 from relay_onnx.kernels.cpu.machine import Machine
 from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.cpu.stencil import stencil
-from relay_onnx.kernels.layout import channels_first, channels_last, drop_idle_transpose, sink_transpose
-from relay_onnx.kernels.lowering import as_constant, channels_last_shape, stays_whole
+from relay_onnx.kernels.layout import channels_first, channels_last, sink_transpose
+from relay_onnx.kernels.lowering import as_constant, channels_last_shape, stays_whole, tidy
 
 _SMALL_PRODUCT = 512
 """Up to this many multiply-adds, packing an operand costs more than the product."""
 
 
 def lower(graph: Graph, machine: Machine, choices: Choices) -> Graph:
+    graph = keep_wide(graph)
     if machine.quad_product:  # without it, floats are as fast and have Winograd's method
         graph = rewrite(graph, integer.from_dequantized)
     graph = decompose(graph, _has_kernel)
@@ -31,7 +33,7 @@ def lower(graph: Graph, machine: Machine, choices: Choices) -> Graph:
     graph = fuse_expansions(graph, machine, choices)
     graph = rewrite(graph, partial(_to_kernel, machine, choices))
     graph = decompose(graph, stays_whole)
-    return rewrite(graph, drop_idle_transpose)
+    return rewrite(graph, tidy)
 
 
 def _has_kernel(node: Node) -> bool:

@@ -4,23 +4,25 @@ from collections.abc import Sequence
 from functools import partial
 
 from relay_onnx.core import Graph, Node, Value, ops
+from relay_onnx.core.halves import round_halves
 from relay_onnx.core.rewrite import decompose, rewrite, use_counts
 from relay_onnx.kernels.cuda import ordered, windows
 from relay_onnx.kernels.cuda.attention import fuse_attention
 from relay_onnx.kernels.cuda.gemm import gemm
-from relay_onnx.kernels.layout import channels_first, channels_last, drop_idle_transpose, sink_transpose
-from relay_onnx.kernels.lowering import as_constant, channels_last_shape, stays_whole
+from relay_onnx.kernels.layout import channels_first, channels_last, sink_transpose
+from relay_onnx.kernels.lowering import as_constant, channels_last_shape, stays_whole, tidy
 from relay_onnx.kernels.scalars import keep_scalars_on_host
 
 _WINDOWED = (ops.CONV, ops.MAX_POOL, ops.AVG_POOL)
 
 
 def lower(graph: Graph, has_tensor_cores: bool) -> Graph:
+    graph = round_halves(graph)
     graph = decompose(graph, lambda node: node.op in (*_WINDOWED, ops.softmax, ops.MEAN) or stays_whole(node))
     graph = rewrite(graph, partial(fuse_attention, use_counts(graph)))
     graph = rewrite(graph, partial(_to_kernel, has_tensor_cores))
     graph = decompose(graph, stays_whole)
-    return keep_scalars_on_host(rewrite(graph, drop_idle_transpose))
+    return keep_scalars_on_host(rewrite(graph, tidy))
 
 
 def _to_kernel(has_tensor_cores: bool, node: Node, inputs: Sequence[Value]) -> Value | None:

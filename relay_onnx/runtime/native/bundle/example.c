@@ -1,6 +1,6 @@
 /* Runs the model beside this program on generated inputs, and prints each output's shape and first values.
  *
- *     ./example [DIM=SIZE]...     an open dim has the size 1 unless it is named here
+ *     ./example [DIM=SIZE]...     an open dim that is not named here gets a small size that the model accepts
  */
 #define _GNU_SOURCE
 #include <inttypes.h>
@@ -10,6 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "example_sizes.h"
 #include "relay_onnx.h"
 
 enum { VALUES_SHOWN = 8 };
@@ -47,6 +48,9 @@ static int sizes_a_dim(const char *setting, const RelayOnnxModel *model) {
 static int64_t chosen_size(const char *dim, char **settings) {
   for (; *settings; settings++) {
     if (size_in(*settings, dim) >= 0) return size_in(*settings, dim);
+  }
+  for (const char *const *setting = EXAMPLE_SIZES; *setting; setting++) {
+    if (size_in(*setting, dim) >= 0) return size_in(*setting, dim);
   }
   return 1;
 }

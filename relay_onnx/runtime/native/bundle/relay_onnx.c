@@ -32,6 +32,8 @@ typedef struct {
   int count;
   RelayOnnxPort *items;
   const char **storage; /* the dtype that compiled code holds each as */
+  bool **is_marked;     /* for each axis: an input's may differ from others of its name, and an output's goes if it is 1 */
+  int64_t **shapes;     /* those of the latest outputs */
 } Ports;
 
 struct RelayOnnxModel {
@@ -83,11 +85,22 @@ static bool check_machine(const char *path, Value description) {
   return true;
 }
 
-static bool read_ports(RelayOnnxModel *model, Value described, Ports *ports) {
+static bool *read_marks(RelayOnnxModel *model, Value axes, int rank) {
+  bool *is_marked = allocate(model, (size_t)rank, sizeof *is_marked);
+  for (int position = 0; is_marked && position < length(axes); position++) {
+    int64_t axis = as_integer(item(axes, position));
+    if (axis >= 0 && axis < rank) is_marked[axis] = true;
+  }
+  return is_marked;
+}
+
+static bool read_ports(RelayOnnxModel *model, Value described, const char *mark, Ports *ports) {
   ports->count = length(described);
   ports->items = allocate(model, (size_t)ports->count, sizeof *ports->items);
   ports->storage = allocate(model, (size_t)ports->count, sizeof *ports->storage);
-  if (!ports->items || !ports->storage) return false;
+  ports->is_marked = allocate(model, (size_t)ports->count, sizeof *ports->is_marked);
+  ports->shapes = allocate(model, (size_t)ports->count, sizeof *ports->shapes);
+  if (!ports->items || !ports->storage || !ports->is_marked || !ports->shapes) return false;
   for (int position = 0; position < ports->count; position++) {
     Value port = item(described, position), dims = field(port, "shape");
     int rank = length(dims);
@@ -101,6 +114,8 @@ static bool read_ports(RelayOnnxModel *model, Value described, Ports *ports) {
       shape[axis] = dim.type_index == kTVMFFIInt ? dim.v_int64 : -1;
       if (shape[axis] < 0 && !(dim_names[axis] = keep(model, dim))) return false;
     }
+    if (!(ports->is_marked[position] = read_marks(model, field(port, mark), rank))) return false;
+    if (!(ports->shapes[position] = allocate(model, (size_t)rank, sizeof **ports->shapes))) return false;
     size_t element_size = (size_t)as_integer(field(port, "element_size"));
     ports->items[position] = (RelayOnnxPort){name, dtype, element_size, rank, shape, dim_names};
   }
@@ -156,8 +171,9 @@ static bool load_described(RelayOnnxModel *model, const char *path, Value descri
   bool is_separate = *as_text(&file);
   Bytes embedded = {model->library.data + offset, is_separate ? 0 : size};
   if (embedded.size > model->library.size - offset) return relay_onnx_fail("%s is truncated or damaged", path);
-  return check_machine(path, description) && read_ports(model, field(description, "input_tensors"), &model->inputs) &&
-         read_ports(model, field(description, "output_tensors"), &model->outputs) &&
+  return check_machine(path, description) &&
+         read_ports(model, field(description, "input_tensors"), "untied", &model->inputs) &&
+         read_ports(model, field(description, "output_tensors"), "squeezed", &model->outputs) &&
          (model->arguments = allocate(model, (size_t)model->inputs.count + 1, sizeof(Value))) &&
          (!is_separate || map_weights(model, path, as_text(&file), size)) &&
          wrap_weights(model, field(weights, "tensors"), is_separate ? model->separate_weights : embedded) &&
@@ -224,15 +240,18 @@ const RelayOnnxPort *relay_onnx_output(const RelayOnnxModel *model, int position
   return model ? port_at(&model->outputs, position) : NULL;
 }
 
-/* An open dim has one size wherever its name occurs. The inputs before this one have been checked. */
-static bool check_open_dim(const RelayOnnxPort *ports, const RelayOnnxTensor *inputs, int position, int axis) {
+/* Tied dims of one name have one size. The inputs before this one have been checked. */
+static bool check_open_dim(const Ports *all, const RelayOnnxTensor *inputs, int position, int axis) {
+  const RelayOnnxPort *ports = all->items;
   const char *name = ports[position].dim_names[axis];
   int64_t size = inputs[position].shape[axis];
   if (size < 0 || size > INT32_MAX) {
     return relay_onnx_fail("the dim '%s' must be from 0 to %d, but is %" PRId64, name, INT32_MAX, size);
   }
+  if (all->is_marked[position][axis]) return true;
   for (int other = 0; other <= position; other++) {
     for (int k = 0; k < ports[other].rank; k++) {
+      if (all->is_marked[other][k]) continue;
       if (ports[other].dim_names[k] && !strcmp(ports[other].dim_names[k], name) && inputs[other].shape[k] != size) {
         return relay_onnx_fail("the dim '%s' is %" PRId64 " in the input '%s', but %" PRId64 " in the input '%s'", name,
                                inputs[other].shape[k], ports[other].name, size, ports[position].name);
@@ -243,8 +262,8 @@ static bool check_open_dim(const RelayOnnxPort *ports, const RelayOnnxTensor *in
 }
 
 /* Kernels trust their arguments, so nothing wrong may get past here. */
-static bool check_input(const RelayOnnxPort *ports, const RelayOnnxTensor *inputs, int position) {
-  const RelayOnnxPort *port = &ports[position];
+static bool check_input(const Ports *ports, const RelayOnnxTensor *inputs, int position) {
+  const RelayOnnxPort *port = &ports->items[position];
   const RelayOnnxTensor *input = &inputs[position];
   if (input->rank != port->rank) {
     return relay_onnx_fail("the input '%s' must have rank %d, but has %d", port->name, port->rank, input->rank);
@@ -271,7 +290,7 @@ static bool check_input(const RelayOnnxPort *ports, const RelayOnnxTensor *input
 static bool run(RelayOnnxModel *model, const RelayOnnxTensor *inputs, RelayOnnxTensor *outputs) {
   int count = 0;
   for (const RelayOnnxTensor *input = inputs; count < model->inputs.count; count++, input++) {
-    if (!check_input(model->inputs.items, inputs, count) ||
+    if (!check_input(&model->inputs, inputs, count) ||
         !new_tensor(model->inputs.storage[count], input->rank, input->shape, input->data, &input->size,
                     &model->arguments[count])) {
       break;
@@ -288,8 +307,13 @@ static bool run(RelayOnnxModel *model, const RelayOnnxTensor *inputs, RelayOnnxT
   for (int position = 0; position < model->outputs.count; position++) {
     const DLTensor *tensor = payload(item(results, position));
     size_t size = model->outputs.items[position].element_size;
-    for (int axis = 0; axis < tensor->ndim; axis++) size *= (size_t)tensor->shape[axis];
-    outputs[position] = (RelayOnnxTensor){(char *)tensor->data + tensor->byte_offset, size, tensor->ndim, tensor->shape};
+    int64_t *shape = model->outputs.shapes[position];
+    int rank = 0;
+    for (int axis = 0; axis < tensor->ndim && axis < model->outputs.items[position].rank; axis++) {
+      size *= (size_t)tensor->shape[axis];
+      if (tensor->shape[axis] != 1 || !model->outputs.is_marked[position][axis]) shape[rank++] = tensor->shape[axis];
+    }
+    outputs[position] = (RelayOnnxTensor){(char *)tensor->data + tensor->byte_offset, size, rank, shape};
   }
   return true;
 }

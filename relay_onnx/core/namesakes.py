@@ -1,0 +1,143 @@
+"""Open dims that the model calls by one name. Each has a symbol of its own until the graph needs them to be equal.
+
+Where it does, one symbol takes the place of the others: in the whole graph, or in the branch or loop that needs it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from relay_onnx.core import dims, ops
+from relay_onnx.core.dims import Dim, Symbol
+from relay_onnx.core.graph import Graph, Node, Value, substituted
+from relay_onnx.core.primitive import known, originating, tracing
+
+Ties: TypeAlias = Mapping[Symbol, Dim]
+
+_LONGEST_ATTENTION = 24
+_BETWEEN_PRODUCTS = {*ops.ELEMENTWISE, "softmax", "where", "cast", "narrow", "reshape", "broadcast", "take"}
+
+
+def tie_namesakes(graph: Graph, namesakes: Mapping[Symbol, Symbol]) -> Graph:
+    """`namesakes` gives the first symbol of each later one's name. Inputs that are tied to that one come to have it."""
+    if not namesakes:
+        return graph
+    ties = _needed_ties(graph, namesakes, {})
+    at_ports = {symbol: size for symbol, size in ties.items() if size == namesakes[symbol].dim}
+    inputs = [Value(substituted(value.type, at_ports), name=value.name) for value in graph.inputs]
+    copier = _Copier(namesakes, dict(zip(graph.inputs, inputs, strict=True)), at_ports)
+    with tracing(inputs) as result:
+        result.outputs = copier.copy(graph)
+    return result
+
+
+def _needed_ties(graph: Graph, namesakes: Mapping[Symbol, Symbol], ties: Ties) -> dict[Symbol, Dim]:
+    """Those beyond `ties` that follow from the graph's own nodes, whatever its branches do."""
+    pairs = [node.params["equates"] for node in graph.nodes if "equates" in node.params]
+    pairs += _stretches_in_attention(graph)
+    tied: list[Sequence[Symbol]] = []
+    for equal_sizes in _connected(substituted(tuple(pair), ties) for pair in pairs):
+        by_form: dict[tuple[Symbol, Dim], list[Symbol]] = {}
+        for size in itertools.chain(*map(_broadcast_parts, equal_sizes)):
+            for symbol in dims.symbols(size):
+                rest = size - dims.terms(size).get((symbol,), 0) * symbol.dim
+                if symbol not in dims.symbols(rest):
+                    first = namesakes.get(symbol, symbol)
+                    by_form.setdefault((first, dims.substitute(size, {symbol: first.dim})), []).append(symbol)
+        tied += by_form.values()
+    groups = (sorted(group, key=lambda symbol: symbol.serial) for group in _connected(tied))
+    return {symbol: first.dim for first, *others in groups for symbol in others}
+
+
+def _broadcast_parts(size: Dim) -> Sequence[Dim]:
+    atom = dims.as_atom(size)
+    return atom.args if isinstance(atom, dims.Apply) and atom.op == "broadcast" else [size]
+
+
+def _stretches_in_attention(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
+    """Attention runs as one kernel only if it needs no broadcasting, so there a name is taken at its word."""
+
+    @functools.cache
+    def path_to_product(x: Value, depth: int) -> list[Node]:
+        """Back from x to a product of two run-time tensors. Empty if there is none."""
+        if product := x.made_by("matmul"):
+            return [] if any(operand.is_known for operand in product.inputs) else [product]
+        node = x.made_by(*_BETWEEN_PRODUCTS)
+        if node is None or depth == 0:
+            return []
+        earlier = next(filter(None, (path_to_product(operand, depth - 1) for operand in node.inputs)), [])
+        return earlier and [node, *earlier]
+
+    for product in graph.nodes:
+        path = path_to_product(product.inputs[0], _LONGEST_ATTENTION) if product.op is ops.MATMUL else []
+        if any(node.op is ops.softmax for node in path):
+            yield from (pair for node in (product, *path) for x in node.inputs for pair in _stretched_dims(x))
+
+
+def _stretched_dims(x: Value) -> Iterator[tuple[Dim, Dim]]:
+    while x.node and ops.is_stretch(x.node):
+        axis, source = x.node.params["axis"], x.node.inputs[0]
+        yield source.shape[axis], x.shape[axis]
+        x = source
+
+
+def _connected(groups: Iterable[Sequence[Hashable]]) -> list[list[Any]]:
+    """The groups, with those joined that overlap."""
+    owners: dict[Hashable, dict[Hashable, None]] = {}
+    for group in groups:
+        joined = {member: None for item in group for member in owners.get(item, [item])}
+        owners |= dict.fromkeys(joined, joined)
+    return [list(group) for group in {id(group): group for group in owners.values()}.values()]
+
+
+class _Copier:
+    """Builds one graph again, with its ties."""
+
+    def __init__(self, namesakes: Mapping[Symbol, Symbol], new: dict[Value, Value], outer: Ties) -> None:
+        self._namesakes = namesakes
+        self._new = new
+        self._outer = outer
+        self._ties = dict(outer)
+
+    def copy(self, graph: Graph) -> list[Value]:
+        own = _needed_ties(graph, self._namesakes, self._outer)
+        for symbol, size in own.items():
+            ops.require_equal(size, symbol.dim, f"two dims called {symbol.name!r}")
+        self._ties = {symbol: dims.substitute(size, own) for symbol, size in self._outer.items()} | own
+        for node in graph.nodes:
+            with originating(node.origin):
+                results = self._apply(node, [self._use(value, self._ties) for value in node.inputs])
+            self._new.update(zip(node.outputs, results, strict=True))
+        return [self._use(value, self._outer) for value in graph.outputs]
+
+    def _use(self, old: Value, ties: Ties) -> Value:
+        if old.dims is not None:
+            elements = np.array(substituted(tuple(old.dims.flat), ties), object)
+            return known(elements.reshape(old.dims.shape), old.dtype)
+        return ops.retyped(self._new.get(old, old), substituted(old.shape, ties))
+
+    def _apply(self, node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        params = {name: self._parameter(parameter) for name, parameter in node.params.items()}
+        if node.op is ops.CHECK and inputs[0].const is not None and inputs[0].const.all():
+            return []
+        if node.op is ops.RESHAPE:
+            return [ops.retyped(inputs[0], params["shape"])]
+        is_whole_slice = node.op is ops.SLICE and set(params["starts"]) == {0} and set(params["steps"]) == {1}
+        is_view = is_whole_slice or node.op is ops.BROADCAST or ops.is_stretch(node)
+        if is_view and inputs[0].shape == substituted(node.output.shape, self._ties):
+            return inputs[:1]
+        return node.op.apply(inputs, params)
+
+    def _parameter(self, parameter: Any) -> Any:
+        if not isinstance(parameter, Graph):
+            return substituted(parameter, self._ties)
+        inputs = [Value(substituted(value.type, self._ties), name=value.name) for value in parameter.inputs]
+        self._new.update(zip(parameter.inputs, inputs, strict=True))
+        with tracing(inputs, nested=True) as subgraph:
+            subgraph.outputs = _Copier(self._namesakes, self._new, self._ties).copy(parameter)
+        return subgraph
