@@ -69,15 +69,23 @@ def folding_everything() -> contextlib.AbstractContextManager[None]:
 
 def once(key: Hashable, build: Callable[[], T]) -> T:
     """Build something unless this graph, or one around it, already has."""
-    current = _scope.get()
-    scope: _Scope | None = current
-    while scope and key not in scope.built:
-        scope = scope.outer
+    scope = _scope_with(key)
     if scope is None:
-        scope = current
+        scope = _scope.get()
         scope.built[key] = build()
     result: T = scope.built[key]
     return result
+
+
+def is_built(key: Hashable) -> bool:
+    return _scope_with(key) is not None
+
+
+def _scope_with(key: Hashable) -> _Scope | None:
+    scope: _Scope | None = _scope.get()
+    while scope and key not in scope.built:
+        scope = scope.outer
+    return scope
 
 
 def known(elements: Any, dtype: DType) -> Value:

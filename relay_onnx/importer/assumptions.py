@@ -55,7 +55,7 @@ def assumed(condition: Value) -> bool | None:
     """Whether a condition holds in the code that is being converted, if that is known."""
     if condition.const is not None:
         return bool(condition.const)
-    return _assumed.get({}).get(identity_of(condition))
+    return _assumed.get({}).get(identity_of(condition), ops.is_checked(condition) or None)
 
 
 def decide(condition: Value, text: str, usual: bool | None = None) -> bool:

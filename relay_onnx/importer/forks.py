@@ -27,7 +27,7 @@ from relay_onnx.importer import flow, ordering
 from relay_onnx.importer.assumptions import Answer, Case, Question, Undecided, assuming
 from relay_onnx.importer.containers import Item, Layout
 from relay_onnx.importer.operands import ConstantRequired, constant_required
-from relay_onnx.importer.squeezing import Squeeze, SqueezedOutput
+from relay_onnx.importer.squeezing import Squeeze, SqueezedOutput, find_squeeze
 
 MAX_CASES = 32
 """Of a fork, times those of the forks around it."""
@@ -238,7 +238,7 @@ class _Fork:
         tensors = {case: x for case in self._cases if isinstance(x := results[case][name], Value)}
         if not self._goal.are_ports or len(tensors) < len(self._cases) or len({x.rank for x in tensors.values()}) == 1:
             return None
-        return Squeeze.of(tensors)
+        return find_squeeze(tensors, self._goal.ranks.get(name))
 
     def _is_shared(self, items: Sequence[Item]) -> bool:
         """Whether they are one known value, which therefore need not pass through the `cond`."""

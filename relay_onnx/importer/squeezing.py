@@ -3,6 +3,8 @@
 Compiled code gives such an output with all of its axes, and the runtime drops those of them that are 1.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,43 +14,54 @@ from relay_onnx.importer.assumptions import Case, assumed, assuming
 
 
 @dataclass(frozen=True)
+class SqueezedOutput:
+    tensor: Value
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Squeeze:
     """How the tensors of several cases are one."""
 
     shape: Shape
     """That of the case with the highest rank."""
     axes: tuple[int, ...]
-
-    @staticmethod
-    def of(variants: Mapping[Case, Value]) -> "Squeeze | None":
-        shape = max((x.shape for x in variants.values()), key=len)
-        asked = [axis for axis, size in enumerate(shape) if all(_is_one(size, case) is not None for case in variants)]
-        choices = (axes for count in range(len(asked)) for axes in itertools.combinations(asked, count + 1))
-        squeezes = (Squeeze(shape, axes) for axes in choices)
-        return next((s for s in squeezes if all(s._full_shape(x, case) for case, x in variants.items())), None)
+    dropped: Mapping[Case, tuple[int, ...]]
+    """Those of the axes that each case lacks."""
 
     def undo(self, x: Value, case: Case) -> Value:
-        return ops.retyped(x, self._full_shape(x, case))
-
-    def _full_shape(self, x: Value, case: Case) -> Shape:
-        """Empty if dropping those of `axes` that are 1 would not give x."""
-        dropped = [axis for axis in self.axes if _is_one(self.shape[axis], case)]
-        if x.rank + len(dropped) != len(self.shape):
-            return ()
         sizes = iter(x.shape)
-        full = tuple(size if axis in dropped else next(sizes) for axis, size in enumerate(self.shape))
-        return full if all(full[axis] == self.shape[axis] for axis in self.axes) else ()
+        shape: list[Dim] = []
+        for axis, size in enumerate(self.shape):
+            if axis in self.dropped[case]:
+                shape.append(size if _is_one(size, case) else 1)
+                continue
+            shape.append(next(sizes))
+            if axis in self.axes and _is_one(shape[-1], case) is not False:
+                ops.require(1 - dims.equal(shape[-1], 1), "an output of ", x.shape, " cannot keep its dim of 1")
+        return ops.retyped(x, tuple(shape))
 
 
-@dataclass(frozen=True)
-class SqueezedOutput:
-    tensor: Value
-    axes: tuple[int, ...]
+def find_squeeze(variants: Mapping[Case, Value], declared_rank: int | None) -> Squeeze | None:
+    shape = max((x.shape for x in variants.values()), key=len)
+    open_axes = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+
+    # Usually the axes are the very ones that the cases are about.
+    asked = [axis for axis in open_axes if all(_is_one(shape[axis], case) is not None for case in variants)]
+    for axes in (axes for count in range(len(asked)) for axes in itertools.combinations(asked, count + 1)):
+        dropped = {case: tuple(axis for axis in axes if _is_one(shape[axis], case)) for case in variants}
+        if all(x.rank + len(dropped[case]) == len(shape) for case, x in variants.items()):
+            return Squeeze(shape, axes, dropped)
+
+    # Later nodes may have resized them. That is worth a check at run time if the model is meant for the lower rank.
+    lower = {x.rank for x in variants.values()} - {len(shape)}
+    if declared_rank is None or lower != {declared_rank} or len(shape) - declared_rank > len(open_axes):
+        return None
+    axes = tuple(open_axes[: len(shape) - declared_rank])
+    return Squeeze(shape, axes, {case: axes if x.rank == declared_rank else () for case, x in variants.items()})
 
 
 def _is_one(size: Dim, case: Case) -> bool | None:
     """None unless the case says."""
-    if isinstance(size, int):
-        return None
     with assuming(case):
         return assumed(ops.as_truth(dims.equal(size, 1)))

@@ -3,6 +3,7 @@
 The rules hang on an operator attribute of our own, so other builds in the process are not affected.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from relay_onnx.relay.rules import Config
 _ATTRIBUTE = "relay_onnx.legalize"
 
 Legalizer = Callable[[Any, Sequence[Expr], Sequence[Any]], Expr | None]
+
+_LONGEST_FLOAT32_SUM = 1024
 
 
 def legalize(module: Any) -> Any:
@@ -67,6 +70,27 @@ def _clip(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None
         return None
     clamped = _clamped(args[0], dtype, attrs.a_min, attrs.a_max)
     return relay.copy(clamped) if clamped.same_as(args[0]) else clamped  # Legalize accepts only a call
+
+
+def _long_sum(name: str) -> Legalizer:
+    """TVM keeps one running total, which in float32 stops taking in small terms."""
+
+    def in_float64(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+        source, result = types
+        if source.dtype != "float32":
+            return None
+        sizes = [list(tensor.shape) for tensor in (source, result)]
+        fixed = [math.prod(int(size) for size in shape if isinstance(size, tvm.tir.IntImm)) for shape in sizes]
+        opened = [sum(isinstance(size, tvm.tir.Any) for size in shape) for shape in sizes]
+        if opened[0] == opened[1] and fixed[0] <= _LONGEST_FLOAT32_SUM * fixed[1]:
+            return None
+        return relay.cast(relay.Call(tvm.ir.Op.get(name), [relay.cast(args[0], "float64")], attrs), "float32")
+
+    return in_float64
+
+
+for _name in ("sum", "mean", "nn.global_avg_pool2d"):
+    _replaces(_name)(_long_sum(_name))
 
 
 def _max_pool(name: str) -> Legalizer:

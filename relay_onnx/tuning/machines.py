@@ -1,7 +1,6 @@
 """Where measurements run."""
 
 import itertools
-import tempfile
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import tvm
 from relay_onnx.core.dtypes import Array
 from relay_onnx.runtime.engine import installed_dialect
 from relay_onnx.runtime.threads import thread_count, use_tvm_pool
+from relay_onnx.scratch import scratch_folder
 
 _numbers = itertools.count()
 
@@ -30,7 +30,7 @@ class Machine:
         return tvm.get_global_func(name)
 
     def load(self, library: bytes) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             (path := Path(folder, self.new_name())).write_bytes(library)
             return tvm.runtime.load_module(str(path))
 

@@ -6,7 +6,7 @@ import pytest
 
 from relay_onnx import UnsupportedError
 from relay_onnx.importer import import_model
-from tests.support.checking import cross_check, parse, random
+from tests.support.checking import assert_same, cross_check, parse, random, runner
 from tests.support.deployed import relax_only
 
 UP = 'Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">'
@@ -17,6 +17,7 @@ def with_weights(model, *shape):
     return model
 
 
+@relax_only  # TVM takes minutes over Relay's convolutions with open dims
 def test_a_feature_pyramid_with_open_sizes():
     down = "Conv<strides = [2, 2], pads = [1, 1, 1, 1]>"
     nodes = f"a0_1 = {down}(a0_0, w) a0_2 = {down}(a0_1, w)"
@@ -30,6 +31,7 @@ def test_a_feature_pyramid_with_open_sizes():
     cross_check(with_weights(model, 2, 2, 3, 3), [random(1, 2, 16, 8)], [random(1, 2, 4, 12)], atol=1e-5)
 
 
+@relax_only
 @pytest.mark.parametrize("spare", ["", "cut{k} = Slice(up{k}, one, end, two)"], ids=["even", "cropped"])
 def test_residual_blocks_that_halve_and_double_an_open_length(spare):
     block = """down{k} = Conv<strides = [2], pads = [1, 1]>(x{k}, w)
@@ -41,6 +43,20 @@ def test_residual_blocks_that_halve_and_double_an_open_length(spare):
         parse(f"g (float[1, 4, t] x0) => (x{6 if spare else 16}) <{constants}> {{ {nodes} }}"), 4, 4, 3
     )
     cross_check(model, [random(1, 4, 7 if spare else 8)], rtol=1e-4, atol=1e-4)
+
+
+def test_pools_and_norms_of_a_large_image_after_a_convolution():
+    model = parse("""g (float[1, 1, 1080, 1920] x) => (float[1, 2, 1, 1] mean, float[1, 2, 1080, 1920] normal)
+        <float[2, 1, 1, 1] w = {1, 2}, float[2] ones = {1, 1}, float[2] tens = {10, 10}> {
+        image = Conv(x, w)
+        mean = GlobalAveragePool(image)
+        normal = InstanceNormalization(image, ones, tens)
+    }""")
+    x = np.tile(3 + random(36, 48), (1, 1, 30, 40))
+    image = x * np.float64([1, 2]).reshape(2, 1, 1)
+    mean = image.mean((2, 3), keepdims=True)
+    normal = (image - mean) / np.sqrt(image.var((2, 3), keepdims=True) + 1e-5) + 10
+    assert_same(runner(model)([x]), [np.float32(mean), np.float32(normal)], rtol=2e-6)
 
 
 @relax_only

@@ -98,6 +98,18 @@ def test_outputs_lose_their_axes_of_one():
     assert [port.shape for port in import_model(graph).signature.outputs[:3]] == [("n", "t")] * 3
 
 
+def test_an_output_that_was_resized_after_its_squeeze():
+    graph = model("(float[n, 4] x) => (float[?] y)", "s = Squeeze(x) y = Concat<axis = 0>(s, s)")
+    cross_check(graph, [random(1, 4)], [random(3, 4)])
+
+
+def test_what_has_been_checked_needs_no_fork():
+    nodes = "c = Concat<axis = 1>(x, h) s = Squeeze(x) y = Concat<axis = 0>(s, s)"
+    graph = model("(float[n, 4] x, float[1, 4] h) => (y)", nodes)
+    graph.graph.output.add(name="c")
+    assert import_model(graph).signature.outputs[0].shape == (8,)
+
+
 def test_a_question_passes_out_of_a_branch_and_a_function():
     graph = model(
         "(bool c, float[n, 4] x) => (float[?, 4] y)",

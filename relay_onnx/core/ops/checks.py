@@ -7,7 +7,7 @@ from typing import TypeAlias
 from relay_onnx.core import dims, dtypes
 from relay_onnx.core.dims import Dim, Expr
 from relay_onnx.core.graph import Node, Value
-from relay_onnx.core.primitive import Primitive, as_dims, identity_of, known, once
+from relay_onnx.core.primitive import Primitive, as_dims, identity_of, is_built, known, once
 from relay_onnx.errors import ModelError
 
 Message: TypeAlias = tuple[str | Dim, ...]
@@ -59,6 +59,11 @@ def check(ok: Value, *wording: Wording, equates: tuple[Dim, ...] = ()) -> None:
     elif ok.size != 0:
         params = {"message": message_of(*wording)} | ({"equates": equates} if equates else {})
         once((CHECK, identity_of(ok)), lambda: CHECK.apply([ok], params))
+
+
+def is_checked(ok: Value) -> bool:
+    """Whether the code that is being built runs only if `ok` is true."""
+    return is_built((CHECK, identity_of(ok)))
 
 
 def as_truth(truth: Dim) -> Value:

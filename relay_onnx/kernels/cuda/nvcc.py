@@ -4,11 +4,11 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from relay_onnx.errors import InputError, ToolchainError
+from relay_onnx.scratch import check_room, scratch_folder
 
 # No fast math. Nor are multiplies and adds fused unless a kernel says so, so every architecture rounds alike.
 _OPTIONS = ("--fatbin", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=false", "--disable-warnings")
@@ -47,7 +47,7 @@ def fatbin(source: str, targets: Sequence[str]) -> bytes:
     compiler, numbers = find(), [generation(target) for target in targets]
     codes = [f"--generate-code=arch=compute_{number},code=sm_{number}" for number in numbers]
     codes.append(f"--generate-code=arch=compute_{numbers[0]},code=compute_{numbers[0]}")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         Path(folder, "kernels.cu").write_text(source)
         command = [compiler, *_OPTIONS, "--threads=0", *codes, "kernels.cu", "-o", "kernels.fatbin"]
         try:
@@ -57,6 +57,7 @@ def fatbin(source: str, targets: Sequence[str]) -> bytes:
         except OSError as error:
             raise ToolchainError(f"cannot compile with {compiler}: {error.strerror}") from None
     said = (result.stdout + result.stderr).decode(errors="replace").strip().splitlines()[-10:]
+    check_room("\n".join(said))
     if any("Unsupported gpu architecture" in line or "is not defined for option" in line for line in said):
         raise ToolchainError(
             f"{compiler} cannot compile for {','.join(targets)}; `nvcc --list-gpu-code` shows what -arch may name"
