@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from relay_onnx.cli import options, terminal
+from relay_onnx.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, options.MODEL_OR_LIBRARY)
+    parser.add_argument("--verify", action="store_true", help="compare a library's weights with their checksum")
     options.add_json(parser)
 
 
@@ -16,7 +18,9 @@ def main(args: argparse.Namespace) -> int:
     from relay_onnx.cli.sources import Source, is_library
 
     if is_library(args.model):
-        facts, show = _library_facts(args.model), _print_library
+        facts, show = _library_facts(args.model, args.verify), _print_library
+    elif args.verify:
+        raise InputError(f"--verify is for libraries, and {args.model} is not one")
     else:
         from relay_onnx.cli.survey import survey
 
@@ -26,11 +30,14 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _library_facts(path: Any) -> dict[str, Any]:
+def _library_facts(path: Any, verify: bool) -> dict[str, Any]:
     from relay_onnx.runtime.description import FORMAT
     from relay_onnx.runtime.library import Library
 
-    return {"format": FORMAT} | Library(path).description.to_dict()
+    library = Library(path)
+    if verify:
+        library.verify()
+    return {"format": FORMAT} | library.description.to_dict() | ({"verified": True} if verify else {})
 
 
 def _print_library(facts: Mapping[str, Any]) -> None:
@@ -47,7 +54,7 @@ def _print_library(facts: Mapping[str, Any]) -> None:
             ("Target", " ".join([target["kind"], *flags])),
             ("CPU", " ".join([facts["cpu"]["architecture"], *facts["cpu"]["features"]])),
             ("Source", f"sha256 {facts['source_sha256']}" if facts["source_sha256"] else "unknown"),
-            ("Weights", weights["file"] or "in the library"),
+            ("Weights", (weights["file"] or "in the library") + ", verified" * ("verified" in facts)),
         ]
     )
     _print_ports(facts)

@@ -65,6 +65,8 @@ class Signature:
     """The axes that are dropped from an output whenever they are 1: a place in `output_tensors`, and an axis."""
     example_sizes: tuple[tuple[str, int], ...] = ()
     """Sizes that the model accepts, for those of the inputs' open dims that cannot be 1."""
+    metadata: tuple[tuple[str, str], ...] = ()
+    """The model's `metadata_props`."""
 
     @property
     def input_tensors(self) -> tuple[Port, ...]:
@@ -102,4 +104,5 @@ class Signature:
             pairs("untied"),
             pairs("squeezed"),
             pairs("example_sizes"),
+            pairs("metadata"),
         )

@@ -66,8 +66,14 @@ def import_model(
                 trusts_names = True
                 continue
         if not structural:
-            return replace(imported, signature=replace(imported.signature, source_sha256=digest))
+            metadata = tuple((_text(entry.key), _text(entry.value)) for entry in model.metadata_props)
+            return replace(imported, signature=replace(imported.signature, source_sha256=digest, metadata=metadata))
         frozen |= structural
+
+
+def _text(field: str | bytes) -> str:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    return field.decode(errors="replace") if isinstance(field, bytes) else field
 
 
 def _sizing_params(imported: Imported) -> set[str]:

@@ -8,12 +8,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import tirx
 
 from relay_onnx.core import Dim, Node, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT64, INT32, INT64, UINT8, UINT64, Array
+from relay_onnx.core.dtypes import FLOAT64, INT32, INT64, UINT8, UINT64
 from relay_onnx.kernels.arithmetic import RULES, at_least
 from relay_onnx.kernels.code import Code
 from relay_onnx.kernels.device import Device
@@ -22,8 +21,8 @@ from relay_onnx.kernels.portable import write_elementwise
 from relay_onnx.kernels.reader import Reader
 from relay_onnx.kernels.scalars import SET_SYMBOL
 from relay_onnx.kernels.terms import Memory, Term, int32, pointer_type, prim_type
+from relay_onnx.kernels.weights import ALIGNMENT, Weights
 
-ALIGNMENT = 64
 MAX_BYTES = 2**46
 """No allocation may be larger. Checking it keeps sizes from overflowing."""
 
@@ -41,30 +40,6 @@ def byte_size(value: Value) -> Dim:
 
 def _aligned(size: Dim) -> Dim:
     return dims.ceildiv(size, ALIGNMENT) * ALIGNMENT
-
-
-class Weights:
-    """Every constant that a kernel reads, in one block."""
-
-    def __init__(self) -> None:
-        self._offsets: dict[Value, int] = {}
-        self._size = 0
-
-    def offset(self, value: Value) -> int:
-        if value not in self._offsets:
-            self._offsets[value] = self._size
-            self._size += estimate(_aligned(byte_size(value)))
-        return self._offsets[value]
-
-    def block(self) -> Array:
-        """This empties each value as it copies it, so that packed weights are never in memory twice."""
-        padded = np.zeros(self._size + 2 * ALIGNMENT, UINT8)
-        block = padded[-padded.ctypes.data % ALIGNMENT :][: self._size + ALIGNMENT]
-        for value, offset in self._offsets.items():
-            assert value.const is not None
-            block[offset : offset + value.const.nbytes].view(value.dtype).reshape(value.const.shape)[...] = value.const
-            value.const = None
-        return block
 
 
 @dataclass

@@ -72,9 +72,15 @@ class Description:
     signature: Signature
     weights: Weights
     details: dict[str, Any]
+    weights_sha256: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         signature = self.signature
+        optional = {
+            "example_sizes": dict(signature.example_sizes),
+            "metadata": dict(signature.metadata),
+            "weights_sha256": self.weights_sha256,
+        }
         return {
             "producer": self.producer,
             "source_sha256": signature.source_sha256,
@@ -86,10 +92,9 @@ class Description:
             "outputs": [asdict(port) for port in signature.outputs],
             "input_tensors": _described(signature.input_tensors, "untied", signature.untied),
             "output_tensors": _described(signature.output_tensors, "squeezed", signature.squeezed),
-            **({"example_sizes": dict(signature.example_sizes)} if signature.example_sizes else {}),
             "weights": asdict(self.weights),
             "details": self.details,
-        }
+        } | {key: value for key, value in optional.items() if value}
 
     def encode(self) -> bytes:
         return json.dumps(self.to_dict(), ensure_ascii=False).encode(errors="replace")
@@ -108,6 +113,7 @@ class Description:
             untied=_marked_axes(fields["input_tensors"], "untied"),
             squeezed=_marked_axes(fields["output_tensors"], "squeezed"),
             example_sizes=tuple(fields.get("example_sizes", {}).items()),
+            metadata=tuple(fields.get("metadata", {}).items()),
         )
         weights = fields["weights"]
         tensors = tuple(StoredTensor(x["dtype"], tuple(x["shape"]), x["offset"]) for x in weights["tensors"])
@@ -120,4 +126,5 @@ class Description:
             signature,
             Weights(weights["size"], tensors, weights["file"]),
             fields["details"],
+            fields.get("weights_sha256", ""),
         )

@@ -51,11 +51,13 @@ def export(artifact: Artifact, path: Path, cc: str | os.PathLike[str] | None) ->
     compiler = linking.find_compiler(artifact.target, cc)
     with _writing(path), scratch_folder() as folder:
         weights = Weights.laid_out(artifact.weights)
+        checksum = _checksum(_padded(artifact.weights)) if artifact.weights else ""
         if weights.size > MAX_EMBEDDED_BYTES:
-            weights = replace(weights, file=_weights_name(path, _padded(artifact.weights)))
+            # Named for its contents, so that new weights can be put in place while the old library needs the old.
+            weights = replace(weights, file=f"{path.name}.{checksum[:16]}.weights")
         with (folder / "weights.bin").open("wb") as embedded:
             embedded.writelines(() if weights.file else _padded(artifact.weights))
-        (folder / "description.json").write_bytes(_describe(artifact, weights).encode())
+        (folder / "description.json").write_bytes(_describe(artifact, weights, checksum).encode())
         (folder / "data.s").write_text(_ASSEMBLY)
         with linking.link(artifact, compiler, folder, ["data.s"]).open("rb") as linked, _writing(path):
             _publish(path, iter(lambda: linked.read(_BLOCK_BYTES), b""), weights.file, _padded(artifact.weights))
@@ -67,7 +69,7 @@ def copy(library: Library, path: Path) -> None:
         _publish(path, [memoryview(library.image)], library.description.weights.file, [library.weights()])
 
 
-def _describe(artifact: Artifact, weights: Weights) -> Description:
+def _describe(artifact: Artifact, weights: Weights, checksum: str) -> Description:
     return Description(
         producer=producer(),
         dialect=artifact.dialect,
@@ -77,6 +79,7 @@ def _describe(artifact: Artifact, weights: Weights) -> Description:
         signature=artifact.signature,
         weights=weights,
         details=artifact.details,
+        weights_sha256=checksum,
     )
 
 
@@ -93,12 +96,11 @@ def _padded(arrays: Sequence[Array]) -> Iterator[bytes | memoryview]:
         yield bytes(-array.nbytes % ALIGNMENT)
 
 
-def _weights_name(path: Path, blocks: Blocks) -> str:
-    """Named for their contents, so that new weights can be put in place while the old library still needs the old."""
+def _checksum(blocks: Blocks) -> str:
     digest = hashlib.sha256()
     for block in blocks:
         digest.update(block)
-    return f"{path.name}.{digest.hexdigest()[:16]}.weights"
+    return digest.hexdigest()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Reading a library. Nothing in it runs until all that can be checked has been."""
 
 import fcntl
+import hashlib
 import itertools
 import mmap
 import os
@@ -69,6 +70,13 @@ class Library:
         return Artifact(
             description.dialect, module, description.signature, description.target, weights, description.details
         )
+
+    def verify(self) -> None:
+        if not self.description.weights_sha256:
+            cause = "TVM stores those of Relay" if self.description.dialect == "relay" else "compile it again"
+            raise LibraryError(f"{self.path} has no checksum of its weights; {cause}")
+        if hashlib.sha256(self.weights()).hexdigest() != self.description.weights_sha256:
+            raise LibraryError(f"the weights of {self.path} are damaged; copy or export it again")
 
     def weights(self) -> memoryview:
         name, size = self.description.weights.file, self.description.weights.size

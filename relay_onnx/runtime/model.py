@@ -23,6 +23,7 @@ class Model:
     def __init__(self, artifact: Artifact, threads: int | None = None, library: Library | None = None) -> None:
         self.inputs: tuple[Port, ...] = artifact.signature.inputs
         self.outputs: tuple[Port, ...] = artifact.signature.outputs
+        self.metadata: dict[str, str] = dict(artifact.signature.metadata)
         self._artifact, self._library = artifact, library
         self._threads = thread_count(threads)
         self._on_gpu = artifact.dialect == "relax" and artifact.target["kind"] == "cuda"
@@ -85,7 +86,12 @@ def with_threads(model: Model, threads: int | None) -> Model:
     return Model(model._artifact, threads)
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Load an exported library, which runs its code. `threads` is by default every core that this process may use."""
+def load(path: str | os.PathLike[str], threads: int | None = None, *, verify: bool = False) -> Model:
+    """Load an exported library, which runs its code. `threads` is by default every core that this process may use.
+
+    `verify` first reads all the weights, and compares them with their checksum.
+    """
     library = Library(path)
+    if verify:
+        library.verify()
     return Model(library.load(), threads, library)

@@ -6,7 +6,7 @@ from typing import Any
 from relay_onnx.core import Graph
 from relay_onnx.kernels import portable
 from relay_onnx.kernels.choices import Choices
-from relay_onnx.kernels.cpu import attention, conv, expansion, gemm, rows, stencil, winograd
+from relay_onnx.kernels.cpu import attention, conv, expansion, gemm, rows, stencil, tied, winograd
 from relay_onnx.kernels.cpu.lower import lower
 from relay_onnx.kernels.cpu.machine import CpuCode, Machine
 from relay_onnx.kernels.fusion import Template
@@ -17,7 +17,7 @@ class Cpu:
 
     templates: Mapping[str, Template] = {
         name: template
-        for family in (portable, attention, conv, expansion, gemm, rows, stencil, winograd)
+        for family in (portable, attention, conv, expansion, gemm, rows, stencil, tied, winograd)
         for name, template in family.TEMPLATES.items()
     }
     has_own_memory = False

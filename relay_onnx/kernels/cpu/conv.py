@@ -12,7 +12,7 @@ from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels.cpu.gemm import gemm
 from relay_onnx.kernels.cpu.machine import CpuCode
 from relay_onnx.kernels.cpu.plans import Planner
-from relay_onnx.kernels.cpu.tiles import Product, Steps, pack
+from relay_onnx.kernels.cpu.tiles import Product, Steps, at_own_width, pack
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader, flatten, unflatten
 from relay_onnx.kernels.terms import Memory, Term
@@ -52,7 +52,7 @@ def conv(
     plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, group)
     with folding_everything():
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
-        panels = pack(w, plan.tile, len(kernel) + 1)
+        panels = pack(at_own_width(w, planner.machine), plan.tile, len(kernel) + 1)
         padding = ops.full([channels * kernel[-1] + 1], fill, x.dtype)
     geometry = {"strides": strides, "pads": pads, "dilations": dilations}
     return CONV(x, panels, padding, shape=shape, plan=plan, **geometry).reshape(*shape)

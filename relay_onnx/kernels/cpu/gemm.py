@@ -7,7 +7,7 @@ from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import Primitive, folding_everything
 from relay_onnx.kernels.cpu.machine import CpuCode
 from relay_onnx.kernels.cpu.plans import Plan, Planner
-from relay_onnx.kernels.cpu.tiles import Product, Steps, pack
+from relay_onnx.kernels.cpu.tiles import Product, Steps, at_own_width, pack
 from relay_onnx.kernels.fusion import Need, Template
 from relay_onnx.kernels.reader import Reader, broadcast_index, flatten
 
@@ -27,7 +27,7 @@ def gemm(a: Value, b: Value, planner: Planner, group: int = 1) -> Value:
     batch, (rows, depth) = dims.product(ops.broadcast_shapes(a.shape[:-2], b.shape[:-2])), a.shape[-2:]
     plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, group)
     with folding_everything():
-        panels = pack(b, plan.tile)
+        panels = pack(at_own_width(b, planner.machine), plan.tile)
     return GEMM(a, panels, columns=b.shape[-1], plan=plan).reshape(*shape)
 
 

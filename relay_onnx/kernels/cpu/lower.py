@@ -17,6 +17,7 @@ from relay_onnx.kernels.cpu.gemm import gemm
 from relay_onnx.kernels.cpu.machine import Machine
 from relay_onnx.kernels.cpu.plans import Planner
 from relay_onnx.kernels.cpu.stencil import stencil
+from relay_onnx.kernels.cpu.tied import share_tied_weights
 from relay_onnx.kernels.layout import channels_first, channels_last, sink_transpose
 from relay_onnx.kernels.lowering import as_constant, channels_last_shape, stays_whole, tidy
 
@@ -32,7 +33,7 @@ def lower(graph: Graph, machine: Machine, choices: Choices) -> Graph:
     graph = rewrite(graph, partial(fuse_attention, machine, choices, use_counts(graph)))
     graph = fuse_expansions(graph, machine, choices)
     graph = rewrite(graph, partial(_to_kernel, machine, choices))
-    graph = decompose(graph, stays_whole)
+    graph = share_tied_weights(decompose(graph, stays_whole))
     return rewrite(graph, tidy)
 
 

@@ -37,6 +37,8 @@ class Machine:
     """The intrinsic that multiplies int16s and adds neighbouring products, if there is one."""
     quad_product: str = ""
     """The intrinsic that multiplies uint8s by int8s and adds each four products to a total, if there is one."""
+    widens_halves: bool = False
+    """One instruction loads float16s as float32s."""
 
     @staticmethod
     def of(target: Any) -> Machine:
@@ -45,14 +47,14 @@ class Machine:
 
         triple = str(target.attrs.get("mtriple", None) or tvm.target.codegen.llvm_get_system_triple())
         if not triple.startswith("x86"):
-            return Machine(4, 32 if triple.startswith(("aarch64", "arm64")) else 16)
+            is_arm64 = triple.startswith(("aarch64", "arm64"))
+            return Machine(4, 32 if is_arm64 else 16, widens_halves=is_arm64)
         if has("avx512bw"):
             quads = "llvm.x86.avx512.vpdpbusd.512" if has("avx512vnni") else ""
-            return Machine(16, 32, True, "llvm.x86.avx512.pmaddw.d.512", quads)
+            return Machine(16, 32, True, "llvm.x86.avx512.pmaddw.d.512", quads, has("f16c"))
         if has("avx2"):
-            return Machine(
-                8, 16, has("fma"), "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx512.vpdpbusd.256" if has("avxvnni") else ""
-            )
+            quads = "llvm.x86.avx512.vpdpbusd.256" if has("avxvnni") else ""
+            return Machine(8, 16, has("fma"), "llvm.x86.avx2.pmadd.wd", quads, has("f16c"))
         return Machine(8, 16, has("fma")) if has("avx") else Machine(4, 16, False, "llvm.x86.sse2.pmadd.wd")
 
 

@@ -11,14 +11,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from relay_onnx.core import Dim, Value, dims, ops
-from relay_onnx.kernels.cpu.machine import CACHE_LINE, CpuCode
+from relay_onnx.core.dtypes import FLOAT16, FLOAT32
+from relay_onnx.kernels.cpu.machine import CACHE_LINE, CpuCode, Machine
 from relay_onnx.kernels.cpu.plans import Plan, Tile
 from relay_onnx.kernels.terms import Memory, Term
 from relay_onnx.kernels.totals import DeepSums, is_deep
+from relay_onnx.kernels.weights import sample
 
 _LEFTOVER_ROWS = 2
 """The height of the tiles that finish an open number of rows."""
+
+_LEAST_NARROWED = 1 << 12
 
 
 def pack(b: Value, tile: Tile, depth_axes: int = 1) -> Value:
@@ -27,6 +33,18 @@ def pack(b: Value, tile: Tile, depth_axes: int = 1) -> Value:
     spare = dims.maximum(panels * tile.columns - b.shape[-1], 0)
     b = ops.RESHAPE(ops.pad(b, [(0, spare)]), shape=(*b.shape[:-1], panels, tile.columns))
     return ops.moveaxis(b, -2, -2 - depth_axes)
+
+
+def at_own_width(weights: Value, machine: Machine) -> Value:
+    """Weights that were float16 before they were widened for computing, as float16 again."""
+    wide = weights.const
+    if wide is None or wide.dtype != FLOAT32 or wide.size < _LEAST_NARROWED or not machine.widens_halves:
+        return weights
+    with np.errstate(over="ignore"):
+        if not np.array_equal(sample(wide).astype(FLOAT16), sample(wide)):
+            return weights
+        narrow = wide.astype(FLOAT16)
+    return ops.constant(narrow) if np.array_equal(narrow, wide) else weights
 
 
 Steps: TypeAlias = Iterator[tuple[Dim, Sequence[Callable[[], Term]]]]
@@ -101,7 +119,7 @@ class Product:
     ) -> None:
         code, tile = self.code, self.tile
         base = (self.first_panel(index) + panel) * self.depth * tile.columns
-        zero = code.literal(0, self.panels.dtype)
+        zero = code.literal(0, FLOAT32 if self.panels.dtype == FLOAT16 else self.panels.dtype)
         totals = [[code.variable(zero, tile.lanes) for _ in range(tile.vectors)] for _ in rows]
         sums = [total for row_totals in totals for total in row_totals]
         depth = self.depth if self.steps_taken is None else self.steps_taken
@@ -111,7 +129,8 @@ class Product:
             if turn:
                 self._prefetch_next_panel(base, position, *turn)
             offset = base + position * tile.columns
-            right = [self.panels.load(offset + vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
+            stored = [self.panels.load(offset + vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
+            right = [vector.astype(zero.dtype) for vector in stored]
             for read, row_totals in zip(readers, totals, strict=True):
                 left = read()
                 for total, vector in zip(row_totals, right, strict=True):
@@ -120,7 +139,7 @@ class Product:
                 deep.step()
         if deep:
             deep.finish()
-        results = code.scratch(size, self.panels.dtype)
+        results = code.scratch(size, zero.dtype)
         for place, total in enumerate(sums):
             results.store(place * tile.lanes, total.get())
         with code.loop(count) as row:
@@ -132,7 +151,7 @@ class Product:
         """Each tile of a block fetches its share of the next panel, so that nothing waits for memory."""
         share = math.ceil(self.tile.columns / turns)
         start = base + self.depth * self.tile.columns + (turn * self.depth + position) * share
-        for line in range(0, share, CACHE_LINE // 4):
+        for line in range(0, share, CACHE_LINE // self.panels.dtype.itemsize):
             self.code.prefetch(self.panels, start + line)
 
     def _columns(self, panel: Dim) -> Iterator[Dim]:

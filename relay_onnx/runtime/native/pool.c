@@ -16,6 +16,7 @@ enum {
   MAX_THREADS = 256,
   SPINS_PER_YIELD = 256,
   IDLE_NANOSECONDS = 2000000, /* how long a worker looks for work before it sleeps */
+  WORTH_WAKING_NANOSECONDS = 500000, /* a shorter burst of loops costs less than waking a worker and letting it spin */
 };
 
 /* TVM's TVMParallelGroupEnv and FTVMParallelLambda. No kernel uses barriers, so `sync_handle` stays null. */
@@ -47,6 +48,11 @@ static _Alignas(128) struct {
   atomic_bool failed;
   TVMFFIObjectHandle error;
 } job;
+
+/* Loops that follow each other more closely than workers fall asleep. Whoever holds `busy` owns this. */
+static struct {
+  int64_t start, end, last_length;
+} burst;
 
 /* One turn of a busy wait. True when it gave the core away. */
 static bool spin(unsigned turn) {
@@ -124,10 +130,30 @@ static void start_workers(void) {
   wanted = started;
 }
 
+/* A model that is fed small inputs now and then, as a stream of audio is, runs on its caller alone. */
+static bool is_worth_waking(void) {
+  int64_t now = nanoseconds();
+  if (now - burst.end > IDLE_NANOSECONDS) {
+    burst.last_length = burst.end ? burst.end - burst.start : INT64_MAX;
+    burst.start = now;
+  }
+  return burst.last_length > WORTH_WAKING_NANOSECONDS || now - burst.start > WORTH_WAKING_NANOSECONDS;
+}
+
+static void release(void) {
+  burst.end = nanoseconds();
+  atomic_store_explicit(&busy, false, memory_order_release);
+}
+
 /* A loop can be cut into any number of tasks. A caller that finds the pool busy does the whole of it alone. */
 static int launch(Task task, void *closure, int suggested_count) {
   (void)suggested_count;
   if (wanted == 1 || atomic_exchange(&busy, true)) return task(0, &(Group){NULL, 1}, closure);
+  if ((sleepers || started < wanted) && !is_worth_waking()) {
+    int status = task(0, &(Group){NULL, 1}, closure);
+    release();
+    return status;
+  }
   if (started < wanted) start_workers();
   job.task = task;
   job.closure = closure;
@@ -148,7 +174,7 @@ static int launch(Task task, void *closure, int suggested_count) {
     TVMFFIErrorSetRaised(job.error);
     TVMFFIObjectDecRef(job.error);
   }
-  atomic_store_explicit(&busy, false, memory_order_release);
+  release();
   return failed ? -1 : 0;
 }
 
