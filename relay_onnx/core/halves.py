@@ -12,6 +12,10 @@ from relay_onnx.core.rewrite import prune, rewrite
 _MOVING = (ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST, ops.SLICE, ops.CONCAT, ops.TAKE, ops.PAD, ops.WHERE, ops.SCATTER)
 
 
+def has_halves(graph: Graph) -> bool:
+    return any(node.op is ops.NARROW for node in graph.walk())
+
+
 def round_halves(graph: Graph) -> Graph:
     """Round each one, which is what tensor cores need."""
     return rewrite(graph, lambda node, inputs: inputs[0].astype(FLOAT16) if node.op is ops.NARROW else None)
@@ -19,7 +23,7 @@ def round_halves(graph: Graph) -> Graph:
 
 def keep_wide(graph: Graph) -> Graph:
     """Go on in float32, where nothing overflows at 65,504. Casts and the graph's outputs still round."""
-    if all(node.op is not ops.NARROW for node in graph.walk()):
+    if not has_halves(graph):
         return graph
     with tracing(graph.inputs) as result:
         outputs = _Widener().copy(graph)

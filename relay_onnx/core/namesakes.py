@@ -6,7 +6,6 @@ Where it does, one symbol takes the place of the others: in the whole graph, or 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -39,11 +38,12 @@ def tie_namesakes(graph: Graph, namesakes: Mapping[Symbol, Symbol]) -> Graph:
 def _needed_ties(graph: Graph, namesakes: Mapping[Symbol, Symbol], ties: Ties) -> dict[Symbol, Dim]:
     """Those beyond `ties` that follow from the graph's own nodes, whatever its branches do."""
     pairs = [node.params["equates"] for node in graph.nodes if "equates" in node.params]
-    pairs += _stretches_in_attention(graph)
+    for source, stretched in _stretches_in_attention(graph):
+        pairs += [(part, stretched) for part in (source, *_broadcast_parts(stretched))]
     tied: list[Sequence[Symbol]] = []
     for equal_sizes in _connected(substituted(tuple(pair), ties) for pair in pairs):
         by_form: dict[tuple[Symbol, Dim], list[Symbol]] = {}
-        for size in itertools.chain(*map(_broadcast_parts, equal_sizes)):
+        for size in equal_sizes:
             for symbol in dims.symbols(size):
                 rest = size - dims.terms(size).get((symbol,), 0) * symbol.dim
                 if symbol not in dims.symbols(rest):

@@ -6,7 +6,7 @@ Each is traced with the narrowest layouts that fit what has been seen so far, an
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
-from relay_onnx.core import Value, ops
+from relay_onnx.core import TensorType, Value, dtypes, ops
 from relay_onnx.core.primitive import tracing
 from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.assumptions import assumed, decide
@@ -131,15 +131,20 @@ def loop(
     return final, stacks[len(initial) :]
 
 
+def _any_index() -> Value:
+    """For a step that is traced only for its types, and that may never run."""
+    return Value(TensorType((), dtypes.INT64))
+
+
 def _ranks_settle(state: Sequence[Item], step: Step) -> bool:
     def ranks(items: Sequence[Item]) -> list[int]:
         return [item.rank for item in items if isinstance(item, Value)]
 
     with tracing(nested=True):
-        for index in range(_MOST_PEELED + 1):
-            _, following, _ = step(ops.constant(index), *state)
+        for steps in range(_MOST_PEELED + 1):
+            _, following, _ = step(_any_index(), *state)
             if ranks(following) == ranks(state):
-                return index > 0
+                return steps > 0
             state = following
     return False
 
@@ -155,10 +160,10 @@ def _with_first_step_apart(
     """`loop` for a state that gets its rank in the first steps, as a total that starts at the scalar 0 does."""
     zero = ops.constant(0)
     limit = None if count is None else count.reshape().astype(zero.dtype)
-    if not decide(ops.enters_loop(limit, condition), question):
+    if not decide(ops.enters_loop(limit, condition), question, usual=True):
         is_outside = ops.existing_so_far()
         with tracing(nested=True):
-            *_, rows = step(zero, *state)
+            *_, rows = step(_any_index(), *state)
         return list(state), [ops.no_rows(row, is_outside) for row in rows]
     proceed, state, rows = step(zero, *state)
     rest = None if limit is None else limit - 1

@@ -266,7 +266,7 @@ class _Fork:
             raise self._scope.located(constant_required(self._question.condition, self._question.text), self._nodes[0])
         error: Error = ModelError(f"{self._question.text} leads to another rank than the model declares")
         if usual:
-            error = UnsupportedError(f"{self._question.text} changes the rank of what follows; fix it with `shape`")
+            error = UnsupportedError(f"{self._question.text} changes the rank of what follows")
         alike = alike if len(alike) <= self._most_cases else chosen[:1]
         dropped = [case for case in self._cases if case not in alike]
         self._failures |= dict.fromkeys(dropped, self._scope.located(error, self._nodes[0]))

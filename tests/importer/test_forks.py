@@ -177,12 +177,33 @@ TOTAL = """
 
 def test_a_loop_state_that_starts_as_a_scalar():
     graph = model("(float[t, 2, 3] x) => (float[2, 3] y, float[t, 2, 3] each)", f"{TOTAL} y = Relu(total)")
-    cross_check(graph, [random(1, 2, 3)], [random(4, 2, 3)])
-    with pytest.raises(InputError, match="another rank than the model declares"):
-        interpreter(graph)([random(0, 2, 3)])
+    with pytest.warns(UserWarning, match="whether the loop runs"):
+        cross_check(graph, [random(1, 2, 3)], [random(4, 2, 3)])
+        run = interpreter(graph)
+    with pytest.raises(InputError, match="whether the loop runs"):
+        run([random(0, 2, 3)])
 
     graph = model("(float[t, 3] x, float[3] bias) => (y)", f"{TOTAL} y = Add(total, bias)")
     agrees(graph, *([random(t, 3), random(3)] for t in (0, 1, 4)))
+
+
+def test_a_first_step_that_is_apart_is_not_taken_for_the_whole_loop():
+    loop = """y = Loop({}, yes, nothing) <body = b (int64 i, bool go, float[] sum) => (bool on, float[] more) {{
+        on = Less(i, single)
+        row = Gather(x, i)
+        more = Add(sum, row)
+    }}>"""
+    agrees(model("(float[2, 3] x) => (float[3] y)", loop.format('""')), [random(2, 3)])
+    with pytest.warns(UserWarning, match="whether the loop runs"):
+        agrees(model("(float[1, 3] x, int64 n) => (y)", loop.format("n")), [random(1, 3), np.array(1)])
+
+
+def test_bounds_of_open_length():
+    graph = model(
+        "(float[4, 5] x, int64[k] a, int64[k] b, int64[k] axes) => (y, z)",
+        "y = Slice(x, a, b) z = Slice(x, a, b, axes)",
+    )
+    agrees(graph, [random(4, 5), ints(1, 2), ints(3, 4), ints(1, 0)], [random(4, 5), ints(1), ints(3), ints(-1)])
 
 
 @pytest.mark.parametrize(
@@ -210,6 +231,7 @@ def test_a_shape_of_open_length_needs_a_declared_rank_or_none():
         import_model(model("(float[n] x, int64[k] target) => (y)", "y = Reshape(x, target)"))
 
 
+@pytest.mark.filterwarnings("ignore:the output")
 def test_the_backend_compiles_again_rather_than_trust_a_declared_rank():
     prepared = relay_onnx.backend.prepare(model("(float[n] x, int64[k] to) => (float[a, b] y)", "y = Reshape(x, to)"))
     assert prepared.run([random(6), ints(1, 2, 3)])[0].shape == (1, 2, 3)

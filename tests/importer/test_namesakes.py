@@ -56,6 +56,11 @@ def test_namesakes_broadcast():
     cross_check(model, *([random(*a), random(*b, seed=1)] for a, b in shapes))
 
 
+def test_namesakes_that_were_broadcast_are_not_tied_by_what_follows():
+    model = parse("g (float[1, n] a, float[1, n] b, float[1, n] c) => (y) { s = Mul(a, b) y = Concat<axis = 0>(s, c) }")
+    cross_check(model, [random(1, 5), random(1, 1), random(1, 5)])
+
+
 def test_later_namesakes_may_be_tied_to_each_other_alone():
     model = parse(
         "g (float[n] a, float[n, n] b, float[n] c) => (float[n] y, float[n] z) { y = Neg(a) z = MatMul(b, c) }"

@@ -66,8 +66,8 @@ def test_weights_that_are_nearly_tied_stay_apart():
 def test_one_weight_that_float16_cannot_hold_keeps_them_all_wide():
     w = random(64, 128).astype(np.float16).astype(np.float32)
     w[33, 77] = 1e5
-    model = with_weights("g (float[3, 64] x) => (float[3, 128] y) { y = MatMul(x, w) }", w=w)
-    cross_check(model, [random(3, 64)], atol=1e-4)
+    model = with_weights("g (float[3, 64] x, float16 h) => (y, z) { y = MatMul(x, w) z = Sqrt(h) }", w=w)
+    cross_check(model, [random(3, 64), np.float16(4)], atol=1e-4)
 
 
 def test_twins_have_the_same_bits():

@@ -41,7 +41,8 @@ def test_large_values_may_be_moved_and_multiplied():
         _picked = Gather(_joined, order)
         _is_large = Greater(_picked, x)
         _chosen = Where(_is_large, _picked, _square)
-        _columns = Transpose(_chosen)
+        _clipped = Clip(_chosen)
+        _columns = Transpose(_clipped)
         _gram = MatMul(_square, _columns)
         y = Log(_gram)""",
         "int64[3] order = {2, 0, 1}",

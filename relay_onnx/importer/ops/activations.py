@@ -21,22 +21,27 @@ def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
     is_float = dtypes.is_float(x.dtype)
     limits = ml_dtypes.finfo(x.dtype) if is_float else ml_dtypes.iinfo(x.dtype)
     wide = ops.widened(x)
+    defaults = [limits.min, limits.max]
+    if x.dtype == dtypes.FLOAT16:  # between nodes it may be finite past its type's limits, and must stay so
+        for bound, infinity, limit in zip((min, max), (-math.inf, math.inf), defaults, strict=True):
+            wide = ops.where(ops.equal(wide, infinity), float(limit), wide) if bound is None else wide
+        defaults = [-math.inf, math.inf]
     low, high = (
         ops.constant(default, wide.dtype) if bound is None else bound.reshape().astype(wide.dtype)
-        for bound, default in ((min, limits.min), (max, limits.max))
+        for bound, default in zip((min, max), defaults, strict=True)
     )
     if is_float:  # as in onnxruntime, a bound of NaN bounds nothing
         low = ops.where(ops.isnan(low), -math.inf, low)
         high = ops.where(ops.isnan(high), math.inf, high)
     if is_float and low.const is not None and high.const is not None:
         if low.const == -math.inf and high.const == math.inf:
-            return x
-        return ops.clip(wide, low=float(low.const), high=float(high.const)).astype(x.dtype)
+            return ops.narrowed(wide, x.dtype)
+        return ops.narrowed(ops.clip(wide, low=float(low.const), high=float(high.const)), x.dtype)
     if is_float or min is not None:
         wide = ops.maximum(wide, low)
     if is_float or max is not None:
         wide = ops.minimum(wide, high)
-    return wide.astype(x.dtype)
+    return ops.narrowed(wide, x.dtype)
 
 
 @converter("LeakyRelu")

@@ -32,6 +32,8 @@ def by_axis(values: Sequence[Dim | Value], axes: Value | None, rank: int, defaul
     """Spread one value for each of the given axes over all axes. Without `axes`, they are the leading ones."""
     if axes is None:
         axes = ops.iota(len(values))
+    if not isinstance(axes.size, int):
+        axes = axes.reshape(len(values))
     if len(values) != axes.size:
         raise ModelError(f"there must be one value for each of the {axes.size} axes, but there are {len(values)}")
     if (known := known_axes(axes)) is not None:

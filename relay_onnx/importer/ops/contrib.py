@@ -85,7 +85,7 @@ def skip_layer_norm(
     total = _plus(_plus(ops.widened(x), skip), bias)
     centre = ops.mean(total, -1, keepdims=True)
     y = layer_norm(total, gamma, beta, epsilon)
-    return y.astype(x.dtype), centre, _inverse_rms(total - centre, epsilon), total.astype(x.dtype)
+    return y.astype(x.dtype), centre, _inverse_rms(total - centre, epsilon), ops.narrowed(total, x.dtype)
 
 
 @converter("SkipSimplifiedLayerNormalization", domain=_DOMAIN, widen=False)
@@ -94,4 +94,4 @@ def skip_simplified_layer_norm(
 ) -> tuple[Value, ...]:
     total = _plus(_plus(ops.widened(x), skip), bias)
     y, gain = simplified_layer_norm(total, gamma, epsilon=epsilon)
-    return y.astype(x.dtype), ops.full(gain.shape, 0, gain.dtype), gain, total.astype(x.dtype)
+    return y.astype(x.dtype), ops.full(gain.shape, 0, gain.dtype), gain, ops.narrowed(total, x.dtype)

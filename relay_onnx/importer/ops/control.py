@@ -80,7 +80,7 @@ def loop(
         current = dict(enumerate(state)) | dict(zip(changing, carried, strict=False))
         first, *results = body(*map(_as_declared, (index, previous), body.inputs), *current.values())
         proceed = ops.as_condition(_tensor(first))
-        if count is None and (condition is None or condition.const) and proceed.const:
+        if count is None and (condition is None or condition.const) and proceed.const and index.const is None:
             raise ModelError("the loop never ends")
         following = [results[slot] for slot in changing] + [proceed] * carries_condition
         return ignores_condition or proceed, following, [_tensor(results[slot]) for slot in scanned]

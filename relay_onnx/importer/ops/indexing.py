@@ -74,7 +74,7 @@ def _scatter(x: Value, positions: Sequence[Value], updates: Value, reduction: st
     if one_of(reduction, "reduction", "none", "add", "mul", "max", "min", "mean") == "mean":
         return _scatter_mean(x, positions, updates)
     if reduction in ("max", "min") and dtypes.is_float(x.dtype) and updates.dtype == x.dtype:
-        return _scatter_extreme(ops.widened(x), positions, ops.widened(updates), reduction).astype(x.dtype)
+        return ops.narrowed(_scatter_extreme(ops.widened(x), positions, ops.widened(updates), reduction), x.dtype)
     return ops.index_update(x, positions, updates, "set" if reduction == "none" else reduction)
 
 

@@ -68,7 +68,7 @@ def dropout(
     ratio = ops.where(training_mode.reshape(), ratio.astype(wide.dtype), 0)
     ops.check((ratio >= 0) & (ratio < 1), "the ratio must be at least 0 and less than 1")
     mask = uniform(new_key(seed), x.shape, wide.dtype) >= ratio
-    return (wide * ops.where(mask, 1 / (1 - ratio), 0)).astype(x.dtype), mask
+    return ops.narrowed(wide * ops.where(mask, 1 / (1 - ratio), 0), x.dtype), mask
 
 
 @converter("Dropout", until=12, widen=False)

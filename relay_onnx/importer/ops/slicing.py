@@ -11,10 +11,11 @@ _TO_THE_END = 2**63 - 1
 
 @converter("Slice", "DynamicSlice", widen=False)
 def strided_slice(x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
+    firsts = entries(starts, "the starts")
     if axes is None:
-        axes = ops.iota(starts.size)
+        axes = ops.iota(len(firsts))
     bounds = zip(
-        by_axis(entries(starts, "the starts"), axes, x.rank, default=0),
+        by_axis(firsts, axes, x.rank, default=0),
         by_axis(entries(ends, "the ends"), axes, x.rank, default=_TO_THE_END),
         [1] * x.rank if steps is None else by_axis(entries(steps, "the steps"), axes, x.rank, default=1),
         strict=True,

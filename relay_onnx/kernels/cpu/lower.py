@@ -1,12 +1,13 @@
 """From the core's primitives to those that have CPU kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from relay_onnx.core import Graph, Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
-from relay_onnx.core.halves import keep_wide
+from relay_onnx.core.halves import has_halves, keep_wide
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.core.rewrite import decompose, rewrite, use_counts
 from relay_onnx.kernels.choices import Choices
@@ -26,7 +27,10 @@ _SMALL_PRODUCT = 512
 
 
 def lower(graph: Graph, machine: Machine, choices: Choices) -> Graph:
-    graph = keep_wide(graph)
+    if has_halves(graph):
+        graph = keep_wide(graph)
+    else:  # its weights may fit float16 all the same, but widening them costs a large product a few percent
+        machine = replace(machine, widens_halves=False)
     if machine.quad_product:  # without it, floats are as fast and have Winograd's method
         graph = rewrite(graph, integer.from_dequantized)
     graph = decompose(graph, _has_kernel)
