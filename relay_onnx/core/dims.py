@@ -423,7 +423,7 @@ def equal(a: Dim, b: Dim) -> Dim:
 
 
 BUILDERS: dict[str, Callable[..., Dim]] = {
-    "floordiv": floordiv,
+    "floordiv": lambda a, b: floordiv(a, 1 if b == 0 else b),  # as compiled code does
     "min": minimum,
     "max": maximum,
     "broadcast": broadcast,

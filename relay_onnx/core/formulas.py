@@ -17,7 +17,6 @@ StoredMessage: TypeAlias = str | list[Any]
 _OPERATIONS: dict[str, Callable[..., Dim]] = dims.BUILDERS | {
     "sum": lambda *terms: sum(terms),
     "product": lambda *factors: math.prod(factors),
-    "floordiv": lambda a, b: a // (b or 1),
 }
 
 

@@ -145,3 +145,8 @@ def test_zero_is_a_size_and_a_name_is_only_text():
     assert not dims.le(1, n)
     assert dims.Symbol("n").dim != n
     assert dims.symbols(dims.Symbol("batch-size").dim + n // m)[:2] == [N, M]
+
+
+def test_a_divisor_that_turns_out_to_be_zero_counts_as_one():
+    a, b = dims.Symbol("a"), dims.Symbol("b")
+    assert dims.substitute(a.dim // b.dim, {b: 0}) == a.dim
