@@ -46,8 +46,8 @@ def _needed_ties(graph: Graph, namesakes: Mapping[Symbol, Symbol], ties: Ties) -
         for size in equal_sizes:
             for symbol in dims.symbols(size):
                 rest = size - dims.terms(size).get((symbol,), 0) * symbol.dim
-                if symbol not in dims.symbols(rest):
-                    first = namesakes.get(symbol, symbol)
+                first = namesakes.get(symbol, symbol)
+                if all(namesakes.get(other, other) is not first for other in dims.symbols(rest)):
                     by_form.setdefault((first, dims.substitute(size, {symbol: first.dim})), []).append(symbol)
         tied += by_form.values()
     groups = (sorted(group, key=lambda symbol: symbol.serial) for group in _connected(tied))

@@ -57,6 +57,20 @@ def tracing(inputs: Sequence[Value] = (), *, nested: bool = False) -> Iterator[G
         yield graph
 
 
+def checkpoint() -> Callable[[], None]:
+    """Gives a function that takes back all that the current graph has gained since."""
+    scope = _scope.get()
+    nodes = len(scope.graph.nodes)
+    built = len(scope.built)
+
+    def take_back() -> None:
+        del scope.graph.nodes[nodes:]
+        while len(scope.built) > built:
+            scope.built.popitem()
+
+    return take_back
+
+
 def originating(name: str) -> contextlib.AbstractContextManager[None]:
     """Attribute the nodes built within to the named ONNX node."""
     return setting(_origin, name)

@@ -168,7 +168,15 @@ def _with_first_step_apart(
     proceed, state, rows = step(zero, *state)
     rest = None if limit is None else limit - 1
     final, stacks = loop(rest, state, lambda index, *items: step(index + 1, *items), proceed, lists)
-    return final, [ops.concat([row[None], stack]) for row, stack in zip(rows, stacks, strict=True)]
+    return final, [_prepended(row, stack) for row, stack in zip(rows, stacks, strict=True)]
+
+
+def _prepended(row: Value, stack: Value) -> Value:
+    """An empty stack has 0 for the dims that only a step decides."""
+    if stack.rank == 1 + row.rank:
+        ops.require_same_rows(stack, row.shape)
+        stack = ops.retyped(stack, (stack.shape[0], *row.shape))
+    return ops.concat([row[None], stack])
 
 
 def _only_element(sequence: Item) -> Value:

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import warnings
 from collections import ChainMap, deque
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -21,7 +22,7 @@ import numpy as np
 import onnx
 
 from relay_onnx.core import Dim, Value, ops
-from relay_onnx.core.primitive import identity_of, originating, setting, tracing
+from relay_onnx.core.primitive import checkpoint, identity_of, originating, setting, tracing
 from relay_onnx.errors import Error, ModelError, UnsupportedError
 from relay_onnx.importer import flow, ordering
 from relay_onnx.importer.assumptions import Answer, Case, Question, Undecided, assuming
@@ -35,12 +36,22 @@ MAX_CASES = 32
 MAX_COPIED_NODES = 1000
 """Of one fork, in all its cases together."""
 
+_MOST_TRIALS = 1500
+"""Of a fork and those within it. Cases that fail make room for others, so MAX_CASES does not bound them."""
+
 Items: TypeAlias = Mapping[str, Any]
 
 _is_insisting: ContextVar[bool] = ContextVar("is_insisting", default=False)
 _copies: ContextVar[int] = ContextVar("copies", default=1)
+_takes_usual_answers: ContextVar[bool] = ContextVar("takes_usual_answers", default=False)
+_trials: ContextVar[Iterator[int]] = ContextVar("trials")
 _is_trying: ContextVar[bool] = ContextVar("is_trying", default=False)
+_refusals: ContextVar[list[Error]] = ContextVar("refusals")
 _keeps_every_case: ContextVar[bool] = ContextVar("keeps_every_case", default=False)
+
+
+class _TooManyTrials(UnsupportedError):
+    """It is the fault of no single case."""
 
 
 class Names(Protocol):
@@ -73,6 +84,21 @@ def keeping_every_case() -> contextlib.AbstractContextManager[None]:
     return setting(_keeps_every_case, True)
 
 
+def taking_usual_answers() -> contextlib.AbstractContextManager[None]:
+    """Within this, a question that has a usual answer starts no fork."""
+    return setting(_takes_usual_answers, True)
+
+
+@contextlib.contextmanager
+def warning_of_refusals() -> Iterator[None]:
+    """If the import within succeeds, this warns of each case that it has left out."""
+    refusals: list[Error] = []
+    with setting(_refusals, refusals):
+        yield
+    for refusal in refusals:
+        warnings.warn(f"some inputs will be refused: {refusal}", stacklevel=1)
+
+
 def convert_in_order(
     scope: Names,
     nodes: Sequence[onnx.NodeProto],
@@ -103,10 +129,13 @@ def convert_in_order(
 
 def _define_or_ask(scope: Names, node: onnx.NodeProto) -> Question | None:
     is_outside = ops.existing_so_far()
+    take_back = checkpoint()
     try:
         scope.define(node)
         return None
     except Undecided as undecided:
+        if undecided.is_nested:  # or a loop that came before the question would run once more
+            take_back()
         if not undecided.is_nested or _is_about_sizes(undecided.question, is_outside):
             return undecided.question
     try:
@@ -154,10 +183,26 @@ class _Fork:
 
     def settle(self) -> tuple[Case, int]:
         """Gives what holds from here on, and how many nodes have been converted."""
+        if self._question.usual is not None and _takes_usual_answers.get():
+            self._narrow({})
+            results = None
+        else:
+            with setting(_trials, _trials.get(itertools.count())):
+                results = self._extend()
+        with originating(self._scope.origin(self._nodes[0])):
+            self._rule_out_failures()
+            if len(self._cases) == 1:
+                return self._cases[0], 0
+            assert results
+            self._branch(results)
+        return (), self._length
+
+    def _extend(self) -> dict[Case, Items] | None:
+        """Take in more nodes, until the cases that are left can be joined."""
         while True:
             results = self._try_cases()
             if len(self._cases) == 1 or (results and len(self._cases) <= self._most_cases and self._agree(results)):
-                break
+                return results
             longer = min(self._length + 1 + self._length // 2, len(self._nodes))
             is_affordable = longer * len(self._cases) <= MAX_COPIED_NODES
             if longer > self._length and is_affordable:
@@ -168,14 +213,7 @@ class _Fork:
                 self._is_insisting = True
             else:
                 self._narrow(results or {})
-                break
-        with originating(self._scope.origin(self._nodes[0])):
-            self._rule_out_failures()
-            if len(self._cases) == 1:
-                return self._cases[0], 0
-            assert results
-            self._branch(results)
-        return (), self._length
+                return results
 
     def _read_later(self) -> set[str]:
         return set().union(*map(ordering.reads, self._nodes[self._length :]))
@@ -203,6 +241,10 @@ class _Fork:
         results: dict[Case, Items] = {}
         names = self._live_names()
         while untried := [case for case in self._cases if case not in results]:
+            if next(_trials.get()) > _MOST_TRIALS:
+                raise self._scope.located(
+                    _TooManyTrials(f"{self._question.text} decides a rank in too many ways"), self._nodes[0]
+                )
             case = untried[0]
             position = self._cases.index(case)
             try:
@@ -214,7 +256,8 @@ class _Fork:
                 split = [(*case, Answer(undecided.question, holds)) for holds in (True, False)]
                 self._cases[position : position + 1] = split
             except (ModelError, UnsupportedError) as error:
-                if isinstance(error, ConstantRequired) and error.inputs:  # the user can do something about it
+                can_be_remedied = isinstance(error, ConstantRequired) and error.inputs
+                if can_be_remedied or isinstance(error, _TooManyTrials):
                     raise
                 self._failures[self._cases.pop(position)] = error
         if not results:
@@ -277,7 +320,7 @@ class _Fork:
             with originating("") if hasattr(error, "node") else contextlib.nullcontext():
                 ops.check(~_holds(case), str(error))
             if isinstance(error, UnsupportedError) and not _is_trying.get():
-                warnings.warn(f"some inputs will be refused: {error}", stacklevel=1)
+                _refusals.get([]).append(error)
 
     def _branch(self, results: Mapping[Case, Items]) -> None:
         live = {name: [results[case][name] for case in self._cases] for name in self._live_names()}

@@ -1,6 +1,7 @@
 """Importing a whole model."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +15,14 @@ from relay_onnx.core.patterns import simplify
 from relay_onnx.core.primitive import SYMBOLIC_ELEMENTS, tracing
 from relay_onnx.core.rewrite import ancestry
 from relay_onnx.core.signature import Port, Signature
-from relay_onnx.errors import Error, InputError, ModelError, UnsupportedError
+from relay_onnx.errors import InputError, ModelError, UnsupportedError
+from relay_onnx.importer.folder import Folder
+from relay_onnx.importer.forks import taking_usual_answers, warning_of_refusals
 from relay_onnx.importer.loading import ModelSource, load_model, source_sha256
 from relay_onnx.importer.operands import ConstantRequired
 from relay_onnx.importer.ports import Inputs, declare_output
 from relay_onnx.importer.registry import canonical_domain
 from relay_onnx.importer.squeezing import SqueezedOutput
-from relay_onnx.importer.tensors import Folder
 from relay_onnx.importer.walk import Scope, declared_ranks, opsets_of
 
 MAX_EXPANDED_NODES = 1_000_000
@@ -47,28 +49,40 @@ def import_model(
     if not model.graph.output:
         raise ModelError("the graph has no outputs")
     _refuse_unsupported(top_scope(model, folder, opset), model.graph)
-    digest = source_sha256(source)
-    frozen: set[str] = set()
-    trusts_names = False
-    while True:
-        scope = top_scope(model, folder, opset)
-        weights = scope.initializers(model.graph)
-        free = set() if freeze_params else {name for name, value in weights.items() if _is_weight(value)} - frozen
-        inputs = Inputs(model.graph.input, shape, dtype, constants, trusts_names)
-        try:
-            imported = _convert(model.graph, scope, weights, free, inputs)
-            structural = _sizing_params(imported)
-        except Error as error:
-            structural = free.intersection(error.inputs) if isinstance(error, ConstantRequired) else set()
-            if not structural and not inputs.namesakes:
-                raise
-            if not structural:  # a converter may have to know when compiling that two dims are equal
-                trusts_names = True
-                continue
-        if not structural:
-            metadata = tuple((_text(entry.key), _text(entry.value)) for entry in model.metadata_props)
-            return replace(imported, signature=replace(imported.signature, source_sha256=digest, metadata=metadata))
-        frozen |= structural
+
+    @warning_of_refusals()
+    def attempt(trusts_names: bool) -> Imported:
+        frozen: set[str] = set()
+        while True:
+            scope = top_scope(model, folder, opset)
+            weights = scope.initializers(model.graph)
+            free = set() if freeze_params else {name for name, value in weights.items() if _is_weight(value)} - frozen
+            inputs = Inputs(model.graph.input, shape, dtype, constants, trusts_names)
+            try:
+                imported = _convert(model.graph, scope, weights, free, inputs)
+                structural = _sizing_params(imported)
+            except ConstantRequired as error:
+                if not (structural := free.intersection(error.inputs)):
+                    raise
+            if not structural:
+                return imported
+            frozen |= structural
+
+    imported = _assuming_least(attempt)
+    metadata = tuple((_text(entry.key), _text(entry.value)) for entry in model.metadata_props)
+    signature = replace(imported.signature, source_sha256=source_sha256(source), metadata=metadata)
+    return replace(imported, signature=signature)
+
+
+def _assuming_least(attempt: Callable[[bool], Imported]) -> Imported:
+    """A converter may have to know what only trusting the dims' names tells, or only the usual case of each fork."""
+    try:
+        return attempt(False)
+    except (ModelError, UnsupportedError):
+        for assumption in (contextlib.nullcontext, taking_usual_answers):
+            with contextlib.suppress(ModelError, UnsupportedError), assumption():
+                return attempt(True)
+        raise
 
 
 def _text(field: str | bytes) -> str:

@@ -20,6 +20,9 @@ from relay_onnx.importer.sequences import Listed, Packed
 from relay_onnx.importer.squeezing import SqueezedOutput
 from relay_onnx.importer.tensors import dtype_of
 
+_PLACEHOLDERS = {"None", "*"}
+"""What exporters write for a dim that has no name."""
+
 
 def _listing(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names)) or "none"
@@ -61,6 +64,8 @@ class Inputs:
         self.namesakes: dict[Symbol, Symbol] = {}
         """For each later use that the model makes of a dim's name, the symbol of the first."""
         self._trusts_names = trusts_names
+        shapes = (given for given in self.shapes.values() if isinstance(given, list | tuple))
+        self._given_names = {size for given in shapes for size in given if isinstance(size, str)}
         self.values: list[Value] = []
         self.ports: list[Port] = []
 
@@ -157,10 +162,10 @@ class Inputs:
     def _declared_dim(self, size: int | str, name: str, axis: int) -> Dim:
         """Exporters give one name to dims that differ, so only the graph can tell whether they must be equal."""
         first = dims.as_symbol(self.named_dims.get(str(size), 0))
-        if first is None or self._trusts_names:
+        if first is None or self._trusts_names or size in self._given_names:
             return self._dim(size, name, axis)
         namesake = Symbol(first.name)
-        self.namesakes[namesake] = first
+        self.namesakes[namesake] = namesake if size in _PLACEHOLDERS else first
         return namesake.dim
 
     def _dim(self, size: Any, name: str, axis: int) -> Dim:

@@ -10,7 +10,7 @@ import onnx_ir
 from relay_onnx.core import dtypes
 from relay_onnx.core.dtypes import Array, DType
 from relay_onnx.errors import Error, ModelError, UnsupportedError
-from relay_onnx.importer.folder import Folder as Folder
+from relay_onnx.importer.folder import Folder
 
 _LFS_POINTER = b"version https://git-lfs"
 

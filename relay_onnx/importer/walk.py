@@ -15,9 +15,10 @@ from relay_onnx.core import Value, ops
 from relay_onnx.core.primitive import originating
 from relay_onnx.errors import Error, ModelError, UnsupportedError
 from relay_onnx.importer import calling, ordering
+from relay_onnx.importer.folder import Folder
 from relay_onnx.importer.forks import convert_in_order
 from relay_onnx.importer.registry import canonical_domain, find_converter, find_schema, qualified
-from relay_onnx.importer.tensors import Folder, code_of, read_sparse, read_tensor
+from relay_onnx.importer.tensors import code_of, read_sparse, read_tensor
 
 MAX_NESTING = 48
 """How deep subgraphs and function calls may nest."""

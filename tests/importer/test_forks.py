@@ -164,6 +164,35 @@ def test_past_the_limits_only_the_usual_case_is_compiled():
         run([random(1, 4)])
 
 
+def test_many_squeezes_that_meet_at_one_node():
+    inputs = ", ".join(f"float[n, 4] x{k}" for k in range(14))
+    nodes = " ".join(f"s{k} = Squeeze(x{k})" for k in range(14))
+    graph = model(f"({inputs}) => (y)", f"{nodes} y = Concat<axis = -1>({', '.join(f's{k}' for k in range(14))})")
+    agrees(graph, *([random(n, 4, seed=k) for k in range(14)] for n in (1, 3)))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        """z = If(c) <then_branch = a () => (p) { p = Squeeze(x) }, else_branch = b () => (q) { q = Neg(x) }>
+        y = Relu(z)""",
+        "s = Squeeze(x) f = Flatten(s) u = Unsqueeze(f, zero) y = DFT(u)",
+    ],
+)
+def test_the_usual_case_is_compiled_if_only_the_others_are_in_the_way(nodes):
+    with pytest.warns(UserWarning, match="some inputs will be refused"):
+        agrees(model("(bool c, float[n, 2] x) => (y)", nodes), [np.array(True), random(4, 2)])
+
+
+def test_a_loop_before_a_question_runs_once():
+    body = """<domain: "local", opset_import: ["": 17]> f (m, go, a) => (b) {
+        l = Loop(m, go, a) <body = b (int64 i, bool c, float[] v) => (bool d, float[] w) { d = Identity(c) w = Neg(v) }>
+        b = Squeeze(l)
+    }"""
+    graph = model("(int64 m, float[n, 4] x) => (y)", "y = local.f(m, yes, x)", body, local=1)
+    assert "while" not in [node.op.name for node in import_model(graph).graph.nodes]
+
+
 TOTAL = """
     dims = Shape(x)
     count = Gather(dims, first)
@@ -196,6 +225,18 @@ def test_a_first_step_that_is_apart_is_not_taken_for_the_whole_loop():
     agrees(model("(float[2, 3] x) => (float[3] y)", loop.format('""')), [random(2, 3)])
     with pytest.warns(UserWarning, match="whether the loop runs"):
         agrees(model("(float[1, 3] x, int64 n) => (y)", loop.format("n")), [random(1, 3), np.array(1)])
+
+
+def test_a_single_step_apart_with_rows_whose_size_the_data_decides():
+    graph = model(
+        "(float[3] x, int64 n) => (y)",
+        """sum, y = Loop(n, yes, nothing) <body = b (int64 i, bool go, float[] s) => (bool on, float[] more, found) {
+            on = Identity(go)
+            more = Add(s, x)
+            found = NonZero(more)
+        }>""",
+    )
+    agrees(graph, *([random(3), np.array(n)] for n in (1, 3)))
 
 
 def test_bounds_of_open_length():

@@ -7,7 +7,7 @@ import relay_onnx
 from relay_onnx import InputError
 from relay_onnx.core.signature import Port
 from relay_onnx.importer import import_model
-from tests.support.checking import assert_same, cross_check, oracle, parse, random, runner
+from tests.support.checking import assert_same, cross_check, interpreter, oracle, parse, random, runner
 
 ATTENTION = """g (float[batch, seq, 8] x, float[batch, seq] mask,
     float[batch, past, 8] keys, float[batch, past, 8] values)
@@ -61,6 +61,26 @@ def test_namesakes_that_were_broadcast_are_not_tied_by_what_follows():
     cross_check(model, [random(1, 5), random(1, 1), random(1, 5)])
 
 
+def test_a_sum_of_namesakes_ties_none_of_them():
+    model = parse("""g (float[n] a, float[n] b, float[n, 2] c) => (y) <int64[1] flat = {-1}> {
+        joined = Concat<axis = 0>(a, b)
+        long = Reshape(c, flat)
+        y = MatMul(joined, long)
+    }""")
+    cross_check(model, [random(1), random(3), random(2, 2)])
+
+
+def test_a_placeholder_is_no_name_even_in_an_attention():
+    model = parse("""g (float[None, None, 4] q, float[None, None, None] mask) => (y) {
+        k = Transpose<perm = [0, 2, 1]>(q)
+        scores = MatMul(q, k)
+        masked = Add(scores, mask)
+        weights = Softmax(masked)
+        y = MatMul(weights, q)
+    }""")
+    assert_same(interpreter(model)(inputs := [random(2, 3, 4), random(1, 1, 3)]), oracle(model, inputs))
+
+
 def test_later_namesakes_may_be_tied_to_each_other_alone():
     model = parse(
         "g (float[n] a, float[n, n] b, float[n] c) => (float[n] y, float[n] z) { y = Neg(a) z = MatMul(b, c) }"
@@ -92,8 +112,9 @@ def test_a_well_named_transformer_is_as_if_its_names_were_trusted():
     assert untrusting.signature == trusting.signature
 
 
-def test_names_that_the_caller_gives_are_trusted():
-    run = runner(parse("g (float[a] x, float[b] y) => (z) { z = Add(x, y) }"), shape={"x": ["n"], "y": ["n"]})
+@pytest.mark.parametrize("name", ["x", "y"])
+def test_names_that_the_caller_gives_are_trusted(name):
+    run = runner(parse("g (float[n] x, float[n] y) => (z) { z = Add(x, y) }"), shape={name: ["n"]})
     with pytest.raises(InputError, match="'n' is 2 in the input 'x', but 1 in the input 'y'"):
         run([random(2), random(1)])
 

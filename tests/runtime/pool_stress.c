@@ -57,7 +57,9 @@ int main(void) {
 
   int tasks;
   pause_after_burst(WORTH_WAKING_NANOSECONDS / 2);
-  assert(launch(count_tasks, &tasks, 0) == 0 && tasks == 1);
+  assert(launch(count_tasks, &tasks, 0) == 0 && tasks == SLICES_PER_THREAD * THREADS);
+  pause_after_burst(WORTH_WAKING_NANOSECONDS / 2);
+  assert(launch(take_long, NULL, 0) == 0 && job.task == finish_slices);
   pause_after_burst(2 * WORTH_WAKING_NANOSECONDS);
   assert(launch(count_tasks, &tasks, 0) == 0 && tasks == THREADS);
 

@@ -153,12 +153,16 @@ def _add_buffers(body: Graph, rows: Sequence[Value], shapes: Sequence[Shape], ca
     return [allocate(buffer.shape, buffer.dtype) for buffer in initial]
 
 
+def require_same_rows(stack: Value, shape: Shape) -> None:
+    for earlier, size in zip(stack.shape[1:], shape, strict=True):
+        fits = dims.maximum(dims.equal(stack.shape[0], 0), dims.equal(earlier, size))
+        require(fits, "a scan output must have the same shape in every iteration")
+
+
 def _with_room(buffer: Value, index: Value, shape: Shape, capacity: Dim | None) -> Value:
     """The buffer, grown if it is full: to the capacity if there is one, and otherwise to twice its length."""
     length = buffer.shape[0]
-    for earlier, size in zip(buffer.shape[1:], shape, strict=True):
-        fits = dims.maximum(dims.equal(length, 0), dims.equal(earlier, size))
-        require(fits, "a scan output must have the same shape in every iteration")
+    require_same_rows(buffer, shape)
 
     def grown() -> list[Value]:
         extra = allocate((length + _FIRST_CAPACITY if capacity is None else capacity, *shape), buffer.dtype)

@@ -22,6 +22,11 @@ def _rows(x: Value, axis: int) -> Value:
     return x.reshape(*x.shape[:axis], dims.product(x.shape[axis:]))
 
 
+def _is_per_channel(vector: Value, x: Value) -> bool:
+    """For an open dim, only its name can tell."""
+    return list(map(str, vector.shape)) == list(map(str, x.shape[1:2]))
+
+
 def _standardized(rows: Value, epsilon: float) -> Value:
     ones, zeros = (ops.full(rows.shape[-1:], fill, rows.dtype) for fill in (1, 0))
     return ops.layer_norm(rows, ones, zeros, epsilon=epsilon)
@@ -42,7 +47,7 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Value]:
-    is_per_element = not spatial and scale.shape != x.shape[1:2]
+    is_per_element = not spatial and not _is_per_channel(scale, x)
     data = _rows(x, 1) if x.rank == 1 or is_per_element else x
 
     def vectors(*values: Value) -> list[Value]:
@@ -100,7 +105,7 @@ def group_normalization(
     centre, variance = _moments(groups, [2])
     y = (groups - centre) * (1 / ops.sqrt(variance + epsilon))
     # Opset 18 has a scale for each group, though some of its exporters already wrote one for each channel.
-    if node.opset >= 21 or scale.shape == x.shape[1:2]:
+    if node.opset >= 21 or _is_per_channel(scale, x):
         y = y.reshape(*x.shape)
     return (y * per_channel(scale, y, "the scale") + per_channel(bias, y, "the bias")).reshape(*x.shape)
 

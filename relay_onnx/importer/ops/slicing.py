@@ -1,5 +1,7 @@
 """Slice, and the reversal of sequences."""
 
+from collections.abc import Sized
+
 from relay_onnx.core import Dim, Value, dims, dtypes, ops
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.operands import entries
@@ -12,8 +14,9 @@ _TO_THE_END = 2**63 - 1
 @converter("Slice", "DynamicSlice", widen=False)
 def strided_slice(x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
     firsts = entries(starts, "the starts")
-    if axes is None:
-        axes = ops.iota(len(firsts))
+    ends = _as_long_as(firsts, ends, "ends")
+    axes = ops.iota(len(firsts)) if axes is None else _as_long_as(firsts, axes, "axes")
+    steps = None if steps is None else _as_long_as(firsts, steps, "steps")
     bounds = zip(
         by_axis(firsts, axes, x.rank, default=0),
         by_axis(entries(ends, "the ends"), axes, x.rank, default=_TO_THE_END),
@@ -26,6 +29,13 @@ def strided_slice(x: Value, starts: Value, ends: Value, axes: Value | None = Non
         else:
             x = _slice_by_dims(x, axis, start, end, step)
     return x
+
+
+def _as_long_as(starts: Sized, bounds: Value, name: str) -> Value:
+    """So that open lengths make one fork, and not one for each operand."""
+    if isinstance(bounds.size, int):
+        return bounds
+    return ops.with_shape(bounds.reshape(bounds.size), [len(starts)], f"the starts and the {name}")
 
 
 def _slice_by_dims(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:

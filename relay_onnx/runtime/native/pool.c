@@ -15,6 +15,7 @@
 enum {
   MAX_THREADS = 256,
   SPINS_PER_YIELD = 256,
+  SLICES_PER_THREAD = 4,
   IDLE_NANOSECONDS = 2000000, /* how long a worker looks for work before it sleeps */
   WORTH_WAKING_NANOSECONDS = 500000, /* a shorter burst of loops costs less than waking a worker and letting it spin */
 };
@@ -130,30 +131,7 @@ static void start_workers(void) {
   wanted = started;
 }
 
-/* A model that is fed small inputs now and then, as a stream of audio is, runs on its caller alone. */
-static bool is_worth_waking(void) {
-  int64_t now = nanoseconds();
-  if (now - burst.end > IDLE_NANOSECONDS) {
-    burst.last_length = burst.end ? burst.end - burst.start : INT64_MAX;
-    burst.start = now;
-  }
-  return burst.last_length > WORTH_WAKING_NANOSECONDS || now - burst.start > WORTH_WAKING_NANOSECONDS;
-}
-
-static void release(void) {
-  burst.end = nanoseconds();
-  atomic_store_explicit(&busy, false, memory_order_release);
-}
-
-/* A loop can be cut into any number of tasks. A caller that finds the pool busy does the whole of it alone. */
-static int launch(Task task, void *closure, int suggested_count) {
-  (void)suggested_count;
-  if (wanted == 1 || atomic_exchange(&busy, true)) return task(0, &(Group){NULL, 1}, closure);
-  if ((sleepers || started < wanted) && !is_worth_waking()) {
-    int status = task(0, &(Group){NULL, 1}, closure);
-    release();
-    return status;
-  }
+static int share_out(Task task, void *closure) {
   if (started < wanted) start_workers();
   job.task = task;
   job.closure = closure;
@@ -174,8 +152,52 @@ static int launch(Task task, void *closure, int suggested_count) {
     TVMFFIErrorSetRaised(job.error);
     TVMFFIObjectDecRef(job.error);
   }
-  release();
   return failed ? -1 : 0;
+}
+
+/* A loop that its caller has begun alone, a slice at a time. */
+typedef struct {
+  Task task;
+  void *closure;
+  Group slices;
+  int next;
+} Begun;
+
+static int finish_slices(int index, Group *group, void *argument) {
+  Begun *loop = argument;
+  for (int slice = loop->next + index; slice < loop->slices.task_count; slice += group->task_count) {
+    if (loop->task(slice, &loop->slices, loop->closure) != 0) return -1;
+  }
+  return 0;
+}
+
+/* A model that is fed small inputs now and then, as a stream of audio is, runs on its caller alone. */
+static int wake_if_worthwhile(Task task, void *closure) {
+  int64_t now = nanoseconds();
+  if (now - burst.end > IDLE_NANOSECONDS) {
+    burst.last_length = burst.end ? burst.end - burst.start : INT64_MAX;
+    burst.start = now;
+  }
+  if (burst.last_length > WORTH_WAKING_NANOSECONDS) return share_out(task, closure);
+  Begun loop = {task, closure, {NULL, SLICES_PER_THREAD * wanted}, 0};
+  for (; loop.next < loop.slices.task_count; loop.next++) {
+    bool is_time_to_look = (loop.next & (loop.next - 1)) == 0; /* ever more seldom */
+    if (is_time_to_look && nanoseconds() - burst.start > WORTH_WAKING_NANOSECONDS) {
+      return share_out(finish_slices, &loop);
+    }
+    if (task(loop.next, &loop.slices, closure) != 0) return -1;
+  }
+  return 0;
+}
+
+/* A loop can be cut into any number of tasks. A caller that finds the pool busy does the whole of it alone. */
+static int launch(Task task, void *closure, int suggested_count) {
+  (void)suggested_count;
+  if (wanted == 1 || atomic_exchange(&busy, true)) return task(0, &(Group){NULL, 1}, closure);
+  int status = sleepers || started < wanted ? wake_if_worthwhile(task, closure) : share_out(task, closure);
+  burst.end = nanoseconds();
+  atomic_store_explicit(&busy, false, memory_order_release);
+  return status;
 }
 
 /* Kernels launch through this pointer. Being hidden keeps TVM from overwriting it when it loads the library. */
