@@ -15,7 +15,7 @@ from benchmarks.report import milliseconds
 from benchmarks.worker import EngineFailed, Worker, interleave
 from relay_onnx.importer import import_model
 from relay_onnx.runtime.threads import thread_count
-from relay_onnx.testing.inputs import seeded_inputs
+from relay_onnx.seeding import seeded_inputs
 
 OFFLINE_MODEL = Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx"
 

@@ -7,20 +7,20 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
+from relay_onnx.backends.choices import Choice
 from relay_onnx.errors import InputError
 from relay_onnx.importer import ModelSource, import_model
 from relay_onnx.importer.renaming import export_renamed
-from relay_onnx.kernels.choices import Choice
 from relay_onnx.records import Paths, Records, Scope
 from relay_onnx.runtime import Model
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.targets import parse_target, target_options
 
 _LARGE_BYTES = 1 << 25
 
 
 def _dialect() -> ModuleType:
-    return importlib.import_module(f"relay_onnx.{installed_dialect()}")
+    return importlib.import_module(f"relay_onnx.dialects.{installed_dialect()}")
 
 
 def records_for(target: Any) -> Records:

@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from relay_onnx.backends.choices import Choice
 from relay_onnx.errors import InputError
-from relay_onnx.kernels.choices import Choice
 from relay_onnx.runtime import cpu
 
 FORMAT = 1

@@ -11,7 +11,7 @@ import tvm
 
 from relay_onnx.errors import Error, InputError, UnsupportedError
 from relay_onnx.runtime import cpu, gpu
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 
 _LIST_OPTIONS = {"keys", "libs", "mattr"}
 

@@ -28,12 +28,14 @@ jobs:
             targets: test-relay relay-baseline gate
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the last release writes files for the tests
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
           cache: pip
       - if: matrix.dialect == 'Relax'
-        run: sudo apt-get update -qq && sudo apt-get install -qq --yes gcc-aarch64-linux-gnu qemu-user
+        run: sudo apt-get update -qq && sudo apt-get install -qq --yes gcc-aarch64-linux-gnu qemu-user patchelf
       - run: make JOBS="$(nproc)" ${{ matrix.targets }}
         env:
-          RELAY_TEST_AARCH64: "1"
+          RELAY_TEST_ALL_TOOLS: "1"

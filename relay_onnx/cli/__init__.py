@@ -57,7 +57,7 @@ def _explained(error: Exception) -> str:
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from relay_onnx.runtime.exporting import producer
+        from relay_onnx.codegen.artifact import producer
 
         print(producer())
         parser.exit()

@@ -11,7 +11,7 @@ import numpy as np
 
 from relay_onnx.cli.options import path as as_path
 from relay_onnx.cli.values import Value
-from relay_onnx.core.dtypes import Array
+from relay_onnx.elements import Array
 from relay_onnx.errors import Error, InputError
 
 

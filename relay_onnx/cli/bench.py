@@ -8,8 +8,8 @@ from relay_onnx.cli import options, terminal
 from relay_onnx.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
+    from relay_onnx.backends.profile import KernelTime
     from relay_onnx.cli.sources import Source
-    from relay_onnx.relax.profile import KernelTime
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,15 +55,18 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _profile(source: "Source", args: argparse.Namespace, inputs: dict[str, Any]) -> list["KernelTime"]:
-    from relay_onnx.runtime.engine import installed_dialect
+    from relay_onnx.runtime.installed import installed_dialect
 
     if installed_dialect() != "relax":
         raise UnsupportedError("--profile needs Relax; on Relay, TVM's debug executor profiles a module")
     from relay_onnx.api import tuned_choices
-    from relay_onnx.relax.profile import profile
+    from relay_onnx.backends.choices import Choices
+    from relay_onnx.backends.profile import profile
+    from relay_onnx.dialects.relax.build import compile_module
 
     target = args.target or "llvm"
-    return profile(source.module(), target, tuned_choices(target, source.records), inputs, args.threads)
+    choices = Choices(tuned_choices(target, source.records))
+    return profile(compile_module(source.module(), target, {}, choices, profile=True), inputs, args.threads)
 
 
 def _print_profile(kernels: list["KernelTime"]) -> None:

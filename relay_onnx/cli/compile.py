@@ -30,12 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--bundle",
         type=options.path,
         metavar="DIR",
-        help="write the library with a C interface, a runtime and an example",
+        help="write the library with a C interface and an example",
     )
     instead.add_argument("--emit", choices=STAGES, help="write a stage of the compilation as text, and no library")
     options.add_cc(parser)
     parser.add_argument(
-        "--wheels", type=options.path, metavar="DIR", help="where TVM's wheels are, for a bundle for another machine"
+        "--wheels", type=options.path, metavar="DIR", help="has no effect: a bundle needs nothing of TVM's"
     )
 
 
@@ -76,8 +76,9 @@ def _emit(source: "Source", stage: str, target: Any, output: Path | None) -> Non
 
 
 def _compile(source: "Source", args: argparse.Namespace, output: Path | None) -> None:
-    from relay_onnx.runtime import exporting, linking
-    from relay_onnx.runtime.bundle import Bundle
+    from relay_onnx.codegen import linking
+    from relay_onnx.codegen.bundle import Bundle
+    from relay_onnx.runtime import publishing
     from relay_onnx.runtime.library import Library
     from relay_onnx.targets import parse_target, target_options
 
@@ -85,9 +86,9 @@ def _compile(source: "Source", args: argparse.Namespace, output: Path | None) ->
     # What can go wrong after the compilation is found out before it.
     target = target_options(parse_target(args.target or "llvm"))
     linking.find_compiler(target, args.cc)
-    bundle = Bundle(args.bundle, target, args.cc, args.wheels) if args.bundle else None
+    bundle = Bundle(args.bundle, target, args.cc) if args.bundle else None
     if output:
-        exporting.check_destination(output)
+        publishing.check_destination(output)
 
     model = source.compile(target)
     with terminal.progress("Linking"):

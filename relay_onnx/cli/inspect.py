@@ -31,13 +31,12 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _library_facts(path: Any, verify: bool) -> dict[str, Any]:
-    from relay_onnx.runtime.description import FORMAT
     from relay_onnx.runtime.library import Library
 
     library = Library(path)
     if verify:
         library.verify()
-    return {"format": FORMAT} | library.description.to_dict() | ({"verified": True} if verify else {})
+    return {"format": library.format} | library.description.to_dict() | ({"verified": True} if verify else {})
 
 
 def _print_library(facts: Mapping[str, Any]) -> None:

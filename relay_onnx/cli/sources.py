@@ -17,11 +17,11 @@ from relay_onnx.cli import terminal
 from relay_onnx.cli.arrays import read_arrays
 from relay_onnx.cli.shapes import parse_shapes
 from relay_onnx.cli.values import Value
-from relay_onnx.core import dtypes
-from relay_onnx.core.signature import Port, Signature
+from relay_onnx.elements import is_emulated
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import Model, elf
 from relay_onnx.runtime.model import signature_of, with_threads
+from relay_onnx.signature import Port, Signature
 
 if TYPE_CHECKING:
     import onnx
@@ -121,7 +121,7 @@ def inputs_for(
 
 
 def _generated(signature: Signature, inputs: Mapping[str, Any], seed: int, shapes: Mapping[str, Any]) -> dict[str, Any]:
-    from relay_onnx.testing.inputs import seeded_inputs
+    from relay_onnx.seeding import seeded_inputs
 
     sizes = {name: size for name, size in shapes.items() if isinstance(size, int)}
     for port in signature.inputs:
@@ -148,4 +148,4 @@ def _restored(array: Any, port: Port) -> Any:
         return array.as_input(port.name, port.dtype, len(port.shape))
     dtype = np.dtype(port.dtype)
     is_bytes = array.dtype == np.dtype(f"V{dtype.itemsize}")
-    return array.view(dtype) if is_bytes and dtypes.is_emulated(dtype) else array
+    return array.view(dtype) if is_bytes and is_emulated(dtype) else array

@@ -12,7 +12,6 @@ import onnx_ir
 from relay_onnx.cli.sources import Source
 from relay_onnx.core import Dim, Graph, Node, dims
 from relay_onnx.core.rewrite import decompose
-from relay_onnx.core.signature import ANY_RANK, Port
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer import fed_inputs, import_model, load_model
 from relay_onnx.importer.containers import declared_type
@@ -20,6 +19,7 @@ from relay_onnx.importer.model import top_scope
 from relay_onnx.importer.ordering import subgraphs
 from relay_onnx.importer.registry import canonical_domain, qualified
 from relay_onnx.importer.walk import opsets_of
+from relay_onnx.signature import ANY_RANK, Port
 
 
 def survey(source: Source) -> dict[str, Any]:

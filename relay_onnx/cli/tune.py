@@ -46,7 +46,7 @@ def _seconds(text: str) -> float:
 
 def main(args: argparse.Namespace) -> int:
     from relay_onnx.cli import sources
-    from relay_onnx.core.signature import Signature
+    from relay_onnx.signature import Signature
 
     source = sources.Source(args)
     records = args.output or Path(f"{source.path.stem}.tuning.jsonl")

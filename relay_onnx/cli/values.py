@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from relay_onnx.core.dtypes import Array
+from relay_onnx.elements import Array
 from relay_onnx.runtime.inputs import from_numbers
 
 _TRUTHS = {"true": True, "false": False}

@@ -12,8 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
-MAX_SIZE = 2**31 - 1
-"""The largest value of an open dim. Exporters write this, or more, for "to the end"."""
+from relay_onnx.signature import MAX_SIZE as MAX_SIZE
 
 _PROOF_DEPTH = 6
 _MOST_RIVALS = 6

@@ -1,13 +1,14 @@
-"""Element types. They are NumPy's, with ml_dtypes for the narrow ones."""
-
-from typing import Any, TypeAlias
+"""Element types, as the compiler needs them."""
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-DType: TypeAlias = np.dtype[Any]
-Array: TypeAlias = NDArray[Any]
+from relay_onnx.elements import Array as Array
+from relay_onnx.elements import DType as DType
+from relay_onnx.elements import extremes as extremes
+from relay_onnx.elements import is_emulated as is_emulated
+from relay_onnx.elements import is_float as is_float
+from relay_onnx.elements import storage as storage
 
 BOOL = np.dtype("bool")
 INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
@@ -18,10 +19,6 @@ STRING = np.dtype(object)
 """Strings exist only as constants."""
 
 
-def is_float(dtype: DType) -> bool:
-    return "float" in dtype.name
-
-
 def is_integer(dtype: DType) -> bool:
     return dtype.name.startswith(("int", "uint"))
 
@@ -29,23 +26,3 @@ def is_integer(dtype: DType) -> bool:
 def is_half(dtype: DType) -> bool:
     """Half types are stored as they are, and computed on as float32."""
     return dtype in (FLOAT16, BFLOAT16)
-
-
-def is_emulated(dtype: DType) -> bool:
-    """Whether the type is one of ml_dtypes'. TVM's own versions of these are missing or wrong."""
-    return bool(dtype.type.__module__ == "ml_dtypes")
-
-
-def storage(dtype: DType) -> DType:
-    """The type that compiled code holds: an emulated type is its bits, one element to an unsigned integer."""
-    return np.dtype(f"uint{8 * dtype.itemsize}") if is_emulated(dtype) else dtype
-
-
-def extremes(dtype: DType) -> tuple[Any, Any]:
-    """The least and the greatest value, which for floats are the infinities."""
-    if is_float(dtype):
-        return -np.inf, np.inf
-    if dtype == BOOL:
-        return False, True
-    info = ml_dtypes.iinfo(dtype)
-    return int(info.min), int(info.max)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -15,6 +15,9 @@ from relay_onnx.core.dtypes import Array, DType
 
 if TYPE_CHECKING:
     from relay_onnx.core.primitive import Primitive
+
+OPERATIONS: dict[str, Callable[..., Value]] = {}
+"""What a Value's methods call. `ops` builds on Value, so it fills this in."""
 
 
 @dataclass(frozen=True)
@@ -75,23 +78,23 @@ class Value:
     @property
     def T(self) -> Value:
         """The last two axes swapped."""
-        return ops.moveaxis(self, -1, -2)
+        return OPERATIONS["moveaxis"](self, -1, -2)
 
     def made_by(self, *names: str) -> Node | None:
         """The producing node, if its primitive is one of those named."""
         return self.node if self.node and self.node.op.name in names else None
 
     def reshape(self, *shape: Dim) -> Value:
-        return ops.reshape(self, shape)
+        return OPERATIONS["reshape"](self, shape)
 
     def transpose(self, *axes: int) -> Value:
-        return ops.transpose(self, axes)
+        return OPERATIONS["transpose"](self, axes)
 
     def astype(self, dtype: DType) -> Value:
-        return ops.cast(self, dtype)
+        return OPERATIONS["cast"](self, dtype)
 
     def __getitem__(self, key: Any) -> Value:
-        return ops.subscript(self, key if isinstance(key, tuple) else (key,))
+        return OPERATIONS["subscript"](self, key if isinstance(key, tuple) else (key,))
 
     def __iter__(self) -> Iterator[Value]:
         length = self.shape[0]
@@ -106,28 +109,28 @@ class Value:
         return f"<{self.name or (self.node.op.name if self.node else 'known')}: {self.type}>"
 
     # fmt: off
-    def __add__(self, other: Operand) -> Value: return ops.add(self, other)
-    def __radd__(self, other: Operand) -> Value: return ops.add(other, self)
-    def __sub__(self, other: Operand) -> Value: return ops.sub(self, other)
-    def __rsub__(self, other: Operand) -> Value: return ops.sub(other, self)
-    def __mul__(self, other: Operand) -> Value: return ops.mul(self, other)
-    def __rmul__(self, other: Operand) -> Value: return ops.mul(other, self)
-    def __truediv__(self, other: Operand) -> Value: return ops.div(self, other)
-    def __rtruediv__(self, other: Operand) -> Value: return ops.div(other, self)
-    def __pow__(self, other: Operand) -> Value: return ops.power(self, other)
-    def __matmul__(self, other: Value) -> Value: return ops.matmul(self, other)
-    def __neg__(self) -> Value: return ops.neg(self)
-    def __abs__(self) -> Value: return ops.absolute(self)
-    def __lt__(self, other: Operand) -> Value: return ops.less(self, other)
-    def __le__(self, other: Operand) -> Value: return ops.less_equal(self, other)
-    def __gt__(self, other: Operand) -> Value: return ops.less(other, self)
-    def __ge__(self, other: Operand) -> Value: return ops.less_equal(other, self)
-    def __and__(self, other: Operand) -> Value: return ops.bit_and(self, other)
-    def __or__(self, other: Operand) -> Value: return ops.bit_or(self, other)
-    def __xor__(self, other: Operand) -> Value: return ops.bit_xor(self, other)
-    def __invert__(self) -> Value: return ops.bit_not(self)
-    def __lshift__(self, other: Operand) -> Value: return ops.shift_left(self, other)
-    def __rshift__(self, other: Operand) -> Value: return ops.shift_right(self, other)
+    def __add__(self, other: Operand) -> Value: return OPERATIONS["add"](self, other)
+    def __radd__(self, other: Operand) -> Value: return OPERATIONS["add"](other, self)
+    def __sub__(self, other: Operand) -> Value: return OPERATIONS["sub"](self, other)
+    def __rsub__(self, other: Operand) -> Value: return OPERATIONS["sub"](other, self)
+    def __mul__(self, other: Operand) -> Value: return OPERATIONS["mul"](self, other)
+    def __rmul__(self, other: Operand) -> Value: return OPERATIONS["mul"](other, self)
+    def __truediv__(self, other: Operand) -> Value: return OPERATIONS["div"](self, other)
+    def __rtruediv__(self, other: Operand) -> Value: return OPERATIONS["div"](other, self)
+    def __pow__(self, other: Operand) -> Value: return OPERATIONS["power"](self, other)
+    def __matmul__(self, other: Value) -> Value: return OPERATIONS["matmul"](self, other)
+    def __neg__(self) -> Value: return OPERATIONS["neg"](self)
+    def __abs__(self) -> Value: return OPERATIONS["absolute"](self)
+    def __lt__(self, other: Operand) -> Value: return OPERATIONS["less"](self, other)
+    def __le__(self, other: Operand) -> Value: return OPERATIONS["less_equal"](self, other)
+    def __gt__(self, other: Operand) -> Value: return OPERATIONS["less"](other, self)
+    def __ge__(self, other: Operand) -> Value: return OPERATIONS["less_equal"](other, self)
+    def __and__(self, other: Operand) -> Value: return OPERATIONS["bit_and"](self, other)
+    def __or__(self, other: Operand) -> Value: return OPERATIONS["bit_or"](self, other)
+    def __xor__(self, other: Operand) -> Value: return OPERATIONS["bit_xor"](self, other)
+    def __invert__(self) -> Value: return OPERATIONS["bit_not"](self)
+    def __lshift__(self, other: Operand) -> Value: return OPERATIONS["shift_left"](self, other)
+    def __rshift__(self, other: Operand) -> Value: return OPERATIONS["shift_right"](self, other)
     # fmt: on
 
 
@@ -221,6 +224,3 @@ class _Printer:
             yield f"  {results}{' = ' if results else ''}{call}{'  # ' if node.origin else ''}{node.origin}"
             yield from (f"    {line}" for subgraph in node.subgraphs for line in self.lines(subgraph))
         yield f"  return {', '.join(map(self.use, graph.outputs))}"
-
-
-from relay_onnx.core import ops  # noqa: E402 (ops builds on Value, whose operators call ops)

@@ -149,10 +149,17 @@ class Primitive:
     """It runs even if nothing uses its results."""
     is_repeatable: bool = True
     """Two equal nodes give the same result, so one will do."""
+    is_elementwise: bool = False
+    """Each result depends only on the operands' elements at its own place."""
 
     def __call__(self, *inputs: Value, **params: Any) -> Value:
         (output,) = self.apply(inputs, params)
         return output
+
+    def result_type(self, *inputs: Value, **params: Any) -> TensorType:
+        result = self.infer(*inputs, **params)
+        assert isinstance(result, TensorType)
+        return result
 
     def apply(self, inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Value, ...]:
         inferred = self.infer(*inputs, **params)
@@ -213,8 +220,12 @@ class Primitive:
         return known(elements, result.dtype)
 
 
+COMPOSITES: dict[str, Primitive] = {}
+"""By name."""
+
+
 def composite(
-    infer: Callable[..., TensorType] | None = None, *, folds: bool = True
+    infer: Callable[..., TensorType] | None = None, *, folds: bool = True, is_elementwise: bool = False
 ) -> Callable[[Callable[..., Value]], Primitive]:
     """Make a primitive that stays whole for backends that know it, and is the decorated function for the others.
 
@@ -227,7 +238,9 @@ def composite(
             with tracing():
                 return decompose(*(Value(value.type) for value in inputs), **params).type
 
-        return Primitive(decompose.__name__.lstrip("_"), infer or trace, decompose=decompose, folds=folds)
+        name = decompose.__name__.lstrip("_")
+        COMPOSITES[name] = Primitive(name, infer or trace, None, None, decompose, folds, is_elementwise=is_elementwise)
+        return COMPOSITES[name]
 
     return define
 

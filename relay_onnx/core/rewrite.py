@@ -7,7 +7,7 @@ from typing import TypeAlias
 from relay_onnx.core import dims
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.graph import Graph, Node, Value
-from relay_onnx.core.primitive import folding_everything, originating, tracing
+from relay_onnx.core.primitive import folding_everything, known, originating, tracing
 
 Rule: TypeAlias = Callable[[Node, Sequence[Value]], Value | None]
 """Given an old node and its new operands: a replacement for its result, or None to keep the node."""
@@ -32,6 +32,23 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         return result
 
     return prune(copy(graph, False))
+
+
+def clone(graph: Graph) -> Graph:
+    """The same nodes again, with nothing folded or merged, for a pass that edits them."""
+    new: dict[Value, Value] = {}
+
+    def copy(old: Graph) -> Graph:
+        nodes = []
+        for node in old.nodes:
+            params = {name: copy(param) if isinstance(param, Graph) else param for name, param in node.params.items()}
+            twin = Node(node.op, tuple(new.get(value, value) for value in node.inputs), params, node.origin)
+            twin.outputs = tuple(Value(value.type, twin, value.name) for value in node.outputs)
+            new.update(zip(node.outputs, twin.outputs, strict=True))
+            nodes.append(twin)
+        return Graph(list(old.inputs), nodes, [new.get(value, value) for value in old.outputs])
+
+    return copy(graph)
 
 
 def prune(graph: Graph) -> Graph:
@@ -106,3 +123,9 @@ def force(value: Value) -> Array | None:
         for node in nodes:
             new.update(zip(node.outputs, node.op.apply([new.get(v, v) for v in node.inputs], node.params), strict=True))
     return new[value].const
+
+
+def as_constant(weights: Value) -> Value:
+    """Weights are laid out when compiling even if they were too large to fold, as dequantised ones are."""
+    array = None if weights.is_known else force(weights)
+    return weights if array is None else known(array, weights.dtype)

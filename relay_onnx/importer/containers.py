@@ -10,9 +10,9 @@ import onnx
 
 from relay_onnx.core import Dim, Value, ops
 from relay_onnx.core.dtypes import DType
-from relay_onnx.core.signature import Kind
 from relay_onnx.errors import UnsupportedError
 from relay_onnx.importer.sequences import Element, Listed, Packed, TensorSequence, shared
+from relay_onnx.signature import Kind
 
 _KINDS: dict[tuple[bool, bool], Kind] = {
     (False, False): "tensor",

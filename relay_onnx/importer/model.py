@@ -10,11 +10,8 @@ import onnx
 from relay_onnx.core import Graph, Value, dims, dtypes, ops
 from relay_onnx.core.dtypes import Array
 from relay_onnx.core.examples import example_sizes
-from relay_onnx.core.namesakes import tie_namesakes
-from relay_onnx.core.patterns import simplify
 from relay_onnx.core.primitive import SYMBOLIC_ELEMENTS, tracing
 from relay_onnx.core.rewrite import ancestry
-from relay_onnx.core.signature import Port, Signature
 from relay_onnx.errors import InputError, ModelError, UnsupportedError
 from relay_onnx.importer.folder import Folder
 from relay_onnx.importer.forks import taking_usual_answers, warning_of_refusals
@@ -24,6 +21,9 @@ from relay_onnx.importer.ports import Inputs, declare_output
 from relay_onnx.importer.registry import canonical_domain
 from relay_onnx.importer.squeezing import SqueezedOutput
 from relay_onnx.importer.walk import Scope, declared_ranks, opsets_of
+from relay_onnx.passes.namesakes import tie_namesakes
+from relay_onnx.passes.patterns import simplify
+from relay_onnx.signature import Port, Signature
 
 MAX_EXPANDED_NODES = 1_000_000
 """How many nodes a model's functions may expand to. A few lines of nested calls can stand for billions."""

@@ -12,13 +12,13 @@ import onnx
 from relay_onnx.core import Dim, Shape, TensorType, Value, dims, dtypes, ops
 from relay_onnx.core.dims import Symbol
 from relay_onnx.core.dtypes import DType
-from relay_onnx.core.signature import ANY_RANK, Kind, Port
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer.containers import Item, Layout, Maybe, declared_type, unwrapped
 from relay_onnx.importer.operands import InputPart
 from relay_onnx.importer.sequences import Listed, Packed
 from relay_onnx.importer.squeezing import SqueezedOutput
 from relay_onnx.importer.tensors import dtype_of
+from relay_onnx.signature import ANY_RANK, Kind, Port
 
 _PLACEHOLDERS = {"None", "*"}
 """What exporters write for a dim that has no name."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from relay_onnx.core import Dim, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import INT64, DType
-from relay_onnx.core.signature import NO_DIM
 from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.signature import NO_DIM
 
 Element: TypeAlias = tuple[Dim | None, ...] | None
 """The dims that all elements share, with None for those that may differ. None as a whole if the ranks may."""

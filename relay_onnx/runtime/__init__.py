@@ -1,6 +1,6 @@
-"""Running, exporting and loading compiled models. Needs neither onnx nor TVM's compiler."""
+"""Running and loading compiled models. For a library of today's format, this needs NumPy alone."""
 
-from relay_onnx.runtime.artifact import Artifact
-from relay_onnx.runtime.model import Model, load
+from relay_onnx.runtime.loading import load
+from relay_onnx.runtime.model import Model
 
-__all__ = ["Artifact", "Model", "load"]
+__all__ = ["Model", "load"]

@@ -1,4 +1,4 @@
-"""The CPU quota of this process's control group. native/bundle/system.c does the same for C programs."""
+"""The CPU quota of this process's control group. native/bundle/cgroups.h does the same for C programs."""
 
 import math
 import os

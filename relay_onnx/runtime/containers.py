@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from relay_onnx.core.dtypes import Array
-from relay_onnx.core.signature import ANY_RANK, NO_DIM, Port
+from relay_onnx.elements import Array
 from relay_onnx.errors import InputError
+from relay_onnx.signature import ANY_RANK, NO_DIM, Port
 
 
 def pack(port: Port, value: Any) -> list[Any]:

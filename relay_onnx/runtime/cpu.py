@@ -53,7 +53,7 @@ UNLISTED = frozenset({"avxifma", "avxneconvert", "avxvnniint8", "avxvnniint16", 
 
 
 @dataclass(frozen=True)
-class Cpu:
+class CpuNeeds:
     architecture: str
     features: tuple[str, ...]
     """By their names in /proc/cpuinfo."""
@@ -98,14 +98,16 @@ def _llvm_features(triple: str | None, cpu: str | None, attributes: Iterable[str
     return frozenset(map(str, tvm.target.codegen.llvm_get_cpu_features(target)))
 
 
-def required_by(target: Mapping[str, Any]) -> Cpu:
+def required_by(target: Mapping[str, Any]) -> CpuNeeds:
     options = host_target(target)
     architecture = architecture_of(options.get("mtriple") or host_architecture())
     enabled = llvm_features(options)
-    return Cpu(architecture, tuple(name for llvm, name in FEATURES.get(architecture, {}).items() if llvm in enabled))
+    return CpuNeeds(
+        architecture, tuple(name for llvm, name in FEATURES.get(architecture, {}).items() if llvm in enabled)
+    )
 
 
-def require(cpu: Cpu, what: str) -> None:
+def require(cpu: CpuNeeds, what: str) -> None:
     """Refuse code that would die here of an illegal instruction."""
     if cpu.architecture != host_architecture():
         raise LibraryError(f"{what} was compiled for {cpu.architecture}, and this machine is {host_architecture()}")

@@ -1,54 +1,41 @@
-"""What a library says about itself. docs/deployment.md specifies the format; the C interface reads it too."""
+"""What a library says about itself. docs/deployment.md specifies the format."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
-import numpy as np
+from relay_onnx.elements import dtype_named, storage
+from relay_onnx.runtime.cpu import CpuNeeds
+from relay_onnx.signature import Port, Signature
 
-from relay_onnx.core import dtypes
-from relay_onnx.core.dtypes import Array
-from relay_onnx.core.signature import Port, Signature
-from relay_onnx.runtime.artifact import ALIGNMENT, Dialect
-from relay_onnx.runtime.cpu import Cpu
-
-FORMAT = 1
-"""The note's type. Readers ignore keys that they do not know, so only a change that they must notice raises it."""
-
-NOTE_OWNER = b"relay_onnx"
+Dialect: TypeAlias = Literal["relax", "relay"]
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A part of the weights that a library of format 1 takes as one argument."""
+
     dtype: str
     shape: tuple[int, ...]
     offset: int
 
 
 @dataclass(frozen=True)
-class Weights:
+class StoredWeights:
     size: int
-    tensors: tuple[StoredTensor, ...]
+    tensors: tuple[StoredTensor, ...] = ()
     file: str | None = None
     """The name of the file beside the library that holds them, or None if the library does."""
-
-    @staticmethod
-    def laid_out(arrays: Sequence[Array]) -> Weights:
-        size, tensors = 0, []
-        for array in arrays:
-            tensors.append(StoredTensor(array.dtype.name, array.shape, size))
-            size += array.nbytes + -array.nbytes % ALIGNMENT
-        return Weights(size, tuple(tensors))
 
 
 def _flat(port: Port) -> dict[str, Any]:
     """One parameter or result of the main function, for readers that know nothing of NumPy or of sequences."""
-    storage = dtypes.storage(np.dtype(port.dtype))
+    stored = storage(dtype_named(port.dtype))
     declared = {"name": port.name, "dtype": port.dtype, "shape": port.shape}
-    return declared | {"storage": storage.name, "element_size": storage.itemsize}
+    return declared | {"storage": stored.name, "element_size": stored.itemsize}
 
 
 def _described(tensors: Sequence[Port], mark: str, axes: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
@@ -68,9 +55,9 @@ class Description:
     dialect: Dialect
     tvm_version: str
     target: dict[str, Any]
-    cpu: Cpu
+    cpu: CpuNeeds
     signature: Signature
-    weights: Weights
+    weights: StoredWeights
     details: dict[str, Any]
     weights_sha256: str = ""
 
@@ -122,9 +109,9 @@ class Description:
             fields["dialect"],
             fields["tvm_version"],
             fields["target"],
-            Cpu(fields["cpu"]["architecture"], tuple(fields["cpu"]["features"])),
+            CpuNeeds(fields["cpu"]["architecture"], tuple(fields["cpu"]["features"])),
             signature,
-            Weights(weights["size"], tensors, weights["file"]),
+            StoredWeights(weights["size"], tensors, weights["file"]),
             fields["details"],
             fields.get("weights_sha256", ""),
         )

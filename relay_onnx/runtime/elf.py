@@ -1,4 +1,4 @@
-"""As much of ELF as it takes to find a note in a shared library without loading it."""
+"""As much of ELF as it takes to see that a shared library is whole, and to find a note, without loading it."""
 
 import struct
 from collections.abc import Iterator
@@ -11,7 +11,9 @@ _LITTLE_ENDIAN_64 = b"\x02\x01"
 _HEADER = struct.Struct("<32xQQ6xHHHH2x")
 _SEGMENT = struct.Struct("<I4xQQ8xQ8xQ")
 _NOTE = struct.Struct("<III")
-_LOAD, _DYNAMIC, _NOTES = 1, 2, 4
+_LOAD = 1
+_DYNAMIC = 2
+_NOTES = 4
 
 
 class Damaged(Exception):
@@ -51,6 +53,11 @@ def segments(image: mmap) -> list[Segment]:
     return found
 
 
+def check_whole(image: mmap) -> None:
+    """The system's loader would crash on a file that is not."""
+    segments(image)
+
+
 def notes(image: mmap) -> Iterator[Note]:
     for segment in segments(image):
         position, end = segment.offset, segment.offset + segment.size
@@ -66,9 +73,9 @@ def notes(image: mmap) -> Iterator[Note]:
             position = start + size + -size % alignment
 
 
-def file_offset(image: mmap, address: int, size: int) -> int:
-    """Where in the file the bytes are that the loader would put at an address."""
+def file_offset(image: mmap, address: int) -> int:
+    """Where in the file the byte is that the loader would put at an address, or -1."""
     for segment in segments(image):
-        if segment.kind == _LOAD and segment.address <= address <= segment.address + segment.size - size:
+        if segment.kind == _LOAD and segment.address <= address < segment.address + segment.size:
             return segment.offset + address - segment.address
-    raise Damaged
+    return -1

@@ -1,45 +1,200 @@
-"""What Model needs from a dialect. `relax_engine` and `relay_engine` each provide it."""
+"""Running a model through the runtime that is inside its library."""
 
-import importlib
-import importlib.util
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Protocol, cast
+from __future__ import annotations
 
-from relay_onnx.core.dtypes import Array
-from relay_onnx.errors import ToolchainError
-from relay_onnx.runtime.artifact import Artifact, Dialect
+import ctypes
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 
-class Engine(Protocol):
-    def __call__(self, inputs: Sequence[Array], /) -> list[Array]:
-        """Run on the flat tensors of the main function, in their storage dtypes. Several threads may call at once.
-
-        The inputs have been checked, but may be strided, unaligned, read-only or empty. The outputs are writable and
-        share memory with nothing. A failed run-time check raises InputError.
-        """
-
-
-class EngineModule(Protocol):
-    def Engine(self, artifact: Artifact, threads: int, /) -> Engine: ...
-
-    def load_module(self, path: str, /) -> Any:
-        """The TVM module in a shared library. The path may lack the suffix `.so`."""
-
-    def tvm_version(self) -> str: ...
+from relay_onnx.elements import Array, DType, dtype_named, storage
+from relay_onnx.errors import Error, InputError, LibraryError
+from relay_onnx.runtime import gpu
+from relay_onnx.runtime.entry import Call, Cause, Entry, Failure, Tensor
+from relay_onnx.runtime.gpu import GpuTensor
+from relay_onnx.runtime.memory import ALWAYS_COPY_BYTES, aligned_empty, array_at
+from relay_onnx.runtime.private_copy import HIDDEN, Pieces, private_copy
+from relay_onnx.signature import Signature
 
 
-def engine_module(dialect: Dialect) -> EngineModule:
-    return cast(EngineModule, importlib.import_module(f"relay_onnx.runtime.{dialect}_engine"))
+class LoadedCode:
+    """It stays loaded for as long as this lives."""
+
+    def __init__(self, pieces: Pieces, what: str) -> None:
+        with private_copy(pieces, what) as path:
+            library = ctypes.CDLL(path)
+            weakref.finalize(self, ctypes.CDLL(None).dlclose, ctypes.c_void_p(library._handle)).atexit = False
+            try:
+                self.entry = Entry.in_dll(library, "relay_onnx_entry")
+            except ValueError:
+                raise LibraryError(HIDDEN) from None
 
 
-def tvm_folder() -> Path:
-    """Where the package `tvm` is, found without importing it."""
-    spec = importlib.util.find_spec("tvm")
-    if spec is None or not spec.submodule_search_locations:
-        raise ToolchainError("TVM is not installed; run `pip install apache-tvm`")
-    return Path(spec.submodule_search_locations[0])
+class NativeEngine:
+    """See `model.Engine`. There are as many contexts as there have been callers at once."""
+
+    def __init__(
+        self, code: LoadedCode, weights: memoryview, signature: Signature, target: Mapping[str, Any], threads: int
+    ) -> None:
+        card = gpu.require() if target["kind"] == "cuda" else None
+        block = np.frombuffer(weights, np.uint8)
+        failure = Failure()
+        handle = code.entry.create(block.ctypes.data, threads, failure)
+        if not handle:
+            raise LibraryError(gpu.why_not(card, target["arch"], str(failure)) if card else str(failure))
+        self._first = _Context(code, handle, block, signature, has_gpu=card is not None)
+        self._idle = [self._first]
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._first.share()
+        try:
+            return context.run(inputs)
+        finally:
+            self._idle.append(context)
 
 
-def installed_dialect() -> Dialect:
-    return "relay" if (tvm_folder() / "relay" / "__init__.py").is_file() else "relax"
+class _Input:
+    """One of a call's tensors. A small array is copied to a buffer, so that the next of its shape changes nothing."""
+
+    def __init__(self, tensor: Tensor, rank: int) -> None:
+        self._tensor = tensor
+        self._sizes = (ctypes.c_int64 * rank)()
+        self.buffer: Array | None = None
+        tensor.rank = rank
+        tensor.shape = self._sizes
+
+    def place(self, x: Array | GpuTensor, may_keep: bool) -> object:
+        """Gives what has to stay alive during the call."""
+        self.buffer = None
+        if isinstance(x, GpuTensor):
+            self._describe(x, x.address)
+            return x
+        if may_keep and x.nbytes <= ALWAYS_COPY_BYTES:
+            buffer = aligned_empty(x.shape, x.dtype)
+            buffer[...] = x
+            self._describe(x, buffer.ctypes.data)
+            self.buffer = buffer
+            return buffer
+        contiguous = np.ascontiguousarray(x)
+        self._describe(x, contiguous.ctypes.data)
+        return contiguous
+
+    def _describe(self, x: Array | GpuTensor, address: int) -> None:
+        self._tensor.data = address
+        self._tensor.size = x.nbytes
+        self._sizes[:] = list(x.shape)
+
+
+class _Output(NamedTuple):
+    position: int
+    address: int
+    shape: Sequence[int]
+    dtype: DType
+
+
+class _Context:
+    def __init__(self, code: LoadedCode, handle: int, weights: Array, signature: Signature, has_gpu: bool) -> None:
+        self.code = code
+        self.returned: list[int] = []
+        """Blocks that were lent. Any thread may add one, and the next run takes them back."""
+        weakref.finalize(self, _destroy, code, handle, self.returned, weights).atexit = False
+        self._handle = ctypes.c_void_p(handle)
+        self._weights = weights
+        self._signature = signature
+        self._has_gpu = has_gpu
+        self._run = code.entry.run
+
+        inputs = signature.input_tensors
+        outputs = signature.output_tensors
+        given = (Tensor * len(inputs))()
+        self._inputs = [_Input(tensor, len(port.shape)) for tensor, port in zip(given, inputs, strict=True)]
+        self._results = (Tensor * len(outputs))()
+        self._dtypes = [storage(dtype_named(port.dtype)) for port in outputs]
+        self._is_on_gpu = (ctypes.c_bool * (len(inputs) + len(outputs)))()
+        self._call = Call(given, self._results, self._is_on_gpu)
+        self._call_address = ctypes.c_void_p(ctypes.addressof(self._call))
+
+        self._axis_count = sum(len(port.shape) for port in outputs)
+        self._shapes: Any = b""
+        self._last_results = b""
+        self._readers: list[Array | _Output] = []
+        """For the last results: an array to copy, or what to borrow."""
+
+    def share(self) -> _Context:
+        handle = self.code.entry.share(self._handle)
+        if not handle:
+            raise InputError("there is not enough memory for another caller of the model")
+        return _Context(self.code, handle, self._weights, self._signature, self._has_gpu)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        while self.returned:
+            self.code.entry.take_back(self._handle, self.returned.pop())
+        placed = []
+        for slot, x in zip(self._inputs, inputs):  # noqa: B905 (`strict` would cost a tenth of the smallest run)
+            buffer = slot.buffer
+            if buffer is not None and buffer.shape == x.shape:
+                buffer[...] = x
+            else:
+                placed.append(slot.place(x, may_keep=not self._has_gpu))
+        if self._has_gpu:
+            self._choose_sides(inputs)
+        if failure := self._run(self._handle, self._call_address):
+            raise _error(Failure.from_address(failure))
+        if self._has_gpu or bytes(self._results) + bytes(self._shapes) != self._last_results:
+            self._read_results()
+        return [self._borrow(reader) if type(reader) is _Output else reader.copy() for reader in self._readers]  # type: ignore[union-attr]
+
+    def _choose_sides(self, inputs: Sequence[Any]) -> None:
+        are_there = [isinstance(x, GpuTensor) for x in inputs]
+        stays = any(are_there)
+        self._is_on_gpu[:] = [*are_there, *(stays and may_stay for may_stay in gpu.may_stay(self._signature))]
+
+    def _read_results(self) -> None:
+        self._last_results = b""
+        self._readers = []
+        for position, (tensor, dtype) in enumerate(zip(self._results, self._dtypes, strict=True)):
+            shape = tensor.shape[: tensor.rank]
+            is_copied = tensor.size <= ALWAYS_COPY_BYTES and not self._is_on_gpu[len(self._inputs) + position]
+            output = array_at(tensor.data, shape, dtype) if is_copied else _Output(position, tensor.data, shape, dtype)
+            self._readers.append(output)
+        self._shapes = (ctypes.c_int64 * self._axis_count).from_address(
+            ctypes.addressof(self._results[0].shape.contents)
+        )
+        self._last_results = bytes(self._results) + bytes(self._shapes)
+
+    def _borrow(self, output: _Output) -> Array | GpuTensor:
+        loan = _Loan(self, self.code.entry.lend(self._handle, output.position))
+        wrap = GpuTensor if self._is_on_gpu[len(self._inputs) + output.position] else array_at
+        return wrap(output.address, output.shape, output.dtype, loan)
+
+
+class _Loan:
+    """The memory of an output, which may outlive its model."""
+
+    def __init__(self, context: _Context, block: int) -> None:
+        self._context = weakref.ref(context)
+        self._code = context.code
+        self._block = block
+
+    def __del__(self) -> None:
+        if context := self._context():
+            context.returned.append(self._block)
+        else:
+            self._code.entry.take_back(None, self._block)
+
+
+def _destroy(code: LoadedCode, handle: int, returned: list[int], _weights: Array) -> None:
+    for block in returned:
+        code.entry.take_back(handle, block)
+    code.entry.destroy(handle)
+
+
+def _error(failure: Failure) -> Error:
+    if failure.cause == Cause.GPU_FAULT:
+        return LibraryError(f"the model failed on the GPU: {failure}")
+    return InputError(str(failure))

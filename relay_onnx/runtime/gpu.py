@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from relay_onnx.core import dtypes
-from relay_onnx.core.dtypes import DType
+from relay_onnx.elements import DType, dtype_named, is_emulated, storage
 from relay_onnx.errors import InputError, ToolchainError
-from relay_onnx.runtime.dlpack import capsule_pointer
+from relay_onnx.runtime import dlpack
+from relay_onnx.runtime.memory import array_at
+from relay_onnx.signature import Signature
 
 DRIVER = "libcuda.so.1"
 DLPACK_DEVICE = (2, 0)
 """CUDA, and the first of its devices."""
 
-_MAJOR, _MINOR = 75, 76  # attributes of a device
-_DEFAULT_STREAM, _NO_WAITING = 1, -1  # as DLPack numbers them
+# Attributes of a device.
+_MAJOR = 75
+_MINOR = 76
+
+# Streams, as DLPack numbers them.
+_DEFAULT_STREAM = 1
+_NO_WAITING = -1
 
 
 @dataclass(frozen=True)
@@ -64,15 +69,25 @@ def find() -> Gpu | None:
         return None
 
 
-@functools.cache
-def is_shareable(dtype: DType) -> bool:
-    """DLPack packs the types of fewer than 8 bits, which kernels hold one to a byte."""
-    return not dtypes.is_emulated(dtype) or dtype.name.startswith(("bfloat16", "float8"))
+def why_not(card: Gpu, architectures: str, error: str) -> str:
+    """Why a model does not start, given what its library has said."""
+    if "NO_BINARY_FOR_GPU" in error:
+        return (
+            f"the model was compiled for {architectures}, and this GPU ({card.name}) is {card.architecture}; "
+            f"compile it with the target 'cuda -arch={card.architecture}'"
+        )
+    advice = "; the driver may be older than the nvcc that compiled it" if "kernels" in error else ""
+    return f"cannot start the model on the {card.name}: {error}{advice}"
 
 
-@functools.cache
-def _numpy_dtype(dtype: Any) -> DType:
-    return np.dtype(str(dtype))
+def may_stay(signature: Signature) -> list[bool]:
+    """For each output tensor, whether it can be left on the GPU. DLPack would pack the types of fewer than 8 bits."""
+    return [
+        port.kind == "tensor"
+        and (port.dtype.startswith(("bfloat16", "float8")) or not is_emulated(dtype_named(port.dtype)))
+        for port in signature.outputs
+        for _ in port.tensors
+    ]
 
 
 class _ExchangeApi(ctypes.Structure):
@@ -90,7 +105,7 @@ class _ExchangeApi(ctypes.Structure):
 def _exchange_api(tensor_class: type) -> _ExchangeApi | None:
     capsule = getattr(tensor_class, "__dlpack_c_exchange_api__", None)
     try:
-        api = _ExchangeApi.from_address(capsule_pointer(capsule, b"dlpack_exchange_api"))
+        api = _ExchangeApi.from_address(dlpack.capsule_pointer(capsule, b"dlpack_exchange_api"))
     except ValueError:
         return None
     return api if api.major == 1 else None
@@ -106,45 +121,46 @@ def _stream_to_ask_for(tensor_class: type) -> int:
 class GpuTensor:
     """A contiguous tensor on the GPU. `torch.from_dlpack` and its like take it over without a copy."""
 
-    def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
-        self.shape, self.ndim, self.dtype = tuple(tensor.shape), tensor.ndim, _numpy_dtype(tensor.dtype)
+    def __init__(self, address: int, shape: Sequence[int], dtype: DType, owner: object) -> None:
+        self.address = address
+        self.shape = tuple(shape)
+        self.ndim = len(shape)
+        self.dtype = dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self._owner = owner
 
     @staticmethod
     def borrowed(value: Any, device: Any, name: str) -> GpuTensor:
         """The memory of another library's tensor. That library makes our stream wait for its own."""
-        import tvm_ffi
-
         if tuple(device) != DLPACK_DEVICE:
             raise InputError(f"the input {name!r} is neither in the CPU's memory nor in that of the first GPU")
-        tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=_stream_to_ask_for(type(value))))
-        borrowed = GpuTensor(tensor)
-        if not is_shareable(borrowed.dtype):
-            raise InputError(f"the input {name!r} is {borrowed.dtype.name}, which must come as a NumPy array")
-        if not tensor.is_contiguous() and tensor.numel():
+        array = dlpack.read(value, stream=_stream_to_ask_for(type(value)))
+        if not array.flags.c_contiguous:
             raise InputError(f"the input {name!r} is on the GPU, so it must be contiguous")
-        if tensor.data_ptr() % borrowed.dtype.itemsize:
+        if not array.flags.aligned:
             raise InputError(f"the input {name!r} is on the GPU, so its address must be a multiple of its item size")
-        return borrowed
+        return GpuTensor(array.ctypes.data, array.shape, array.dtype, _Unread(array))
 
     def view(self, dtype: DType) -> GpuTensor:
-        return self if dtype == self.dtype else self._viewed(self.shape, dtype)
+        return GpuTensor(self.address, self.shape, dtype, self._owner)
 
     def reshape(self, shape: Sequence[int]) -> GpuTensor:
-        return self._viewed(shape, self.dtype)
+        return GpuTensor(self.address, shape, self.dtype, self._owner)
 
-    def _viewed(self, shape: Sequence[int], dtype: DType) -> GpuTensor:
-        import tvm_ffi
-
-        make_view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
-        return GpuTensor(make_view(self.tensor, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype.name), 0))
-
-    def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
-        """A run has finished when it returns, so there is nothing for the stream to wait for."""
-        return self.tensor.__dlpack__(**options)
+    def __dlpack__(self, **_: Any) -> Any:
+        """A run has finished when it returns, so there is nothing for a stream to wait for."""
+        bits = array_at(self.address, self.shape, storage(self.dtype), self._owner)
+        return dlpack.capsule_of(bits, self.dtype, DLPACK_DEVICE)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_DEVICE
 
     def __repr__(self) -> str:
         return f"<{self.dtype.name}{list(self.shape)} on the GPU>"
+
+
+class _Unread:
+    """Keeps an array over the GPU's memory alive, and out of any `repr`, which would read it."""
+
+    def __init__(self, array: object) -> None:
+        self._array = array

@@ -1,17 +1,15 @@
 """Checking what a caller feeds. Kernels trust their arguments, so nothing wrong may get past here."""
 
-import difflib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from relay_onnx.core import dims, dtypes
-from relay_onnx.core.dtypes import Array, DType
-from relay_onnx.core.signature import Port, Signature
+from relay_onnx.elements import Array, DType, dtype_named, is_emulated, is_float, storage
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers, dlpack
 from relay_onnx.runtime.gpu import GpuTensor
+from relay_onnx.signature import MAX_SIZE, Port, Signature
 
 _DLPACK_HOST = (1, 3)  # ordinary memory, and that which is pinned for CUDA
 
@@ -25,7 +23,8 @@ class InputChecker:
         self._tensors = signature.input_tensors
         self._untied = signature.untied
         self._on_gpu = on_gpu
-        self._all_plain = all(port.kind == "tensor" and not dtypes.is_emulated(np.dtype(port.dtype)) for port in ports)
+        dtypes = [dtype_named(port.dtype) for port in ports]
+        self._all_plain = all(port.kind == "tensor" for port in ports) and not any(map(is_emulated, dtypes))
         self._accepted: list[tuple[str, DType, tuple[int, ...]]] | None = None
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Array]:
@@ -49,7 +48,7 @@ class InputChecker:
         if self._all_plain:
             self._accepted = [(port.name, x.dtype, x.shape) for port, x in zip(self._ports, arrays, strict=True)]
             return arrays
-        return [array.view(dtypes.storage(array.dtype)) for array in arrays]
+        return [array.view(storage(array.dtype)) for array in arrays]
 
 
 def _check_names(inputs: Any, ports: Sequence[Port]) -> None:
@@ -61,6 +60,8 @@ def _check_names(inputs: Any, ports: Sequence[Port]) -> None:
         raise InputError(f"pass the inputs as a dict keyed by name, not as {type(inputs).__name__}; {known}")
     for name in inputs:
         if name not in names:
+            import difflib
+
             close = difflib.get_close_matches(str(name), [other for other in names if other not in inputs], 1)
             hint = f" (did you mean {close[0]!r}?)" if close else ""
             raise InputError(f"there is no input named {name!r}{hint}; {known}")
@@ -112,7 +113,7 @@ def from_numbers(value: Any, dtype: DType, name: str) -> Array:
         raise InputError(f"the input {name!r} holds something that is not a real number of at most 64 bits")
     with np.errstate(all="ignore"):
         array = given.astype(dtype)
-    if not dtypes.is_float(dtype) and not np.array_equal(array, given):
+    if not is_float(dtype) and not np.array_equal(array, given):
         raise InputError(f"the input {name!r} has values that {dtype.name} cannot hold")
     return array
 
@@ -128,8 +129,8 @@ def _check_shapes(arrays: Sequence[Array], ports: Sequence[Port], untied: Collec
         for axis, (dim, size) in enumerate(zip(port.shape, array.shape, strict=True)):
             if isinstance(dim, int):
                 continue
-            if size > dims.MAX_SIZE:
-                raise InputError(f"the dim {dim!r} of the input {port.name!r} is {size}; the limit is {dims.MAX_SIZE}")
+            if size > MAX_SIZE:
+                raise InputError(f"the dim {dim!r} of the input {port.name!r} is {size}; the limit is {MAX_SIZE}")
             if (position, axis) in untied:
                 continue
             first, source = bound.setdefault(dim, (size, port.name))

@@ -1,56 +1,20 @@
-"""How many threads a model runs on, and in which pool."""
+"""How many threads a model runs on."""
 
 import numbers
 import os
-import threading
-from collections.abc import Callable
-from typing import Any
 
 from relay_onnx.errors import InputError
 from relay_onnx.runtime.cgroups import cpu_quota
 
-_SHARE_ALL_CORES = -3
 
-
-class _TvmPool(threading.local):
-    configure: Any = None
-    threads = 0
-    is_orphaned = False
-
-    def resize(self, threads: int) -> None:
-        # Naming the cores keeps TVM from taking only half of them, and from pinning the caller to its own choice.
-        self.configure(_SHARE_ALL_CORES, threads, list(map(str, _usable_cores())))
-        self.threads = threads
-
-
-_pool = _TvmPool()
-
-
-def _usable_cores() -> list[int]:
+def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
 def thread_count(threads: int | None) -> int:
     """What the user asked for, or every core that this process may use."""
     if threads is None:
-        return int(min(len(_usable_cores()), cpu_quota()))
+        return int(min(len(usable_cores()), cpu_quota()))
     if isinstance(threads, bool) or not isinstance(threads, numbers.Integral) or threads < 1:
         raise InputError(f"`threads` must be a positive integer, or None for every core, not {threads!r}")
-    return min(int(threads), len(_usable_cores()))
-
-
-def use_tvm_pool(threads: int, get_global_func: Callable[[str], Any]) -> None:
-    """Set up TVM's own pool, of which each calling thread has one. Call this before every run; repeats are cheap."""
-    if _pool.threads != threads and not _pool.is_orphaned:
-        _pool.configure = get_global_func("runtime.config_threadpool")
-        _pool.resize(threads)
-
-
-def _after_fork() -> None:
-    """The child has the pool of the thread that forked, but not its workers, for which TVM would wait for ever."""
-    if _pool.threads and not _pool.is_orphaned:
-        _pool.resize(1)
-        _pool.is_orphaned = True
-
-
-os.register_at_fork(after_in_child=_after_fork)
+    return min(int(threads), len(usable_cores()))

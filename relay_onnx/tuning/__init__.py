@@ -11,16 +11,17 @@ from typing import Any
 import tvm
 
 from relay_onnx import api
+from relay_onnx.codegen import linking
 from relay_onnx.core.dtypes import Array
-from relay_onnx.core.signature import ATTRIBUTE, Signature
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer import ModelSource
-from relay_onnx.runtime import cpu, linking
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime import cpu
 from relay_onnx.runtime.inputs import InputChecker
+from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.runtime.library import as_path
+from relay_onnx.seeding import seeded_inputs
+from relay_onnx.signature import ATTRIBUTE, Signature
 from relay_onnx.targets import parse_target, target_options
-from relay_onnx.testing.inputs import seeded_inputs
 from relay_onnx.tuning.fleet import Fleet
 from relay_onnx.tuning.machines import Machines, ThisMachine
 from relay_onnx.tuning.run import Run, TuningReport

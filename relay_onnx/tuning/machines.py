@@ -11,8 +11,9 @@ import numpy as np
 import tvm
 
 from relay_onnx.core.dtypes import Array
-from relay_onnx.runtime.engine import installed_dialect
-from relay_onnx.runtime.threads import thread_count, use_tvm_pool
+from relay_onnx.runtime.installed import installed_dialect
+from relay_onnx.runtime.threads import thread_count
+from relay_onnx.runtime.tvm_pool import use_tvm_pool
 from relay_onnx.scratch import scratch_folder
 
 _numbers = itertools.count()

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from relay_onnx.backends.choices import Choice, Choices
+from relay_onnx.codegen.artifact import Artifact
+from relay_onnx.codegen.timing import PROGRAM
 from relay_onnx.core.dtypes import Array
-from relay_onnx.kernels.choices import Choice, Choices
+from relay_onnx.dialects.relax.build import compile_module
+from relay_onnx.dialects.relax.foreign import TRACE
 from relay_onnx.records import Record
-from relay_onnx.relax.build import compile_module
-from relay_onnx.relax.foreign import TRACE
-from relay_onnx.runtime import Artifact, linking
-from relay_onnx.runtime.relax_engine import new_vm
+from relay_onnx.schedule.fusion import Kernel
 from relay_onnx.tuning.machines import Failure, Machine
 from relay_onnx.tuning.race import WHOLE, Program, Race, fault, race
 from relay_onnx.tuning.run import Run, Trial
@@ -62,13 +63,13 @@ class _Tuner:
 
     def build(self, wanted: Mapping[str, Choice]) -> tuple[Program, Choices]:
         choices = Choices(wanted, is_trial=True)
-        artifact, library = compile_module(self._module, self._target, {}, choices, profile=True)
-        if artifact.weights[0].nbytes > _LARGE_BYTES:
+        compilation = compile_module(self._module, self._target, {}, choices, profile=True)
+        artifact = compilation.artifact
+        if artifact.weights.nbytes > _LARGE_BYTES:
             gc.collect()  # cycles hold the weights of earlier trials
-        kernels = [(kernel.anchor or kernel.root).origin for kernel in library.timed or ()]
-        return Program(
-            linking.linked(artifact, self._run.compiler), partial(_Runner, artifact, self._inputs), kernels
-        ), choices
+        nodes = [step.anchor or step.root if isinstance(step, Kernel) else step for step in compilation.timed]
+        kernels = [*(node.origin for node in nodes), PROGRAM]
+        return Program(artifact.linked(self._run.compiler), partial(_Runner, artifact, self._inputs), kernels), choices
 
     def next_trial(self) -> Trial | None:
         if self._suspects:
@@ -109,12 +110,10 @@ class _Runner:
     """A profiling build, whose last output is the nanoseconds of each kernel."""
 
     def __init__(self, artifact: Artifact, inputs: Sequence[Array], machine: Machine, module: Any) -> None:
-        module.get_function("use_threads", query_imports=True)(machine.threads)
-        self._dtypes = [np.dtype(port.dtype) for port in artifact.signature.output_tensors]
-        self._vm, self._element = new_vm(module), machine.function("ffi.ArrayGetItem")
-        weights = machine.function("ffi.Array")(*(tensors := list(map(machine.tensor, artifact.weights))))
-        self._weights = tensors  # a server frees a tensor with its handle here, even if an array there holds it
-        self._main = partial(self._vm["main"], *map(machine.tensor, inputs), weights)
+        self._dtypes = [np.dtype(port.dtype) for port in artifact.signature.output_tensors[:-1]]
+        self._element = machine.function("ffi.ArrayGetItem")
+        self._weights = machine.tensor(artifact.weights)  # a server frees a tensor with its handle here
+        self._main = partial(module["create"](machine.threads, self._weights), *map(machine.tensor, inputs))
 
     def outputs(self) -> list[Array]:
         results = self._main()

@@ -14,17 +14,17 @@ import tvm
 from tvm import autotvm, relay
 from tvm.contrib.graph_executor import GraphModule
 
+from relay_onnx.backends.choices import Choice
+from relay_onnx.codegen.artifact import TvmArtifact
 from relay_onnx.core.dtypes import Array
-from relay_onnx.core.signature import Signature
+from relay_onnx.dialects.relay import session
+from relay_onnx.dialects.relay.building import compile_module, compile_runnable
+from relay_onnx.dialects.relay.configs import as_choice, configured
 from relay_onnx.errors import UnsupportedError
-from relay_onnx.kernels.choices import Choice
 from relay_onnx.records import CONFIRMATIONS, LEAST_SPEEDUP, Record, identity
-from relay_onnx.relay import session
-from relay_onnx.relay.building import compile_module, compile_runnable
-from relay_onnx.relay.configs import as_choice, configured
-from relay_onnx.runtime import Artifact, linking
-from relay_onnx.runtime.relay_engine import input_name
-from relay_onnx.testing.inputs import random_array
+from relay_onnx.runtime.format1.relay import input_name
+from relay_onnx.seeding import random_array
+from relay_onnx.signature import Signature
 from relay_onnx.tuning.machines import Failure, Machine
 from relay_onnx.tuning.race import WHOLE, Program, Race, fault, race
 from relay_onnx.tuning.run import Run, Trial
@@ -129,7 +129,7 @@ class _Operator:
     def _build(self, tuned: Mapping[str, Choice]) -> Program:
         target = tvm.target.Target(self._target)
         module, executor = session.on_deep_stack(lambda: compile_runnable(self._module, target, tuned, {}))
-        artifact = Artifact(
+        artifact = TvmArtifact(
             "relay", module, Signature((), ()), self._target, details={"executor": executor, "checks": []}
         )
         return _program(self._run, artifact, self._inputs)
@@ -156,8 +156,8 @@ def _races(default: Program, candidate: Program, machine: Machine) -> list[Race]
     return races
 
 
-def _program(run: Run, artifact: Artifact, inputs: Sequence[Array]) -> Program:
-    return Program(linking.linked(artifact, run.compiler), partial(_Runner, artifact.details, inputs))
+def _program(run: Run, artifact: TvmArtifact, inputs: Sequence[Array]) -> Program:
+    return Program(artifact.linked(run.compiler), partial(_Runner, artifact.details, inputs))
 
 
 class _Runner:

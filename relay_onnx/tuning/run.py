@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from relay_onnx.backends.choices import Choice
+from relay_onnx.codegen import linking
 from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
-from relay_onnx.kernels.choices import Choice
 from relay_onnx.records import LEAST_SPEEDUP, Record, Records
-from relay_onnx.runtime import linking
 from relay_onnx.tuning.machines import Failure, Job, Machines
 from relay_onnx.tuning.race import WHOLE, Program, Race, race
 

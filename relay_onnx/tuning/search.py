@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from relay_onnx.kernels.choices import Choice
+from relay_onnx.backends.choices import Choice
 from relay_onnx.records import CONFIRMATIONS, LEAST_SPEEDUP, Records, identity
 
 Options: TypeAlias = Mapping[str, Sequence[Any]]

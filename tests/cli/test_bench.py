@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from relay_onnx.cli import main
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 from tests.support.checking import parse
 
 

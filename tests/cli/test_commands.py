@@ -13,7 +13,7 @@ import pytest
 
 import relay_onnx
 from relay_onnx.cli import terminal
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 from tests.support.checking import parse
 from tests.support.deployed import assert_runs_dense, dense_case, python
 
@@ -107,10 +107,11 @@ def test_run_compiles_a_model_and_keeps_its_names_as_text(cli):
 
 def test_inspect_a_library(cli, model, library):
     said, digest = cli("inspect", library), hashlib.sha256(model.read_bytes()).hexdigest()
-    for part in ("version 1", installed_dialect().title(), "llvm -mcpu=", digest, "bias  float32[n, 1]"):
+    version = 2 if installed_dialect() == "relax" else 1
+    for part in (f"version {version}", installed_dialect().title(), "llvm -mcpu=", digest, "bias  float32[n, 1]"):
         assert part in said
     facts = json.loads(cli("inspect", library, "--json"))
-    assert (facts["format"], facts["source_sha256"], facts["outputs"][0]["shape"]) == (1, digest, ["n", 96])
+    assert (facts["format"], facts["source_sha256"], facts["outputs"][0]["shape"]) == (version, digest, ["n", 96])
 
 
 def test_inspect_a_model(cli, model):

@@ -18,7 +18,6 @@ import onnx
 
 import relay_onnx
 from benchmarks.models import model_path, sample_inputs
-from relay_onnx.runtime.engine import tvm_folder
 from relay_onnx.runtime.library import Library
 from relay_onnx.testing import comparison
 from relay_onnx.testing.oracle import OnnxRuntime
@@ -27,7 +26,7 @@ from tests.support.recording import covering, recorded
 
 MAX_BYTES = 60 << 20
 TIMED = ("vit", "resnet50", "mobilenetv2", "minilm")
-_PACKAGES = ("apache-tvm-ffi", "ml_dtypes", "numpy", "typing_extensions")
+_PACKAGES = ("ml_dtypes", "numpy")
 _THIS_PYTHON = "{}.{}".format(*sys.version_info)
 _LARGE = 4096
 _FIRST_TAG = 0x2000_0000  # the bits of about 1e-19, which no constant of a model is near
@@ -95,7 +94,7 @@ def _seed_weights(model, compiled_weights):
 
 
 def add_runtime(folder, python=_THIS_PYTHON):
-    """The script, and all that it imports. Of TVM, that is one library."""
+    """The script, and all that it imports."""
     packages, here = folder / "packages", Path(__file__).parent
     if python == _THIS_PYTHON:
         for name in _PACKAGES:
@@ -104,11 +103,6 @@ def add_runtime(folder, python=_THIS_PYTHON):
         pinned = [f"{name}=={importlib.metadata.version(name)}" for name in _PACKAGES]
         options = ["--quiet", "--no-compile", "--no-deps", "--only-binary=:all:", f"--python-version={python}"]
         subprocess.run([sys.executable, "-m", "pip", "install", *options, f"--target={packages}", *pinned], check=True)
-    _copy_installed("apache-tvm", packages, lambda file: file.parent.suffix == ".dist-info" and file.name == "METADATA")
-    (packages / "tvm/lib").mkdir(parents=True)
-    (packages / "tvm/__init__.py").touch()
-    for name in ("lib/libtvm_runtime.so", "LICENSE", "NOTICE"):
-        shutil.copy(tvm_folder() / name, packages / "tvm" / name)
     ours = Path(relay_onnx.__file__).parent
     shutil.copytree(ours, packages / "relay_onnx", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(comparison.__file__, packages)  # its own package needs onnx

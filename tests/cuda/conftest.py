@@ -9,7 +9,7 @@ import relay_onnx
 
 @pytest.fixture(scope="session")
 def compiler():
-    from relay_onnx.kernels.cuda import nvcc
+    from relay_onnx.backends.cuda import nvcc
 
     try:
         return nvcc.find()
@@ -42,5 +42,5 @@ def emulated(driver, sources, monkeypatch):
         return emulator.with_source(emulator.NO_MACHINE_CODE, source)
 
     monkeypatch.setenv("EMULATED_GPU", "sm_90")
-    monkeypatch.setattr("relay_onnx.kernels.cuda.nvcc.fatbin", fatbin)
+    monkeypatch.setattr("relay_onnx.backends.cuda.nvcc.fatbin", fatbin)
     return driver

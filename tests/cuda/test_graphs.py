@@ -8,8 +8,7 @@ import pytest
 pytest.importorskip("tvm.tirx")
 
 import relay_onnx
-from relay_onnx.runtime.gpu import GpuTensor
-from tests.cuda.checking import agrees
+from tests.cuda.checking import agrees, downloaded, uploaded
 from tests.support.checking import assert_same, oracle, parse, random, runner
 
 CHAIN = parse("""
@@ -42,11 +41,11 @@ def test_each_size_that_keeps_coming_gets_a_graph(emulated, monkeypatch, gpu):
 
 def test_a_graph_takes_the_tensors_of_each_run(emulated):
     model, before = relay_onnx.compile(CHAIN, "cuda"), emulated.emulated_graph_launches()
-    engine, inputs = model._start(), datasets(*[3] * 8)
-    placed = [GpuTensor(engine._upload(x)) for (x,) in inputs]
+    inputs = datasets(*[3] * 8)
+    placed = [uploaded(emulated, x) for (x,) in inputs]
     outputs = [model.run({"x": x}) for x in placed]
     for (y,), dataset in zip(outputs, inputs, strict=True):
-        assert_same([engine._download(y.tensor)], oracle(CHAIN, dataset))
+        assert_same([downloaded(emulated, y)], oracle(CHAIN, dataset))
     assert emulated.emulated_graph_launches() - before == 6
 
 

@@ -8,8 +8,8 @@ import pytest
 
 pytest.importorskip("tvm.tirx")
 
-from relay_onnx.kernels.cuda import attention, grid, nvcc, tiling
-from relay_onnx.kernels.cuda.tiling import Tile, Tiling
+from relay_onnx.backends.cuda import attention, grid, nvcc, tiling
+from relay_onnx.backends.cuda.tiling import Tile, Tiling
 from tests.cuda.checking import agrees
 from tests.support.checking import oracle, parse, random
 from tests.support.releases import expected_if_old
@@ -21,7 +21,7 @@ def kernels_in(source):
 
 def force(monkeypatch, tile, parts=1):
     for module in ("gemm", "windows"):
-        monkeypatch.setattr(f"relay_onnx.kernels.cuda.{module}.choose_tiling", lambda *a: Tiling(tile, parts, a[-1]))
+        monkeypatch.setattr(f"relay_onnx.backends.cuda.{module}.choose_tiling", lambda *a: Tiling(tile, parts, a[-1]))
 
 
 @pytest.mark.parametrize(("tile", "parts"), [(tiling._SCALAR_TILES[0], 1), (tiling._SCALAR_TILES[-1], 3)])
@@ -53,7 +53,7 @@ def test_products_and_convolutions(emulated, monkeypatch, tile, parts):
 def test_every_tile_with_vector_loads_in_either_order(emulated, monkeypatch, dtype, tiles):
     """Each tile has two products of its own, whose operands lie one way and then the other."""
     turns = iter([tile for tile in tiles for _ in range(2)])
-    monkeypatch.setattr("relay_onnx.kernels.cuda.gemm.choose_tiling", lambda *a: Tiling(next(turns), 1, a[-1]))
+    monkeypatch.setattr("relay_onnx.backends.cuda.gemm.choose_tiling", lambda *a: Tiling(next(turns), 1, a[-1]))
     names = [f"y{number}" for number in range(2 * len(tiles))]
     inputs = [
         f"T[40, 136] a{n}, T[136, 24] b{n}" if n % 2 else f"T[136, 40] a{n}, T[24, 136] b{n}" for n in range(len(names))

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +17,13 @@ import tvm_ffi
 from tvm import relax
 
 import relay_onnx
+from relay_onnx.backends.cuda import nvcc
 from relay_onnx.cli import main
-from relay_onnx.kernels.cuda import nvcc
 from relay_onnx.runtime import gpu
 from relay_onnx.runtime.gpu import GpuTensor
 from relay_onnx.testing import ctx_list
 from tests.cuda import emulator
+from tests.cuda.checking import downloaded, uploaded
 from tests.support.checking import assert_same, oracle, parse, random, runner
 
 LOOKUP = parse("""
@@ -94,12 +96,19 @@ def test_what_is_for_cpus_only_is_refused(emulated, tmp_path, capsys):
     with pytest.raises(relay_onnx.UnsupportedError, match=r"a pass has added .* only on the CPU"):
         relay_onnx.build(relax.transform.LegalizeOps()(module), "cuda")
     onnx.save(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), path := tmp_path / "model.onnx")
-    for command, options, message in [
-        ("compile", ["--bundle", str(tmp_path / "bundle")], "a bundle needs a CPU target"),
-        ("bench", ["--profile"], "profiling is supported only on the CPU"),
-    ]:
-        assert main([command, str(path), "--target", "cuda", *options]) == 2
-        assert message in capsys.readouterr().err
+    assert main(["bench", str(path), "--target", "cuda", "--profile"]) == 2
+    assert "profiling is supported only on the CPU" in capsys.readouterr().err
+
+
+def test_a_bundle_for_cuda(emulated, tmp_path):
+    onnx.save(parse("g (float[n] x) => (float[n] y) { y = Neg(x) }"), path := tmp_path / "model.onnx")
+    assert main(["compile", str(path), "--target", "cuda", "--bundle", str(tmp_path / "made")]) == 0
+    subprocess.run(["make", "-C", tmp_path / "made"], check=True, capture_output=True)
+    command = [tmp_path / "made/example", "n=3"]
+    refusal = subprocess.run(command, env={}, capture_output=True, text=True)
+    assert refusal.returncode != 0 and "needs NVIDIA's driver" in refusal.stderr
+    with_gpu = {"EMULATED_GPU": "sm_90", "PATH": "/usr/bin:/bin", "LD_LIBRARY_PATH": os.path.dirname(emulated._name)}
+    assert subprocess.check_output(command, env=with_gpu, text=True) == "y: float32[3] = 1 0.125 -0.75\n"
 
 
 def test_a_model_that_cannot_start_says_why(library, emulated, monkeypatch):
@@ -136,7 +145,10 @@ def test_a_tensor_that_kernels_cannot_read_is_refused(library, emulated):
         (Foreign(X, device=1), "nor in that of the first GPU"),
         (Foreign(X[::2]), "must be contiguous"),
         (Foreign(np.ndarray(X.shape, X.dtype, bytearray(100), offset=1)), "must be a multiple of its item size"),
-        (Foreign(np.zeros((5, 3), np.int8), dtype=signed_four_bits), "is int4, which must come as a NumPy array"),
+        (
+            Foreign(np.zeros((5, 3), np.int8), dtype=signed_four_bits),
+            "4 bits, and such a tensor must come as a NumPy array",
+        ),
     ]:
         with pytest.raises(relay_onnx.InputError, match=message):
             model.run({"x": x, "at": AT})
@@ -169,9 +181,9 @@ def test_pinned_memory_counts_as_the_cpus(library, emulated):
 def test_a_tensor_within_another_is_copied_for_vector_loads(emulated):
     source = parse("g (float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, x) }")
     model, whole = relay_onnx.compile(source, "cuda"), random(65)
-    engine, view = model._start(), tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
-    (y,) = model.run({"x": GpuTensor(view(engine._upload(whole), tvm_ffi.Shape((8, 8)), tvm_ffi.dtype("float32"), 4))})
-    assert_same([engine._download(y.tensor)], oracle(source, [whole[1:].reshape(8, 8)]))
+    placed = uploaded(emulated, whole)
+    (y,) = model.run({"x": GpuTensor(placed.address + 4, (8, 8), whole.dtype, placed)})
+    assert_same([downloaded(emulated, y)], oracle(source, [whole[1:].reshape(8, 8)]))
 
 
 def test_a_gpu_joins_the_test_targets(emulated, monkeypatch):
@@ -184,15 +196,15 @@ def test_a_gpu_joins_the_test_targets(emulated, monkeypatch):
 def test_tensors_stay_on_the_gpu_and_memory_comes_back(library, emulated):
     gc.collect()
     before, model, expected = emulated.emulated_bytes_in_use(), relay_onnx.load(library), oracle(LOOKUP, [X, AT])
-    engine = model._engine
-    x, uploaded = GpuTensor(engine._upload(X)), emulated.emulated_bytes_uploaded()
+    x = uploaded(emulated, X)
+    so_far = emulated.emulated_bytes_uploaded()
     y, same = model.run({"x": x, "at": AT})
-    assert emulated.emulated_bytes_uploaded() - uploaded == AT.nbytes  # neither x nor the weights
+    assert emulated.emulated_bytes_uploaded() - so_far == AT.nbytes  # neither x nor the weights
     assert y.__dlpack_device__() == (2, 0)
-    assert tvm_ffi.from_dlpack(y).data_ptr() == y.tensor.data_ptr()
+    assert tvm_ffi.from_dlpack(y).data_ptr() == y.address
     assert tvm_ffi.from_dlpack(y.__dlpack__(stream=7, max_version=(1, 0), dl_device=(2, 0), copy=False)).shape == (2, 3)
-    assert same.tensor.data_ptr() != x.tensor.data_ptr()
-    assert_same([engine._download(y.tensor), engine._download(same.tensor)], expected)
+    assert same.address != x.address
+    assert_same([downloaded(emulated, y), downloaded(emulated, same)], expected)
 
     with pytest.raises(relay_onnx.InputError, match="must be int64, but is float32"):
         model.run({"x": X, "at": x})
@@ -202,7 +214,7 @@ def test_tensors_stay_on_the_gpu_and_memory_comes_back(library, emulated):
         for outputs in pool.map(model.run, [{"x": X, "at": AT}] * 16):
             assert_same(outputs, expected)
 
-    del model, engine, x, same
+    del model, x, same
     gc.collect()
     assert emulated.emulated_bytes_in_use() > before
     del y

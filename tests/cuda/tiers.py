@@ -16,8 +16,8 @@ import onnx
 import pebble
 
 import relay_onnx
-from relay_onnx.kernels.cuda import Cuda, nvcc
-from relay_onnx.kernels.cuda.source import translation_unit
+from relay_onnx.backends.cuda import Cuda, nvcc
+from relay_onnx.backends.cuda.source import translation_unit
 from relay_onnx.testing.comparison import assert_same
 from tests.cuda import emulator
 from tests.matrix.results import COMPILED, EMULATED, FAILURES, REFERENCE_COLUMN, Log, Result, one_line

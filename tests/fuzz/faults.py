@@ -10,10 +10,9 @@ from unittest import mock
 import numpy as np
 
 import relay_onnx
-from relay_onnx.core import ops
-from relay_onnx.kernels import fusion
-from relay_onnx.kernels.cpu import lower, winograd
-from relay_onnx.relax import bytecode
+from relay_onnx.backends.cpu import winograd
+from relay_onnx.passes import tidying
+from relay_onnx.schedule import fusion, segments
 from tests.fuzz.case import walk
 from tests.fuzz.trial import Compiler
 
@@ -39,29 +38,27 @@ def fusion_takes_any_use_for_an_epilogue():
     passed_on = fusion._passed_on
 
     def careless(*arguments):
-        wish = passed_on(*arguments)
-        return replace(wish, is_one_to_one=True) if isinstance(wish, fusion._Access) else wish
+        demand = passed_on(*arguments)
+        return replace(demand, is_one_to_one=True) if isinstance(demand, fusion._Access) else demand
 
     return mock.patch.object(fusion, "_passed_on", careless)
 
 
 def layout_overlooks_axes_of_two():
-    def drop_idle_transpose(node, inputs):
-        if node.op is not ops.TRANSPOSE:
-            return None
-        long_axes = [axis for axis in node.params["axes"] if inputs[0].shape[axis] not in (1, 2)]
-        return inputs[0].reshape(*node.output.shape) if long_axes == sorted(long_axes) else None
+    def drop_idle_transpose(node, x):
+        long_axes = [axis for axis in node.params["axes"] if x.shape[axis] not in (1, 2)]
+        return x.reshape(*node.output.shape) if long_axes == sorted(long_axes) else None
 
-    return mock.patch.object(lower, "drop_idle_transpose", drop_idle_transpose)
+    return mock.patch.object(tidying, "_drop_idle_transpose", drop_idle_transpose)
 
 
 def arena_frees_a_step_early():
-    plan = bytecode.plan_arena
+    plan = segments.plan_arena
 
     def hasty(lifetimes):
         return plan({value: (birth, max(birth, death - 1)) for value, (birth, death) in lifetimes.items()})
 
-    return mock.patch.object(bytecode, "plan_arena", hasty)
+    return mock.patch.object(segments, "plan_arena", hasty)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import pytest
 
 import relay_onnx
 from relay_onnx import InputError
-from relay_onnx.core.signature import Port
 from relay_onnx.importer import import_model
+from relay_onnx.signature import Port
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, parse, random, runner
 
 ATTENTION = """g (float[batch, seq, 8] x, float[batch, seq] mask,

@@ -6,8 +6,8 @@ import pytest
 
 import relay_onnx
 from relay_onnx import InputError, UnsupportedError
-from relay_onnx.core.signature import Port, Signature
 from relay_onnx.importer import import_model
+from relay_onnx.signature import Port, Signature
 from tests.support.checking import assert_same, cross_check, interpreter, parse, random, runner
 
 ADD = "g (float[batch, 3] x, float[batch, 3] y) => (float[batch, 3] z) { z = Add(x, y) }"

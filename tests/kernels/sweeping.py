@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 import relay_onnx
-from relay_onnx.relax.build import compile_module
+from relay_onnx.dialects.relax.build import compile_module
 from relay_onnx.runtime import Model
 from tests.fuzz.draft import Dice
 from tests.support.checking import assert_same
@@ -67,10 +67,10 @@ class Sweep:
         }
 
     def _compile(self, model, fixed, kernels):
-        artifact, library = compile_module(relay_onnx.from_onnx(model, fixed)[0], self.target, {})
-        written = {function.name_hint.rpartition("_")[0] for function in library.functions}
+        compilation = compile_module(relay_onnx.from_onnx(model, fixed)[0], self.target, {})
+        written = {function.name_hint.rpartition("_")[0] for function in compilation.functions.by_name}
         assert kernels <= written, f"the dims {fixed} do not reach the kernel"
-        return Model(artifact)
+        return Model(compilation.artifact)
 
     def _input(self, port, sizes, tolerance):
         shape = [sizes.get(dim, dim) for dim in port.shape]

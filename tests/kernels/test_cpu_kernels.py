@@ -13,14 +13,14 @@ import pytest
 pytest.importorskip("tvm.tirx")
 
 import relay_onnx
-from relay_onnx.kernels.choices import Knobs
-from relay_onnx.kernels.cpu import expansion
-from relay_onnx.kernels.cpu.machine import Machine
-from relay_onnx.relax.build import compile_module
+from relay_onnx.backends.choices import Knobs
+from relay_onnx.backends.cpu import expansion
+from relay_onnx.backends.cpu.isa import InstructionSet
+from relay_onnx.dialects.relax.build import compile_module
 from relay_onnx.runtime import Model, cpu
 from tests.support.checking import assert_same, oracle, parse, random
 
-LAYOUTS = {"avx512-tiles": Machine(16, 32), "neon-tiles": Machine(4, 32)}
+LAYOUTS = {"avx512-tiles": InstructionSet(16, 32), "neon-tiles": InstructionSet(4, 32)}
 X86_TARGETS = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "baseline": "x86-64"}
 NEEDS = {"avx512": "avx512vl", "avx2": "avx2", "baseline": "sse2"}
 
@@ -45,10 +45,12 @@ def check(request, monkeypatch):
     def run(text, weights, datasets, kernels, tolerance=2e-5):
         model = parse(text)
         model.graph.initializer.extend(onnx.numpy_helper.from_array(array, key) for key, array in weights.items())
-        with mock.patch.object(Machine, "of", (lambda _: LAYOUTS[name]) if name in LAYOUTS else Machine.of):
-            artifact, library = compile_module(relay_onnx.from_onnx(model)[0], target, {})
-        assert kernels <= {function.name_hint.rpartition("_")[0] for function in library.functions}
-        compiled = Model(artifact)
+        with mock.patch.object(
+            InstructionSet, "of", (lambda _: LAYOUTS[name]) if name in LAYOUTS else InstructionSet.of
+        ):
+            compilation = compile_module(relay_onnx.from_onnx(model)[0], target, {})
+        assert kernels <= {function.name_hint.rpartition("_")[0] for function in compilation.functions.by_name}
+        compiled = Model(compilation.artifact)
         for inputs in datasets:
             expected = oracle(model, inputs)
             actual = compiled.run({port.name: x for port, x in zip(compiled.inputs, inputs, strict=True)})

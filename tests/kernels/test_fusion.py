@@ -5,21 +5,22 @@ import pytest
 
 pytest.importorskip("tvm.tirx")
 
+from relay_onnx.backends.choices import Choices
+from relay_onnx.backends.cpu.device import CpuDevice
 from relay_onnx.core import TensorType, Value, dtypes
 from relay_onnx.importer import import_model
-from relay_onnx.kernels.cpu import Cpu
-from relay_onnx.kernels.fusion import Kernel, fuse
-from relay_onnx.kernels.segment import plan_arena
+from relay_onnx.schedule.arena import plan_arena
+from relay_onnx.schedule.fusion import Kernel, fuse
 from relay_onnx.targets import parse_target
 from tests.support.checking import parse, random
 
 
 def kernels(text, **weights):
-    model, device = parse(text), Cpu(parse_target("llvm"))
+    model, device = parse(text), CpuDevice(parse_target("llvm"), Choices())
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(random(*shape), name) for name, shape in weights.items()
     )
-    steps = fuse(device.lower(import_model(model).graph), device.templates)
+    steps = fuse(device.lower(import_model(model).graph), device.template_of)
     return [[n.op.name for n in step.members if n.op.name != "reshape"] for step in steps if isinstance(step, Kernel)]
 
 

@@ -8,8 +8,8 @@ import pytest
 pytest.importorskip("tvm.tirx")
 
 import relay_onnx
-from relay_onnx.kernels.cpu.machine import CpuCode, Machine
-from relay_onnx.relax.build import compile_module
+from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
+from relay_onnx.dialects.relax.build import compile_module
 from relay_onnx.targets import parse_target
 from tests.support.checking import assert_same, interpreter, parse, runner
 
@@ -33,18 +33,18 @@ OPERANDS = [("uint8", "int8", 0), ("int8", "int8", -9), ("uint8", "uint8", 7)]
 @pytest.fixture(params=["this-cpu", "portable", "vnni"])
 def groups(request, monkeypatch):
     """How many integers each multiply-add of a build takes. VNNI's instruction is spelled out, to run anywhere."""
-    machines = {"portable": Machine(4, 32), "vnni": Machine(16, 32, quad_product="any")}
+    machines = {"portable": InstructionSet(4, 32), "vnni": InstructionSet(16, 32, quad_product="any")}
     multiply_add, seen = CpuCode.multiply_add, set()
 
     def watched(code, *terms):
         seen.add(terms[-1])
-        with mock.patch.object(code, "machine", Machine(16, 32) if request.param == "vnni" else code.machine):
+        with mock.patch.object(code, "isa", InstructionSet(16, 32) if request.param == "vnni" else code.isa):
             return multiply_add(code, *terms)
 
     monkeypatch.setattr(CpuCode, "multiply_add", watched)
     if request.param in machines:
-        monkeypatch.setattr(Machine, "of", lambda _: machines[request.param])
-    has_vnni = bool(Machine.of(parse_target("llvm")).quad_product)
+        monkeypatch.setattr(InstructionSet, "of", lambda _: machines[request.param])
+    has_vnni = bool(InstructionSet.of(parse_target("llvm")).quad_product)
     return lambda vnni, otherwise: seen == (vnni if has_vnni else otherwise)
 
 
@@ -102,5 +102,5 @@ def test_scales_along_the_depth_keep_a_product_in_floats(groups):
     [("cascadelake", "vpdpbusd"), ("alderlake", "vpdpbusd"), ("x86-64-v4", "vpmaddwd"), ("x86-64", "pmaddwd")],
 )
 def test_each_cpu_gets_its_instruction(cpu, instruction):
-    artifact, _ = compile_module(relay_onnx.from_onnx(product(*OPERANDS[0])[0])[0], f"llvm -mcpu={cpu}", {})
-    assert instruction in artifact.module.imports[0].inspect_source("s")
+    compilation = compile_module(relay_onnx.from_onnx(product(*OPERANDS[0])[0])[0], f"llvm -mcpu={cpu}", {})
+    assert instruction in compilation.listing("asm")

@@ -5,7 +5,7 @@ import pytest
 
 pytest.importorskip("tvm.tirx")
 
-from relay_onnx.kernels.cpu import expansion
+from relay_onnx.backends.cpu import expansion
 from tests.kernels import references
 from tests.support.graphs import graph
 

@@ -74,4 +74,4 @@ def test_sorting_keeps_ties_in_order(sweep, axis, largest):
         order = np.argsort(-x if largest else x, axis, kind="stable")
         return [np.take_along_axis(x, order, axis), order]
 
-    sweep.check({"argsort"}, graph("float[m, n] x", nodes), reference, {"m": (1, 70), "n": (1, 70)})
+    sweep.check({"top_k"}, graph("float[m, n] x", nodes), reference, {"m": (1, 70), "n": (1, 70)})

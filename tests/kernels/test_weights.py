@@ -7,9 +7,9 @@ import pytest
 pytest.importorskip("tvm.tirx")
 
 from relay_onnx import from_onnx
-from relay_onnx.kernels.cpu.machine import Machine
-from relay_onnx.kernels.weights import have_same_bits
-from relay_onnx.relax.build import compile_module
+from relay_onnx.backends.cpu.isa import InstructionSet
+from relay_onnx.codegen.weights import have_same_bits
+from relay_onnx.dialects.relax.build import compile_module
 from relay_onnx.targets import parse_target
 from tests.support.checking import cross_check, parse, random
 
@@ -21,7 +21,7 @@ def with_weights(text, **weights):
 
 
 def stored_bytes(model):
-    return compile_module(from_onnx(model)[0], "llvm", {})[0].weights[0].nbytes
+    return compile_module(from_onnx(model)[0], "llvm", {}).artifact.weights.nbytes
 
 
 def test_both_branches_share_a_weight_and_its_copy():
@@ -52,7 +52,7 @@ def test_an_embedding_that_is_also_the_output_layer(name, dtype):
     model = with_weights(TIED.format(name), table=table, columns=table.T.copy())
     tolerance = 1e-4 if dtype == np.float32 else 2e-3
     cross_check(model, IDS, rtol=tolerance, atol=tolerance)
-    is_widened = dtype == np.float16 and not Machine.of(parse_target("llvm")).widens_halves
+    is_widened = dtype == np.float16 and not InstructionSet.of(parse_target("llvm")).widens_halves
     assert stored_bytes(model) < 1.1 * table.nbytes * (1 + is_widened)
 
 

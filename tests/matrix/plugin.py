@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from relay_onnx import UnsupportedError
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 from tests.matrix.results import FAILURES, Log, Result, column_of, one_line, operators_in
 
 _noted = []

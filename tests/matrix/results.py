@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from relay_onnx.importer import ordering
 from relay_onnx.importer.registry import canonical_domain, qualified
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 
 REFERENCE_COLUMN = "relax/llvm"
 COMPILED, EMULATED, ON_GPU = "relax/cuda-compiled", "relax/cuda-emulated", "relax/cuda"

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 from tests.matrix.results import read
 
 TESTS = """

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 from tests.support.checking import parse
 
 ROOT = Path(__file__).parents[2]

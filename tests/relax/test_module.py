@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 import relay_onnx
+from relay_onnx.dialects.relax.lift import lift
 from tests.support.checking import assert_same, oracle, parse, random
 
 NETWORK = parse("""g(float[n,3,8,8] x) => (float[n,5] y, float[n,4,4,4] pooled) {
@@ -70,6 +71,7 @@ PASSES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:a pass has left")
 @pytest.mark.parametrize("transform", PASSES.values(), ids=PASSES)
 @pytest.mark.parametrize(("model", "inputs"), CASES.values(), ids=CASES)
 def test_build_takes_it_after_other_passes(model, inputs, transform):
@@ -121,3 +123,54 @@ def test_a_size_that_would_overflow_is_an_error():
     model = relay_onnx.compile(parse("g(int64[3] s) => (float[a,b,c] y) { y = ConstantOfShape(s) }"))
     with pytest.raises(relay_onnx.InputError, match="too large"):
         model.run({"s": np.array([2**30, 2**30, 16])})
+
+
+COMPOSED = parse("""g(float[n,2,h,5] x, uint8[n,7] a) => (float[n,2,?,3] c, int64[n,2,h,2] at, uint8[n,2,h,5] q, int32[n,1] p)
+    <float[2,2,2,1] w = {1,2,3,4,5,6,7,8}, int64[1] k = {2}, float s = {0.1}, uint8 z = {9}, uint8[7,1] b = {1,2,3,4,5,6,7}> {
+    [strided] c = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w)
+    [best_2] v, at = TopK(x, k) q = QuantizeLinear(x, s, z) p = MatMulInteger(a, b, z) }""")
+COMPOSED_INPUTS = [random(2, 2, 5, 5), random(2, 7, dtype="uint8")]
+
+
+@pytest.mark.parametrize("name", ["json", "tidied"])
+def test_composites_and_the_names_of_nodes_come_back(name):
+    module = PASSES[name](relay_onnx.from_onnx(COMPOSED)[0])
+    origins = {node.op.name: node.origin for node in lift(module, {}, None).nodes}
+    assert origins.keys() >= {"quantize", "integer_matmul"}
+    assert (origins["conv"], origins["top_k"]) == ("strided", "best_2")
+    check_built(module, COMPOSED, COMPOSED_INPUTS)
+
+
+def test_composites_build_with_plain_tvm_compile():
+    test_it_builds_with_plain_tvm_compile(COMPOSED, COMPOSED_INPUTS)
+
+
+def test_a_composite_that_a_pass_has_changed_is_built_as_it_now_is():
+    @relax.expr_functor.mutator
+    class RoundDown(relax.PyExprMutator):
+        def visit_call_(self, call):
+            call = self.visit_expr_post_order(call)
+            return relax.op.floor(call.args[0]) if call.op.name == "relax.round" else call
+
+    module, _ = relay_onnx.from_onnx(
+        parse("g(float[2] x) => (uint8[2] y) <float s = {1}> { y = QuantizeLinear(x, s) }")
+    )
+    module["quantize"] = RoundDown().visit_expr(module["quantize"])
+    assert relay_onnx.build(module).run({"x": [1.9, 7.6]})[0].tolist() == [1, 7]
+
+
+def test_unscheduled_operators_are_named():
+    with pytest.warns(UserWarning, match="unscheduled.*conv2d, matmul"):
+        relay_onnx.build(PASSES["legalised"](relay_onnx.from_onnx(NETWORK)[0]))
+
+
+def test_a_call_into_tvm_makes_tvm_build_the_module():
+    @relax.expr_functor.mutator
+    class ReluToSort(relax.PyExprMutator):
+        def visit_call_(self, call):
+            return relax.op.sort(call.args[0])
+
+    module, _ = relay_onnx.from_onnx(parse("g(float[3] x) => (float[3] y) { y = Relu(x) }"))
+    module["main"] = ReluToSort().visit_expr(module["main"])
+    with pytest.warns(UserWarning, match="sort.*so TVM builds the whole module"):
+        assert relay_onnx.build(module).run({"x": [3, -1, 2]})[0].tolist() == [-1, 2, 3]

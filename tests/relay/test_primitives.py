@@ -8,8 +8,8 @@ pytest.importorskip("tvm.relay")
 from relay_onnx import InputError, build
 from relay_onnx.core import TensorType, Value, dims, ops
 from relay_onnx.core.primitive import tracing
-from relay_onnx.core.signature import Port, Signature
-from relay_onnx.relay import emit
+from relay_onnx.dialects.relay import emit
+from relay_onnx.signature import Port, Signature
 from tests.support.checking import assert_same, random
 from tests.support.interpreter import interpret
 from tests.support.operands import whole_range

@@ -14,7 +14,7 @@ import onnx
 
 import relay_onnx
 from relay_onnx.importer import import_model
-from relay_onnx.testing.inputs import seeded_inputs
+from relay_onnx.seeding import seeded_inputs
 from tests.support.checking import parse
 
 MODELS = [

@@ -7,6 +7,10 @@
 
 enum { ITEMS = 37, THREADS = 4, CALLERS = 3, ROUNDS = 3000 };
 
+static Pool pool;
+
+static int run_loop(Task task, void *closure) { return launch(&pool, task, closure, &(bool){false}); }
+
 static int count_items(int index, Group *group, void *closure) {
   for (int item = index; item < ITEMS; item += group->task_count) ((int *)closure)[item]++;
   return 0;
@@ -25,17 +29,17 @@ static int count_tasks(int index, Group *group, void *count) {
 /* Waits until the workers sleep, and makes the last burst of loops seem to have been so long. */
 static void pause_after_burst(int64_t length) {
   do usleep(5000);
-  while (sleepers < THREADS - 1);
-  burst.start = burst.end - length;
+  while (pool.sleepers < THREADS - 1);
+  pool.burst.start = pool.burst.end - length;
 }
 
 static void *call_repeatedly(void *unused) {
   int counts[ITEMS] = {0};
   for (int round = 1; round <= ROUNDS; round++) {
-    assert(launch(count_items, counts, 0) == 0);
+    assert(run_loop(count_items, counts) == 0);
     for (int item = 0; item < ITEMS; item++) assert(counts[item] == round);
     if (round % 500 == 0) usleep(5000); /* long enough for the workers to fall asleep */
-    if (round % 1000 == 1) assert(launch(take_long, NULL, 0) == 0);
+    if (round % 1000 == 1) assert(run_loop(take_long, NULL) == 0);
   }
   return unused;
 }
@@ -44,30 +48,26 @@ static void *call_repeatedly(void *unused) {
 static int fail_on_a_worker(int index, Group *group, void *closure) {
   atomic_int *arrived = closure;
   for (++*arrived; *arrived < group->task_count;) sched_yield();
-  if (index < THREADS - 1) return 0;
-  TVMFFIErrorSetRaisedFromCStr("ValueError", "from a worker");
-  return -1;
+  return index < THREADS - 1 ? 0 : -1;
 }
 
 int main(void) {
-  __tvm_ffi_use_threads(NULL, &(TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = THREADS}, 1, NULL);
+  open_pool(&pool, THREADS);
   pthread_t callers[CALLERS];
   for (int k = 0; k < CALLERS; k++) assert(pthread_create(&callers[k], NULL, call_repeatedly, NULL) == 0);
   for (int k = 0; k < CALLERS; k++) pthread_join(callers[k], NULL);
 
   int tasks;
   pause_after_burst(WORTH_WAKING_NANOSECONDS / 2);
-  assert(launch(count_tasks, &tasks, 0) == 0 && tasks == SLICES_PER_THREAD * THREADS);
+  assert(run_loop(count_tasks, &tasks) == 0 && tasks == SLICES_PER_THREAD * THREADS);
   pause_after_burst(WORTH_WAKING_NANOSECONDS / 2);
-  assert(launch(take_long, NULL, 0) == 0 && job.task == finish_slices);
+  assert(run_loop(take_long, NULL) == 0 && pool.job.task == finish_slices);
   pause_after_burst(2 * WORTH_WAKING_NANOSECONDS);
-  assert(launch(count_tasks, &tasks, 0) == 0 && tasks == THREADS);
+  assert(run_loop(count_tasks, &tasks) == 0 && tasks == THREADS);
 
   pause_after_burst(2 * WORTH_WAKING_NANOSECONDS);
-  TVMFFIObjectHandle error = NULL;
-  assert(launch(fail_on_a_worker, &(atomic_int){0}, 0) == -1);
-  TVMFFIErrorMoveFromRaised(&error);
-  assert(error && !strncmp(((TVMFFIErrorCell *)((TVMFFIObject *)error + 1))->message.data, "from a worker", 13));
+  assert(run_loop(fail_on_a_worker, &(atomic_int){0}) == -1);
   call_repeatedly(NULL);
+  close_pool(&pool);
   return 0;
 }

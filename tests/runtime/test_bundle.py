@@ -1,9 +1,8 @@
 """The C interface, on this machine and on aarch64 under qemu."""
 
-import os
+import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,11 @@ import onnx
 import pytest
 
 from relay_onnx.cli import main
-from relay_onnx.runtime import cpu, exporting
-from relay_onnx.runtime.bundle import pip_download
+from relay_onnx.codegen import artifact
+from relay_onnx.runtime import cpu, header
 from relay_onnx.runtime.library import Library
 from tests.support.checking import oracle, parse, random
-from tests.support.deployed import dense, relax_only
+from tests.support.deployed import LOOKUP, dense, lacking, relax_only
 
 pytestmark = relax_only
 
@@ -59,6 +58,9 @@ def test_the_example_of_a_static_model_runs_with_an_empty_environment(tmp_path):
     folder = make_bundle(convolution(), tmp_path)
     run(shutil.which("make"), "-C", folder)
     assert_prints(run(folder / "example"), ["y", 'é"*/%n\\x1b'], oracle(convolution(), [generated(1, 3, 9, 9)]))
+    for binary in ("example", "model.so"):
+        needed = re.findall(r"NEEDED.*\[(\w+)", run(shutil.which("readelf"), "-d", folder / binary))
+        assert set(needed) <= {"libc", "libm", "libdl", "libpthread", "ld"}
 
 
 def test_the_example_picks_valid_sizes_and_ports_may_be_untied_and_squeezed(tmp_path):
@@ -76,7 +78,7 @@ def test_the_example_picks_valid_sizes_and_ports_may_be_untied_and_squeezed(tmp_
 
 
 def test_a_dynamic_model_and_the_whole_interface_under_sanitizers(tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "MAX_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(artifact, "MAX_EMBEDDED_BYTES", 1000)
     folder = make_bundle(dense(), tmp_path)
     run(shutil.which("make"), "-C", folder, SANITIZED)
     for rows in (1, 300):
@@ -86,24 +88,16 @@ def test_a_dynamic_model_and_the_whole_interface_under_sanitizers(tmp_path, monk
         refusal = subprocess.run([folder / "example", setting], capture_output=True, text=True, check=False)
         assert refusal.returncode == 2 and f"'{setting}' is not DIM=SIZE" in refusal.stderr
 
-    lookup = parse("""g (float[n] x, int64[n] index) => (float[n] y) <int64[1] first = {0}, int64 one = {1}> {
-        picked = Gather(x, index)
-        pair = Unsqueeze(x, first)
-        other = Unsqueeze(picked, first)
-        both = Concat<axis = 0>(pair, other)
-        y = Gather(both, one)
-    }""")
-    onnx.save(lookup, tmp_path / "lookup.onnx")
+    onnx.save(LOOKUP, tmp_path / "lookup.onnx")
     assert main(["compile", str(tmp_path / "lookup.onnx"), "-o", str(tmp_path / "lookup.so")]) == 0
     image = (tmp_path / "lookup.so").read_bytes()
-    feature = b'"features": ["'
+    features = " ".join(Library(tmp_path / "lookup.so").description.cpu.features).encode()
     refused = {
         "truncated or damaged": image[:-100],
-        "not a compiled model": lookup.SerializeToString(),
+        "not a compiled model": LOOKUP.SerializeToString(),
         "did not make": Path(np.random.mtrand.__file__).read_bytes(),
-        "format version 2": image.replace(b"\1\0\0\0relay_onnx\0", b"\2\0\0\0relay_onnx\0"),
-        "built with TVM 9": image.replace(b'"tvm_version": "0', b'"tvm_version": "9'),
-        "this machine lacks: Z": image.replace(image[image.index(feature) :][: len(feature) + 1], feature + b"Z"),
+        "format version 3": image.replace(header.MAGIC + b"\2", header.MAGIC + b"\3"),
+        "this machine lacks: Z": image.replace(features, b"Z" + features[1:]),
     }
     for position, contents in enumerate(refused.values()):
         (tmp_path / f"{position}.so").write_bytes(contents)
@@ -129,36 +123,16 @@ def test_bundling_again_replaces_the_model_and_keeps_an_edited_example(tmp_path)
     assert Library(folder / "model.so").description.signature.inputs[0].name == "new"
 
 
-def lacking(reason):
-    """CI installs the tools, so there a test that cannot run is a failure."""
-    (pytest.fail if os.environ.get("RELAY_TEST_AARCH64") else pytest.skip)(reason)
-
-
-@pytest.fixture
-def aarch64_wheels():
+def test_a_bundle_for_aarch64(tmp_path):
     if cpu.host_architecture() == "aarch64":
         pytest.skip("this machine is aarch64 itself")
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         lacking("needs gcc-aarch64-linux-gnu and qemu-user")
-    folder = Path.home() / ".cache" / "relay-onnx" / "wheels"
-    arguments = pip_download("aarch64", folder)
-    wanted = [requirement.replace("-", "_").replace("==", "-") + "-*" for requirement in arguments[-2:]]
-    if not all(any(folder.glob(pattern)) for pattern in wanted):
-        result = subprocess.run([sys.executable, "-m", "pip", *arguments], capture_output=True, text=True, check=False)
-        if result.returncode != 0:
-            lacking(f"pip cannot fetch TVM's wheels for aarch64: {result.stderr[-300:]}")
-    return folder
-
-
-def test_a_bundle_for_aarch64(aarch64_wheels, tmp_path, capsys):
-    assert main(["compile", "model.onnx", "--target", AARCH64, "--bundle", str(tmp_path / "none")]) == 2
-    assert "pip download" in capsys.readouterr().err
-
     model = convolution()
     rest = dense()
     for group in ("input", "output", "node", "initializer"):
         getattr(model.graph, group).extend(getattr(onnx.compose.add_prefix(rest, "dense_").graph, group))
-    folder = make_bundle(model, tmp_path, "--target", AARCH64, "--wheels", aarch64_wheels)
+    folder = make_bundle(model, tmp_path, "--target", AARCH64, "--wheels", tmp_path)
     run(shutil.which("make"), "-C", folder, "CFLAGS=-O0")
     printed = run(shutil.which("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", folder / "example", "n=70")
     expected = oracle(model, [generated(1, 3, 9, 9), generated(70, 64), generated(70, 1)])

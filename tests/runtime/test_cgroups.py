@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from relay_onnx.runtime import linking, threads
+from relay_onnx.codegen import linking
+from relay_onnx.runtime import threads
 from relay_onnx.runtime.cgroups import cpu_quota
 
 PRINT_QUOTA = """
@@ -79,7 +80,7 @@ TREES = {
 def quota_in_c(tmp_path_factory):
     program = tmp_path_factory.mktemp("cgroups") / "quota"
     options = ["-std=c11", "-O1", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined"]
-    command = ["cc", *options, f"-I{linking.NATIVE / 'bundle'}", "-xc", "-", "-o", program]
+    command = ["cc", *options, f"-I{linking.NATIVE / 'bundle'}", f"-I{linking.NATIVE}", "-xc", "-", "-o", program]
     subprocess.run(command, input=PRINT_QUOTA, text=True, check=True)
     return lambda root: float(subprocess.check_output([program, root]))
 
@@ -95,6 +96,6 @@ def test_the_least_quota_on_the_way_up(tmp_path, quota_in_c, tree):
 
 
 def test_the_quota_limits_the_default_number_of_threads(monkeypatch):
-    monkeypatch.setattr(threads, "_usable_cores", lambda: list(range(64)))
+    monkeypatch.setattr(threads, "usable_cores", lambda: list(range(64)))
     monkeypatch.setattr(threads, "cpu_quota", lambda: 3)
     assert (threads.thread_count(None), threads.thread_count(8)) == (3, 8)

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import relay_onnx
-from relay_onnx.core.signature import ANY_RANK, Port
 from relay_onnx.runtime.containers import pack, unpack
+from relay_onnx.signature import ANY_RANK, Port
 from tests.support.checking import assert_same, parse, random
 
 ROWS = Port("s", "float32", ("n", 3), "sequence")

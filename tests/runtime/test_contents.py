@@ -6,7 +6,7 @@ import pytest
 import relay_onnx
 from relay_onnx import LibraryError
 from relay_onnx.cli import main
-from relay_onnx.runtime import exporting
+from relay_onnx.codegen import artifact
 from tests.support.deployed import WEIGHTS, assert_runs_dense, dense, relax_only
 
 
@@ -20,9 +20,9 @@ def test_metadata_is_kept(tmp_path):
 
 
 @relax_only
-@pytest.mark.parametrize("embedded_bytes", [1000, exporting.MAX_EMBEDDED_BYTES], ids=["beside", "within"])
+@pytest.mark.parametrize("embedded_bytes", [1000, artifact.MAX_EMBEDDED_BYTES], ids=["beside", "within"])
 def test_a_changed_byte_is_found(tmp_path, monkeypatch, capsys, embedded_bytes):
-    monkeypatch.setattr(exporting, "MAX_EMBEDDED_BYTES", embedded_bytes)
+    monkeypatch.setattr(artifact, "MAX_EMBEDDED_BYTES", embedded_bytes)
     library = tmp_path / "model.so"
     relay_onnx.compile(dense()).export(library)
     assert_runs_dense(relay_onnx.load(library, verify=True))

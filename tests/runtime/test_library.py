@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import struct
 import subprocess
 
 import numpy as np
@@ -12,12 +11,13 @@ import pytest
 
 import relay_onnx
 from relay_onnx import InputError, LibraryError, ToolchainError
-from relay_onnx.runtime import cpu, exporting
+from relay_onnx.codegen import artifact
+from relay_onnx.runtime import cpu, header
 from relay_onnx.runtime.description import Description
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.runtime.library import Library
 from tests.support.checking import parse
-from tests.support.deployed import WEIGHTS, assert_runs_dense, dense, python, relax_only
+from tests.support.deployed import WEIGHTS, assert_runs_dense, dense, dense_case, lacking, python, relax_only
 
 
 def edited(library, folder, old, new):
@@ -45,6 +45,36 @@ def test_a_loaded_model_can_be_exported_stripped_and_renamed(library, tmp_path, 
     subprocess.run(["strip", name], check=True)
     assert os.path.getsize(name) < library.stat().st_size
     assert_runs_dense(relay_onnx.load(name))
+
+
+@relax_only
+@pytest.mark.parametrize(
+    "edit", ["--set-rpath $ORIGIN/a/long/way/from/here", "--add-needed libm.so.6 --set-soname a.so"]
+)
+def test_a_library_survives_patchelf(library, tmp_path, edit):
+    if not shutil.which("patchelf"):
+        lacking("needs patchelf")
+    subprocess.run(["patchelf", *edit.split(), "--output", tmp_path / "edited.so", library], check=True)
+    subprocess.run(["strip", tmp_path / "edited.so"], check=True)
+    assert_runs_dense(relay_onnx.load(tmp_path / "edited.so", verify=True))
+
+
+@relax_only
+def test_tvm_loads_a_library_as_one_of_its_modules(library):
+    import tvm_ffi
+
+    module = tvm_ffi.load_module(str(library))
+    inputs, expected = dense_case(300)
+    tensors = [tvm_ffi.from_dlpack(x.copy()) for x in inputs.values()]
+    for function in (module["main"], module["create"](2)):
+        np.testing.assert_allclose(np.from_dlpack(function(*tensors)[0]), expected, rtol=1e-5, atol=1e-5)
+        with pytest.raises(ValueError, match="axis 1 of the input 'x' must have size 64"):
+            function(*tensors[::-1])
+
+
+@relax_only
+def test_a_library_adds_little_to_its_weights(library):
+    assert library.stat().st_size - WEIGHTS.nbytes < 150_000
 
 
 def test_names_may_hold_any_characters(tmp_path):
@@ -121,13 +151,17 @@ def test_a_library_for_something_else_is_refused(library, tmp_path):
     other = {"relax": "relay", "relay": "relax"}[dialect]
     architecture, feature = description.cpu.architecture, description.cpu.features[0]
     cases = [
-        (struct.pack("<I", 1) + b"relay_onnx\0", struct.pack("<I", 2) + b"relay_onnx\0", "format version 2"),
-        (f'"dialect": "{dialect}"', f'"dialect": "{other}"', f"built with {other.title()} .* has {dialect.title()}"),
-        (f'"tvm_version": "{version}"', f'"tvm_version": "9{version[1:]}"', "built with TVM 9"),
         (f'"architecture": "{architecture}"', f'"architecture": "{architecture[:-1]}Z"', "compiled for .*Z, and this"),
         (f'"features": ["{feature}"', f'"features": ["{feature[:-1]}Z"', "features that this machine lacks: .*Z"),
         ('"weights": {', '"weights": [', "damaged"),
     ]
+    if Library(library).format == 1:
+        cases += [
+            (f'"dialect": "{dialect}"', f'"dialect": "{other}"', f"with {other.title()} .* has {dialect.title()}"),
+            (f'"tvm_version": "{version}"', f'"tvm_version": "9{version[1:]}"', "built with TVM 9"),
+        ]
+    else:
+        cases.append((header.MAGIC + b"\2", header.MAGIC + b"\3", "format version 3"))
     for old, new, message in cases:
         old, new = (text if isinstance(text, bytes) else text.encode() for text in (old, new))
         with pytest.raises(LibraryError, match=message):
@@ -165,7 +199,7 @@ def test_export_says_what_is_wrong_with_the_path(compiled, tmp_path):
 
 @relax_only
 def test_weights_are_mapped_from_the_file(library):
-    (weights,) = Library(library).load().weights
+    weights = np.asarray(Library(library).weights())
     with open("/proc/self/maps") as lines:
         spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines if str(library) in line]
     assert weights.nbytes >= WEIGHTS.nbytes and any(start <= weights.ctypes.data < end for start, end in spans)
@@ -173,7 +207,7 @@ def test_weights_are_mapped_from_the_file(library):
 
 @relax_only
 def test_large_weights_lie_beside_the_library(compiled, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "MAX_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(artifact, "MAX_EMBEDDED_BYTES", 1000)
     path = tmp_path / "model.so"
     compiled.export(path)
     (first,) = tmp_path.glob("model.so.*.weights")

@@ -9,7 +9,6 @@ import onnx
 import pytest
 
 import relay_onnx
-from relay_onnx.runtime.engine import installed_dialect
 from tests.support.deployed import assert_runs_dense, dense, python, relax_only
 
 
@@ -73,8 +72,7 @@ def test_a_full_temporary_folder_is_an_error(tmp_path):
     full = (
         f"cannot write temporary files in {small}: No space left on device; make room, or set TMPDIR to another folder"
     )
-    assert first_run == (full if installed_dialect() == "relax" else "done")
-    assert set(exports) == {full, "done"} and exports[-1] == last_run == "done"
+    assert set(exports) == {full, "done"} and exports[-1] == first_run == last_run == "done"
 
 
 def test_a_limit_on_the_size_of_files_is_an_error(tmp_path):

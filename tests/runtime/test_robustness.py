@@ -2,14 +2,17 @@
 
 import collections
 import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
 import relay_onnx
-from relay_onnx.runtime import linking
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.codegen import linking
+from relay_onnx.runtime.installed import installed_dialect
 from tests.support.checking import parse
 from tests.support.deployed import dense, python, relax_only
 
@@ -143,6 +146,7 @@ def test_threads_come_and_go_with_the_model(library):
     alone = run(single := relay_onnx.load(sys.argv[1], threads=1))
     assert threads() == before
     assert np.array_equal(run(model), alone)
+    run(model, 50_000)
     assert threads() == before + thread_count(None) - 1 and os.sched_getaffinity(0) == cores
     del model, single
     import time; time.sleep(0.1)  # a thread that has been joined is listed a moment longer
@@ -154,16 +158,14 @@ def test_threads_come_and_go_with_the_model(library):
 
 
 @relax_only
-def test_loading_imports_neither_onnx_nor_the_compiler(library):
-    python(
-        LOADED
-        + """
-    run(model)
-    assert not {"onnx", "onnxruntime", "tvm"} & set(sys.modules)
-    assert "libtvm_compiler" not in open("/proc/self/maps").read()
-    """,
-        library,
-    )
+def test_loading_and_running_need_only_numpy(library, tmp_path):
+    for package in (np, relay_onnx):
+        for folder in Path(package.__file__).parents[1].glob(f"{package.__name__}*"):
+            (tmp_path / folder.name).symlink_to(folder)
+    script = textwrap.dedent(LOADED) + "print(run(model).shape)"
+    for arguments, printed in [(["-c", script], "(500, 96)"), (["-m", "relay_onnx", "run"], "y: float32[1, 96]")]:
+        command = [sys.executable, "-S", *arguments, library]
+        assert printed in subprocess.check_output(command, cwd=tmp_path, env={}, text=True)
 
 
 @relax_only
@@ -218,10 +220,7 @@ def test_damaged_models_give_a_result_or_an_error():
 
 @relax_only
 def test_the_thread_pool_under_contention(tmp_path):
-    from tvm_ffi import libinfo
-
-    includes = [f"-I{folder}" for folder in (linking.NATIVE, *linking.ffi_include_folders())]
-    ffi, source = Path(libinfo.find_libtvm_ffi()), Path(__file__).with_name("pool_stress.c")
-    linked = [ffi, f"-Wl,-rpath,{ffi.parent}", "-pthread"]
-    subprocess.run(["cc", "-O2", *includes, source, *linked, "-o", tmp_path / "stress"], check=True)
+    options = ["-O2", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined", "-pthread"]
+    source = Path(__file__).with_name("pool_stress.c")
+    subprocess.run(["cc", *options, f"-I{linking.NATIVE / 'library'}", source, "-o", tmp_path / "stress"], check=True)
     subprocess.run([tmp_path / "stress"], check=True, timeout=240)

@@ -15,7 +15,7 @@ def required(target):
 def test_a_target_is_a_string_a_dict_or_a_target():
     options = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon", "+dotprod"]}
     for target in ("llvm -mtriple=aarch64-linux-gnu -mattr=+neon,+dotprod", options, tvm.target.Target(options)):
-        assert required(target) == cpu.Cpu("aarch64", ("asimd", "asimddp"))
+        assert required(target) == cpu.CpuNeeds("aarch64", ("asimd", "asimddp"))
 
 
 def test_required_features_follow_from_the_cpu():

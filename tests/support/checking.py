@@ -9,9 +9,9 @@ import pytest
 import relay_onnx
 from relay_onnx.importer import import_model
 from relay_onnx.runtime.containers import pack, squeeze, unpack
+from relay_onnx.seeding import random_array
 from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import TARGETS, target_names
-from relay_onnx.testing.inputs import random_array
 from relay_onnx.testing.oracle import Answer, by_name, consult
 from tests.matrix.plugin import note, noting_errors
 from tests.support.interpreter import interpret

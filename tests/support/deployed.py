@@ -1,5 +1,6 @@
 """What the tests of the runtime and of the command line share: two small models, and new processes."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -8,12 +9,26 @@ import numpy as np
 import onnx
 import pytest
 
-from relay_onnx.runtime.engine import installed_dialect
+from relay_onnx.runtime.installed import installed_dialect
 from tests.support.checking import parse, random
 
 relax_only = pytest.mark.skipif(installed_dialect() != "relax", reason="this is a feature of the Relax runtime")
 
 WEIGHTS = random(64, 96) / 8
+
+LOOKUP = parse("""g (float[n] x, int64[n] index) => (float[n] y) <int64[1] first = {0}, int64 one = {1}> {
+    picked = Gather(x, index)
+    pair = Unsqueeze(x, first)
+    other = Unsqueeze(picked, first)
+    both = Concat<axis = 0>(pair, other)
+    y = Gather(both, one)
+}""")
+"""What interface.c takes: y = x[index], with inputs that must be equally long."""
+
+
+def lacking(reason):
+    """CI installs the tools, so there a test that cannot run is a failure."""
+    (pytest.fail if os.environ.get("RELAY_TEST_ALL_TOOLS") else pytest.skip)(reason)
 
 
 def dense(rows="n", weights=WEIGHTS):

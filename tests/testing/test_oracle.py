@@ -4,9 +4,9 @@ import onnx
 import pytest
 
 from relay_onnx import InputError, ModelError, UnsupportedError
-from relay_onnx.core.signature import Port
+from relay_onnx.seeding import random_array, seeded_inputs
+from relay_onnx.signature import Port
 from relay_onnx.testing.comparison import assert_same, relative_error
-from relay_onnx.testing.inputs import random_array, seeded_inputs
 from relay_onnx.testing.oracle import by_name, consult, run_reference
 from tests.support.caches import scattered_model
 from tests.support.checking import parse

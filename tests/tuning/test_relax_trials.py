@@ -10,8 +10,8 @@ from tvm import relax
 
 import relay_onnx
 from relay_onnx import api
-from relay_onnx.kernels.choices import Knobs
-from relay_onnx.kernels.cpu import stencil
+from relay_onnx.backends.choices import Knobs
+from relay_onnx.backends.cpu import stencil
 from relay_onnx.records import Record
 from relay_onnx.tuning import race, run
 from relay_onnx.tuning import relax as trials

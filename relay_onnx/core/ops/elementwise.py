@@ -11,7 +11,7 @@ import numpy as np
 from relay_onnx.core import dims, dtypes
 from relay_onnx.core.dims import Dim
 from relay_onnx.core.dtypes import BOOL, FLOAT32, INT64, Array, DType
-from relay_onnx.core.graph import Operand, TensorType, Value
+from relay_onnx.core.graph import OPERATIONS, Operand, TensorType, Value
 from relay_onnx.core.ops.checks import check
 from relay_onnx.core.ops.shape import as_value, broadcast_shapes, broadcast_to, conform
 from relay_onnx.core.primitive import Primitive
@@ -58,7 +58,7 @@ def _define(
     def infer(*operands: Value) -> TensorType:
         return _broadcast_type(operands, BOOL if compares else operands[0].dtype)
 
-    primitive = ELEMENTWISE[name] = Primitive(name, infer, evaluate, evaluate_dims)
+    primitive = ELEMENTWISE[name] = Primitive(name, infer, evaluate, evaluate_dims, is_elementwise=True)
 
     def apply(*operands: Operand) -> Value:
         values = _promoted(*operands)
@@ -153,15 +153,19 @@ WHERE = Primitive(
     lambda condition, a, b: _broadcast_type((condition, a, b), a.dtype),
     np.where,
     lambda condition, a, b: condition * a + (1 - condition) * b,
+    is_elementwise=True,
 )
 CAST = Primitive(
     "cast",
     lambda x, dtype: TensorType(x.shape, dtype),
     lambda x, dtype: x.astype(dtype),
     lambda x, dtype: np.frompyfunc(lambda dim: 1 - dims.equal(dim, 0), 1, 1)(x) if dtype == BOOL else x,
+    is_elementwise=True,
 )
 """Between NumPy's own numeric types. float16 converts only to and from float32."""
-BITCAST = Primitive("bitcast", lambda x, dtype: TensorType(x.shape, dtype), lambda x, dtype: x.view(dtype))
+BITCAST = Primitive(
+    "bitcast", lambda x, dtype: TensorType(x.shape, dtype), lambda x, dtype: x.view(dtype), is_elementwise=True
+)
 """Between types of one size."""
 
 
@@ -228,9 +232,7 @@ def cast(x: Value, dtype: DType) -> Value:
     if x.dtype == dtype:
         return x
     if dtypes.is_emulated(x.dtype) or dtypes.is_emulated(dtype):
-        from relay_onnx.core.ops import emulated  # it is written with the operations of this module
-
-        return emulated.convert(x, dtype)
+        return OPERATIONS["convert"](x, dtype)
     if dtypes.FLOAT16 in (x.dtype, dtype) and FLOAT32 not in (x.dtype, dtype):
         return cast(cast(x, FLOAT32), dtype)
     return CAST(x, dtype=dtype)

@@ -11,28 +11,28 @@ from relay_onnx.core.ops.reductions import mean, reduce
 from relay_onnx.core.primitive import composite, same_type
 
 
-@composite(same_type)
+@composite(same_type, is_elementwise=True)
 def relu(x: Value) -> Value:
     return maximum(x, 0)
 
 
-@composite(same_type)
+@composite(same_type, is_elementwise=True)
 def clip(x: Value, *, low: float, high: float) -> Value:
     """For floats."""
     return minimum(maximum(x, low), high)
 
 
-@composite(same_type)
+@composite(same_type, is_elementwise=True)
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
-@composite(same_type)
+@composite(same_type, is_elementwise=True)
 def gelu(x: Value) -> Value:
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 
 
-@composite(same_type)
+@composite(same_type, is_elementwise=True)
 def gelu_tanh(x: Value) -> Value:
     return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
 

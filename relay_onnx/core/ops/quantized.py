@@ -10,7 +10,7 @@ from relay_onnx.core.dtypes import FLOAT32, INT32, DType
 from relay_onnx.core.graph import TensorType, Value
 from relay_onnx.core.ops.elementwise import minimum, rint, where
 from relay_onnx.core.ops.linalg import MATMUL, matched_matrices, matmul
-from relay_onnx.core.ops.shape import conform
+from relay_onnx.core.ops.shape import conform, squeeze
 from relay_onnx.core.ops.windows import CONV, Ints, Pads, conv_geometry
 from relay_onnx.core.primitive import composite
 from relay_onnx.errors import ModelError
@@ -47,29 +47,33 @@ def dequantize(x: Value, scale: Value, zero: Value, *, axis: int) -> Value:
     return centred(x, along(zero, axis, x.rank)).astype(FLOAT32) * along(scale, axis, x.rank)
 
 
-def _int32(like: Any) -> TensorType:
+def _int32(like: TensorType) -> TensorType:
     return TensorType(like.shape, INT32)
 
 
-@composite(lambda a, b, a_zero, b_zero: _int32(MATMUL.infer(a, b)))
+@composite(lambda a, b, a_zero, b_zero: _int32(MATMUL.result_type(a, b)))
 def _integer_matmul(a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
     return matmul(centred(a, a_zero), centred(b, b_zero))
 
 
 INTEGER_MATMUL = _integer_matmul
-"""The matrices are shaped as for MATMUL. `a_zero` is a scalar; `b_zero` is a scalar, or a vector over the columns."""
+"""The matrices are shaped as for MATMUL. Each zero point broadcasts to its matrix."""
 
 
 def integer_matmul(a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
     """(a - a_zero) @ (b - b_zero) in int32. Each zero point broadcasts to its matrix."""
     a_zero, b_zero = conform(a_zero, a.shape), conform(b_zero, b.shape)
-    has_kernel_form = a_zero.rank == 0 and b_zero.shape in ((), b.shape[-1:]) and min(a.rank, b.rank) >= 2
-    if not (has_kernel_form and is_byte(a.dtype) and is_byte(b.dtype)) or 0 in (a.shape[-1], b.shape[-2]):
+    if not (is_byte(a.dtype) and is_byte(b.dtype)) or 0 in (a.shape[-1], b.shape[-2]) or 0 in (a.rank, b.rank):
         return matmul(centred(a, a_zero), centred(b, b_zero))
-    return INTEGER_MATMUL(*matched_matrices(a, b), a_zero, b_zero)
+    if b.rank == 1:
+        return squeeze(integer_matmul(a, b[:, None], a_zero, b_zero[..., None] if b_zero.rank else b_zero), -1)
+    if a.rank == 1:
+        return squeeze(integer_matmul(a[None], b, a_zero, b_zero), -2)
+    a, b = matched_matrices(a, b)
+    return INTEGER_MATMUL(a, b, conform(a_zero, a.shape), conform(b_zero, b.shape))
 
 
-@composite(lambda x, w, x_zero, w_zero, **geometry: _int32(CONV.infer(x, w, **geometry)))
+@composite(lambda x, w, x_zero, w_zero, **geometry: _int32(CONV.result_type(x, w, **geometry)))
 def _integer_conv(x: Value, w: Value, x_zero: Value, w_zero: Value, **geometry: Any) -> Value:
     return CONV(centred(x, x_zero), centred(w, along(w_zero, 0, w.rank)), **geometry)
 

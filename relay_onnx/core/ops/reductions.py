@@ -54,7 +54,7 @@ ARGSORT = Primitive("argsort", lambda x: TensorType(x.shape, INT64), lambda x: n
 """The order of the last axis: ascending, stable, with NaN last."""
 
 
-def _computable(x: Value) -> Value:
+def computable(x: Value) -> Value:
     return x.astype(dtypes.UINT8) if x.dtype == BOOL else widened(x)
 
 
@@ -65,7 +65,7 @@ def reduce(op: str, x: Value, axes: int | Iterable[int] | None = None, keepdims:
     if any(x.shape[axis] == 0 for axis in axes):
         x = full(_reduced_type(x, axes=axes).shape, identity_element(op, x.dtype), x.dtype)
     elif long_axes:
-        x = narrowed(REDUCE(_computable(x), op=op, axes=long_axes), x.dtype)
+        x = narrowed(REDUCE(computable(x), op=op, axes=long_axes), x.dtype)
     return x if keepdims else squeeze(x, axes)
 
 
@@ -101,14 +101,14 @@ def arg_reduce(op: str, x: Value, axis: int, keepdims: bool = False) -> Value:
     """The first position of the max or min, or of a NaN if there is one."""
     axis = axis_of(axis, x.rank)
     require(dims.less(0, x.shape[axis]), f"an empty axis has no arg{op}")
-    positions = ARG_REDUCE(_computable(x), op=op, axis=axis)
+    positions = ARG_REDUCE(computable(x), op=op, axis=axis)
     return positions if keepdims else squeeze(positions, axis)
 
 
 def cumulative(op: str, x: Value, axis: int) -> Value:
-    return narrowed(CUMULATIVE(_computable(x), op=op, axis=axis_of(axis, x.rank)), x.dtype)
+    return narrowed(CUMULATIVE(computable(x), op=op, axis=axis_of(axis, x.rank)), x.dtype)
 
 
 def argsort(x: Value, axis: int = -1) -> Value:
     """Ascending and stable, with NaN last."""
-    return moveaxis(ARGSORT(moveaxis(_computable(x), axis, -1)), -1, axis)
+    return moveaxis(ARGSORT(moveaxis(computable(x), axis, -1)), -1, axis)

@@ -27,10 +27,9 @@ def top_k(x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1) -
     axis = ops.axis_of(axis, x.rank)
     length, count = x.shape[axis], ops.as_size(k, "k")
     ops.require(dims.less(count, length + 1), "k must not exceed the dim of ", length)
-    if not largest:
-        indices = ops.window(ops.argsort(x, axis), axis, 0, count)
-    elif count == 1:
+    if largest and count == 1:
         indices = ops.arg_reduce("max", x, axis, keepdims=True)
     else:
-        indices = length - 1 - ops.window(ops.argsort(ops.flip(x, axis), axis), axis, length - 1, count, step=-1)
+        rows = ops.moveaxis(ops.computable(x), axis, -1)
+        indices = ops.moveaxis(ops.top_k(rows, count=count, largest=bool(largest)), -1, axis)
     return ops.index(x, ops.positions_along(indices, axis)), indices

@@ -6,7 +6,7 @@ import struct
 import subprocess
 from pathlib import Path
 
-from relay_onnx.kernels.cuda import nvcc
+from relay_onnx.backends.cuda import nvcc
 from relay_onnx.runtime import gpu
 
 _HERE = Path(__file__).parent

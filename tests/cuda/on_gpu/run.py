@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import json
 import multiprocessing
-import os
 import pickle
 import statistics
 import sys
@@ -14,7 +13,6 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE / "packages"))
-os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # or importing it may compile an extension for PyTorch
 
 import seeded  # noqa: E402
 from comparison import assert_same, relative_error  # noqa: E402

@@ -1,4 +1,4 @@
-# To use the model in a program of your own, compile SOURCES into it and link it with TVM_LIBS.
+# To use the model in a program of your own, compile SOURCES into it.
 ifeq ($(origin CC),default)
 CC = @CC@
 endif
@@ -8,11 +8,11 @@ CFLAGS ?= -O2 -Wall -Wextra
 export PATH ?= /usr/local/bin:/usr/bin:/bin
 
 SOURCES = relay_onnx.c system.c
-# Nothing here names a symbol of libtvm_runtime: it registers its functions as it is loaded.
-TVM_LIBS = -Llib -Wl,--no-as-needed -ltvm_ffi -ltvm_runtime -Wl,-rpath,'$$ORIGIN/lib'
+# This is a part of the C library itself from glibc 2.34 on.
+LDLIBS += -ldl
 
 example: example.c $(SOURCES) $(wildcard *.h)
-	$(CC) -std=c11 -Iinclude $(CPPFLAGS) $(CFLAGS) example.c $(SOURCES) $(LDFLAGS) $(TVM_LIBS) -o $@
+	$(CC) -std=c11 $(CPPFLAGS) $(CFLAGS) example.c $(SOURCES) $(LDFLAGS) $(LDLIBS) -o $@
 
 clean:
 	rm -f example

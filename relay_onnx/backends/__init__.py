@@ -1,0 +1,1 @@
+"""For each kind of device, a table from composites to kernels, and the kernels."""

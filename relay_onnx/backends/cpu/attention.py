@@ -1,0 +1,215 @@
+"""softmax(f(Q K)) V in one kernel, whose scores stay in the cache and are never stored.
+
+A block of queries meets one span of keys after another. Each query keeps its highest score so far, and when that rises,
+scales down what it has summed.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from relay_onnx.backends.cpu.isa import CACHE_BYTES, CpuCode
+from relay_onnx.backends.cpu.plans import CpuOptions, Planner, Tile, best_tiles
+from relay_onnx.backends.cpu.rows import exponentiate
+from relay_onnx.backends.cpu.tiles import Product, Steps, pack
+from relay_onnx.codegen import arithmetic
+from relay_onnx.codegen.reader import Reader, broadcast_index, flatten
+from relay_onnx.codegen.terms import Memory, Term
+from relay_onnx.codegen.totals import is_deep
+from relay_onnx.core import Dim, Node, Value, dims, ops
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, DType
+from relay_onnx.core.primitive import folding_everything
+from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
+
+_MAX_HEAD = 1024
+"""Wider queries or values would leave too few of them in the cache."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    block: int
+    """How many queries go together."""
+    span: int
+    """How many keys go together: whole panels of K."""
+    score_tile: Tile
+    value_tile: Tile
+
+
+def has_fixed_heads(node: Node) -> bool:
+    queries, width = node.output.shape[-2:]
+    depth, keys = node.inputs[1].shape[-2:]
+    is_fixed = isinstance(depth, int) and isinstance(width, int) and max(depth, width) <= _MAX_HEAD
+    return is_fixed and 0 not in (queries, keys, depth, width)
+
+
+def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
+    q, k, v, *others = inputs
+    queries, width = node.output.shape[-2:]
+    depth, keys = k.shape[-2:]
+    assert isinstance(depth, int) and isinstance(width, int)
+    with options.planning("attention", q, k, v) as planner:
+        plan = _plan(planner, queries, keys, depth, width)
+        with folding_everything():
+            packed = pack(k, plan.score_tile), pack(v, plan.value_tile)
+        return ATTENTION(q, *packed, *others, shape=node.output.shape, plan=plan, **node.params)
+
+
+def _plan(planner: Planner, queries: Dim, keys: Dim, depth: int, width: int) -> _Plan:
+    longest = planner.knobs.choose("keys", 256, (n for n in (512, 128, 1024) if not dims.le(keys, min(n, 256))))
+    span = math.ceil(keys / math.ceil(keys / longest)) if isinstance(keys, int) else longest
+    tallest = planner.knobs.choose("queries", 96, (n for n in (48, 192, 24) if not dims.le(queries, min(n, 96))))
+    tallest = min(tallest, CACHE_BYTES // (4 * (span + depth + 2 * width)))
+
+    def cost(block: int) -> float:
+        first, second = (best_tiles(planner.isa, block, size)[0].cost(block, size) for size in (span, width))
+        return (math.ceil(queries / block) if isinstance(queries, int) else 1 / block) * (first * depth + second * span)
+
+    most = min(queries, tallest) if isinstance(queries, int) else tallest
+    block = min(range(most, most // 3, -1), key=cost)
+    score_tile, value_tile = planner.tile(block, span, knob="score_tile"), planner.tile(block, width, knob="value_tile")
+    return _Plan(block, span + -span % score_tile.columns, score_tile, value_tile)
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """One row for each query of a block, on the stack."""
+
+    memory: Memory
+    columns: int
+
+    def __getitem__(self, row: Dim) -> Memory:
+        return self.memory.shifted(row * self.columns)
+
+
+class _Panels(NamedTuple):
+    memory: Memory
+    depth: Dim
+    columns: Dim
+
+
+class _Block:
+    """The work on one block of queries."""
+
+    def __init__(self, reader: Reader, node: Node, batch: Sequence[Dim], number: Dim) -> None:
+        assert isinstance(reader.code, CpuCode)
+        self.reader, self.code, self.node, self.batch = reader, reader.code, node, batch
+        self.plan: _Plan = node.params["plan"]
+        self.q, self.k, self.v, *self.others = node.inputs
+        code, block, (queries, width), depth = self.code, self.plan.block, node.output.shape[-2:], self.q.shape[-1]
+        assert isinstance(depth, int) and isinstance(width, int)
+        self.depth, self.width, self.keys = depth, width, self.v.shape[-2]
+        if isinstance(queries, int):  # the last block moves up to fit
+            self.start = code.opaque(dims.minimum(number * block, queries - block), queries - block + 1)
+            self.rows: Dim = block
+        else:
+            self.start = number * block
+            self.rows = code.opaque(dims.minimum(queries - self.start, block), block + 1)
+        self.sum_dtype = FLOAT64 if is_deep(self.keys, FLOAT32) else FLOAT32  # of what is carried between spans
+        self.queries = self._matrix(depth)
+        self.scores = self._matrix(self.plan.span)
+        self.sums = self._matrix(width, self.sum_dtype)
+        self.peaks = code.local(block, FLOAT32)
+        self.decays = code.local(block, FLOAT32)
+        self.totals = code.local(block, self.sum_dtype)
+
+    def write(self) -> None:
+        code, span = self.code, self.plan.span
+        with code.loop(self.rows) as row:
+            self._begin(row)
+        with code.loop(dims.ceildiv(self.keys, span)) as number:
+            is_even = self.keys % span == 0
+            length = span if is_even else code.opaque(dims.minimum(self.keys - number * span, span), span + 1)
+            self._score(number, length)
+            with code.loop(self.rows) as row:
+                self._weigh(row, number * span, length)
+            self._sum(number * span, length)
+        with code.loop(self.rows) as row:
+            self._finish(row)
+
+    def _begin(self, row: Dim) -> None:
+        code, matrix = self.code, broadcast_index(self.batch, self.q.shape[:-2])
+        for column in code.vectors(self.depth):
+            self.queries[row][column] = self.reader.at(self.q, (*matrix, self.start + row, column))
+        for column in code.vectors(self.width):
+            self.sums[row][column] = 0
+        self.peaks[row] = float(np.finfo(FLOAT32).min)  # -inf would make NaN of a span that is masked entirely
+        self.totals[row] = code.index(self.keys).equals(0).astype(self.sum_dtype)  # no keys give 0, not 0 / 0
+
+    def _score(self, number: Dim, length: Dim) -> None:
+        span, tile = self.plan.span, self.plan.score_tile
+        panels = self._panels(self.k).shifted(number * span * self.depth)
+        columns = dims.ceildiv(length, tile.columns) * tile.columns
+        self._multiply(tile, self.queries, self.depth, _Panels(panels, self.depth, columns), self.scores)
+
+    def _weigh(self, row: Dim, first_key: Dim, length: Dim) -> None:
+        line, old_peak = self.scores[row], self.peaks[row]
+
+        def score(column: Dim) -> Term:
+            index = (*self.batch, self.start + row, first_key + column)
+            others = [self.reader.at(x, broadcast_index(index, x.shape)) for x in self.others]
+            return ops.apply_steps(self.node.params["steps"], arithmetic.apply, line[column], others)
+
+        peak, total = exponentiate(self.code, line, length, score, old_peak)
+        is_only_span = dims.le(self.keys, self.plan.span)
+        decay = self.code.literal(1, FLOAT32) if is_only_span else arithmetic.exp_of_negative(old_peak - peak)
+        self.peaks[row], self.decays[row] = peak, decay
+        self.totals[row] = self._carried(self.totals[row], decay, total)
+
+    def _sum(self, first_key: Dim, length: Dim) -> None:
+        code, tile, width = self.code, self.plan.value_tile, self.width
+        terms = self._matrix(width)
+        panels = self._panels(self.v).shifted(first_key * tile.columns)
+        self._multiply(tile, self.scores, length, _Panels(panels, self.keys, width), terms)
+        with code.loop(self.rows) as row:
+            for column in code.vectors(width):
+                self.sums[row][column] = self._carried(self.sums[row][column], self.decays[row], terms[row][column])
+
+    def _carried(self, earlier: Term, decay: Term, added: Term) -> Term:
+        return arithmetic.fma(earlier, decay.astype(self.sum_dtype), added.astype(self.sum_dtype))
+
+    def _finish(self, row: Dim) -> None:
+        total, clears_nan = self.totals[row].astype(FLOAT32), self.node.params["clears_nan"]
+        scale = 1 / (total.equals(0).select(1, total) if clears_nan else total)
+        for column in self.code.vectors(self.width):
+            result = self.sums[row][column].astype(FLOAT32) * scale
+            result = arithmetic.isnan(total).select(0, result) if clears_nan else result
+            self.reader.finish((*self.batch, self.start + row, column), result)
+
+    def _panels(self, packed: Value) -> Memory:
+        matrix = broadcast_index(self.batch, packed.shape[:-3])
+        return self.reader.dense(packed).shifted(flatten((*matrix, 0, 0, 0), packed.shape))
+
+    def _matrix(self, columns: int, dtype: DType = FLOAT32) -> _Matrix:
+        return _Matrix(self.code.scratch(self.plan.block * columns, dtype), columns)
+
+    def _multiply(self, tile: Tile, left: _Matrix, depth: Dim, right: _Panels, result: _Matrix) -> None:
+        def steps(_: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
+            with self.code.loop(depth) as position:
+                yield position, [partial(left[row].load, position) for row in rows]
+
+        def keep(_: Sequence[Dim], row: Dim, column: Dim, term: Term) -> None:
+            result[row][column] = term
+
+        product = Product(
+            self.code, tile, self.rows, right.columns, right.depth, right.memory, lambda _: 0, steps, keep, depth
+        )
+        product.write_serially(())
+
+
+def _write(reader: Reader, node: Node) -> None:
+    (*batch, queries, width), block = node.output.shape, node.params["plan"].block
+    work = block * node.inputs[2].shape[-2] * width
+    with reader.code.parallel((*batch, dims.ceildiv(queries, block)), work) as (*index, number):
+        _Block(reader, node, index, number).write()
+
+
+ATTENTION = KernelPrimitive(
+    "attention",
+    ops.shaped_type,
+    template=Template(_write, (Need.STRIDED, Need.DENSE, Need.DENSE, Need.STRIDED), has_epilogue=True),
+)
+"""(Q, packed K, packed V, *others), with the parameters of `ops.attention`."""

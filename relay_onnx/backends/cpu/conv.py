@@ -1,0 +1,127 @@
+"""Convolutions of channels-last tensors, as matrix products whose rows are read straight from the image."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from relay_onnx.backends.cpu.gemm import gemm
+from relay_onnx.backends.cpu.isa import CpuCode
+from relay_onnx.backends.cpu.plans import Planner
+from relay_onnx.backends.cpu.tiles import Product, Steps, at_own_width, pack
+from relay_onnx.codegen.reader import Reader, flatten, unflatten
+from relay_onnx.codegen.terms import Memory, Term
+from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
+from relay_onnx.core.graph import Operand
+from relay_onnx.core.primitive import folding_everything
+from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
+
+_FEW_CHANNELS = 16
+
+
+def _type(x: Value, *_: Value, shape: Shape, **_params: Any) -> TensorType:
+    return TensorType((dims.product(shape[:-1]), shape[-1]), x.dtype)
+
+
+def conv(
+    x: Value,
+    w: Value,
+    shape: Shape,
+    planner: Planner,
+    group: int = 1,
+    fill: Operand = 0,
+    *,
+    groups: int,
+    strides: Any,
+    pads: Any,
+    dilations: Any,
+) -> Value:
+    """x and `shape` are channels-last, and the weights are as ONNX has them. The padding holds `fill`."""
+    outputs, channels, *kernel = w.shape
+    if groups == 1 and set(kernel) == set(strides) == {1} and set(pads) == {(0, 0)}:
+        return gemm(x, w.reshape(outputs, channels).T, planner, group)
+    if groups == 1 and dims.le(channels, _FEW_CHANNELS - 1):
+        # Once it is padded, a row of the window is contiguous, which gives the innermost loop some length.
+        x, pads = ops.pad(x, [pads[-1], (0, 0)], fill), (*pads[:-1], (0, 0))
+    depth, row_bytes = channels * dims.product(kernel), 4 * channels * dims.product(strides)
+    plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, group)
+    with folding_everything():
+        w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
+        panels = pack(at_own_width(w, planner.isa), plan.tile, len(kernel) + 1)
+        padding = ops.full([channels * kernel[-1] + 1], fill, x.dtype)
+    geometry = {"strides": strides, "pads": pads, "dilations": dilations}
+    return CONV(x, panels, padding, shape=shape, plan=plan, **geometry).reshape(*shape)
+
+
+def conv_transpose(
+    x: Value, w: Value, shape: Shape, convolve: Callable[..., Value], *, groups: int, strides: Any, pads: Any
+) -> Value:
+    """An undilated transposed convolution: each position within a stride is a plain convolution with its own taps.
+
+    x and `shape` are channels-last, as are the argument and the result of `convolve`.
+    """
+    inputs, outputs, *kernel = w.shape
+    spatial = range(len(kernel))
+    taps = [dims.ceildiv(size, stride) for size, stride in zip(kernel, strides, strict=True)]
+    with folding_everything():
+        w = ops.pad(w, [(0, taps[axis] * strides[axis] - kernel[axis]) for axis in spatial])
+        w = w.reshape(groups, inputs // groups, outputs, *(n for pair in zip(taps, strides, strict=True) for n in pair))
+        w = w.transpose(0, *(4 + 2 * axis for axis in spatial), 2, 1, *(3 + 2 * axis for axis in spatial))
+        w = w.reshape(groups * int(np.prod(strides)) * outputs, inputs // groups, *taps)
+        for axis in spatial:
+            w = ops.flip(w, 2 + axis)
+    ones = (1,) * len(kernel)
+    y = convolve(x, w, groups=groups, strides=ones, pads=tuple((n - 1, n - 1) for n in taps), dilations=ones)
+    batch, *sizes, _ = y.shape
+    y = y.reshape(batch, *sizes, groups, *strides, outputs)
+    interleaved = (position for axis in spatial for position in (1 + axis, len(kernel) + 2 + axis))
+    y = y.transpose(0, *interleaved, len(kernel) + 1, y.rank - 1)
+    y = y.reshape(batch, *(sizes[axis] * strides[axis] for axis in spatial), groups * outputs)
+    for axis in spatial:
+        y = ops.shifted(y, 1 + axis, pads[axis][0], shape[1 + axis])
+    return y
+
+
+def _write(reader: Reader, node: Node) -> None:
+    code, (x, panels, outside), params = reader.code, node.inputs, node.params
+    assert isinstance(code, CpuCode)
+    groups, panel_count, *kernel, run, _ = panels.shape
+    group_channels, columns = run, params["shape"][-1] // groups
+    if groups == 1 and params["pads"][-1] == (0, 0) and params["dilations"][-1] == 1:
+        run, kernel = run * kernel[-1], [*kernel[:-1], 1]
+    image, padding = reader.dense(x), reader.dense(outside)
+
+    def pixel(group: Dim, position: Sequence[Dim], tap: Sequence[Dim]) -> Memory:
+        axes = zip(position[1:], tap, params["strides"], params["pads"], params["dilations"], strict=True)
+        source = [at * stride + offset * dilation - before for at, offset, stride, (before, _), dilation in axes]
+        address = image.address(flatten((position[0], *source, group * group_channels), x.shape))
+        padded = [axis for axis, pair in enumerate(params["pads"]) if pair != (0, 0)]
+        exists = code.within([source[axis] for axis in padded], [x.shape[1 + axis] for axis in padded])
+        if isinstance(exists, Term):
+            address = code.choose_address(exists, address, padding.address())
+        return code.memory(address, x.dtype)
+
+    def steps(index: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
+        extents = params["shape"][:-1]
+        positions = [tuple(map(code.opaque, unflatten(row, extents), extents)) for row in rows]
+        with code.loops(kernel) as tap:
+            pixels = [pixel(index[0], position, tap) for position in positions]
+            with code.loop(run) as channel:
+                yield flatten(tap, kernel) * run + channel, [partial(memory.load, channel) for memory in pixels]
+
+    Product(
+        code,
+        params["plan"].tile,
+        node.output.shape[0],
+        columns,
+        dims.product(kernel) * run,
+        panels=reader.dense(panels),
+        first_panel=lambda index: index[0] * panel_count,
+        steps=steps,
+        finish=lambda index, row, column, result: reader.finish((row, index[0] * columns + column), result),
+    ).write([groups], params["plan"])
+
+
+CONV = KernelPrimitive("direct_conv", _type, template=Template(_write, (Need.DENSE,), has_epilogue=True))
+"""(image, packed weights, a pixel of padding) to [pixels, channels], which reshapes to `shape`."""

@@ -1,0 +1,65 @@
+"""The CPU's table, and the passes around it."""
+
+from dataclasses import replace
+from typing import Any
+
+from relay_onnx.backends import portable, ranking
+from relay_onnx.backends.choices import Choices
+from relay_onnx.backends.cpu import attention, integer, products, rows
+from relay_onnx.backends.cpu.expansion import fuse_expansions
+from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
+from relay_onnx.backends.cpu.plans import CpuOptions
+from relay_onnx.backends.cpu.tied import share_tied_weights
+from relay_onnx.backends.table import Row, Table, is_along_last_axis
+from relay_onnx.core import Graph, ops
+from relay_onnx.passes.attention import form_attention
+from relay_onnx.passes.halves import has_halves, keep_wide
+from relay_onnx.passes.quantized import form_integer_products
+
+TABLE = Table[CpuOptions](
+    {
+        ops.MATMUL: Row(products.lower_matmul),
+        ops.CONV: Row(products.lower_conv, accepts=products.suits_conv),
+        ops.CONV_TRANSPOSE: Row(products.lower_conv_transpose, accepts=products.suits_conv_transpose),
+        ops.MAX_POOL: Row(products.lower_pool),
+        ops.AVG_POOL: Row(products.lower_pool),
+        ops.INTEGER_MATMUL: Row(integer.lower_matmul, accepts=products.is_worth_packing),
+        ops.INTEGER_CONV: Row(integer.lower_conv, accepts=products.has_fixed_filters),
+        ops.attention: Row(attention.lower, accepts=attention.has_fixed_heads),
+        ops.softmax: Row(template=rows.SOFTMAX, accepts=is_along_last_axis),
+        ops.layer_norm: Row(template=rows.LAYER_NORM),
+        ops.top_k: Row(template=ranking.BY_HEAP),
+        ops.ARGSORT: Row(template=ranking.BY_HEAP),
+        ops.REDUCE: Row(template=portable.REDUCE),
+        ops.CUMULATIVE: Row(template=portable.CUMULATIVE),
+        ops.CONCAT: Row(template=portable.CONCAT),
+        ops.SCATTER: Row(template=portable.SCATTER),
+        ops.WRITE_ROW: Row(template=portable.WRITE_ROW),
+    }
+)
+
+
+class CpuDevice:
+    """See `device.Device`."""
+
+    has_own_memory = False
+
+    def __init__(self, target: Any, choices: Choices) -> None:
+        self.host = target
+        self.template_of = TABLE.template_of
+        self._isa = InstructionSet.of(target)
+        self._choices = choices
+
+    def lower(self, graph: Graph) -> Graph:
+        # Weights may fit float16 in any model, but widening them costs a large product a few percent.
+        isa = self._isa if has_halves(graph) else replace(self._isa, widens_halves=False)
+        options = CpuOptions(isa, self._choices)
+        graph = keep_wide(graph)
+        if isa.quad_product:  # without it, floats are as fast and have Winograd's method
+            graph = form_integer_products(graph)
+        graph = TABLE.spell_out(form_attention(graph))
+        graph = TABLE.lower(fuse_expansions(graph, options), options)
+        return share_tied_weights(graph)
+
+    def new_code(self) -> CpuCode:
+        return CpuCode(self._isa)

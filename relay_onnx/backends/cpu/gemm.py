@@ -1,0 +1,55 @@
+"""Matrix products of float32s, or of narrow integers packed into words."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from relay_onnx.backends.cpu.isa import CpuCode
+from relay_onnx.backends.cpu.plans import Plan, Planner
+from relay_onnx.backends.cpu.tiles import Product, Steps, at_own_width, pack
+from relay_onnx.codegen.reader import Reader, broadcast_index, flatten
+from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
+from relay_onnx.core.primitive import folding_everything
+from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
+
+
+def _type(a: Value, panels: Value, *, columns: Dim, plan: Plan) -> TensorType:
+    return TensorType((*ops.broadcast_shapes(a.shape[:-2], panels.shape[:-3]), a.shape[-2], columns), a.dtype)
+
+
+def gemm(a: Value, b: Value, planner: Planner, group: int = 1) -> Value:
+    shape = ops.MATMUL.result_type(a, b).shape
+    if dims.product(b.shape[:-2]) == 1:
+        a, b = a.reshape(dims.product(a.shape[:-1]), a.shape[-1]), b.reshape(*b.shape[-2:])
+    batch, (rows, depth) = dims.product(ops.broadcast_shapes(a.shape[:-2], b.shape[:-2])), a.shape[-2:]
+    plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, group)
+    with folding_everything():
+        panels = pack(at_own_width(b, planner.isa), plan.tile)
+    return GEMM(a, panels, columns=b.shape[-1], plan=plan).reshape(*shape)
+
+
+def _write(reader: Reader, node: Node) -> None:
+    code, (a, panels) = reader.code, node.inputs
+    assert isinstance(code, CpuCode)
+    *batch, rows, columns = node.output.shape
+    depth = a.shape[-1]
+
+    def steps(index: Sequence[Dim], tile_rows: Sequence[Dim]) -> Steps:
+        matrix = broadcast_index(index, a.shape[:-2])
+        with code.loop(depth) as position:
+            yield position, [partial(reader.at, a, (*matrix, row, position)) for row in tile_rows]
+
+    Product(
+        code,
+        node.params["plan"].tile,
+        rows,
+        columns,
+        depth,
+        panels=reader.dense(panels),
+        first_panel=lambda index: flatten((*broadcast_index(index, panels.shape[:-3]), 0), panels.shape[:-2]),
+        steps=steps,
+        finish=lambda index, row, column, result: reader.finish((*index, row, column), result),
+    ).write(batch, node.params["plan"])
+
+
+GEMM = KernelPrimitive("gemm", _type, template=Template(_write, (Need.STRIDED, Need.DENSE), has_epilogue=True))
+"""MATMUL, with the right operand packed."""

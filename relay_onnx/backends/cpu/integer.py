@@ -1,0 +1,86 @@
+"""Products of 8-bit integers, exact in int32.
+
+Neighbours along the depth share a word, so that the float32 kernels serve with another multiply-add: four bytes to a
+word on a CPU with VNNI, and otherwise two int16s, which cannot saturate as the byte instructions of AVX2 do.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relay_onnx.backends.cpu import conv
+from relay_onnx.backends.cpu.gemm import gemm
+from relay_onnx.backends.cpu.plans import CpuOptions, Planner
+from relay_onnx.backends.cpu.products import depthwise
+from relay_onnx.core import Node, Shape, Value, dims, ops
+from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT32, DType
+from relay_onnx.core.primitive import folding_everything
+from relay_onnx.core.rewrite import as_constant
+from relay_onnx.passes.layout import channels_first, channels_last, channels_last_shape
+from relay_onnx.schedule.fusion import WORDS
+
+
+def lower_matmul(options: CpuOptions, _node: Node, inputs: Sequence[Value]) -> Value:
+    a, b, a_zero, b_zero = inputs
+    left = ops.centred(a, a_zero)
+    right = as_constant(ops.centred(b, b_zero))
+    with options.planning("matmul", left, right) as planner:
+        shift = _shift_to_int8(right) if planner.isa.quad_product and a_zero.size == 1 else None
+        if shift is None:
+            return gemm(_words(left, -1, INT16), _words(right, -2, INT16), planner, 2)
+        # The instruction takes uint8 by int8, so both are shifted into range and the product is corrected afterwards.
+        stored = _unsigned(a)
+        product = gemm(_words(stored, -1, UINT8), _words(right - shift, -2, INT8), planner, 4)
+        product -= _unsigned(a_zero).reshape().astype(INT32) * ops.reduce("sum", right, -2, keepdims=True)
+        return product + shift * ops.reduce("sum", stored.astype(INT32), -1, keepdims=True) if shift else product
+
+
+def lower_conv(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
+    x, w, x_zero, w_zero = inputs
+    w = as_constant(ops.centred(w, ops.along(w_zero, 0, w.rank)))
+    shape = channels_last_shape(node.output.shape)
+    with options.planning("conv", ops.centred(x, x_zero), w, **node.params) as planner:
+        return channels_first(_convolve(channels_last(x), x_zero, w, shape, planner, **node.params))
+
+
+def _convolve(
+    x: Value, zero: Value, w: Value, shape: Shape, planner: Planner, *, groups: int, **geometry: Any
+) -> Value:
+    """x and `shape` are channels-last, and the weights are centred."""
+
+    def pixels(x: Value, dtype: DType) -> Value:
+        words = _words(x.reshape(*x.shape[:-1], groups, w.shape[1]), -1, dtype)
+        return words.reshape(*x.shape[:-1], groups * words.shape[-1])
+
+    if w.shape[:2] == (groups, 1):
+        # Floats multiply faster, and hold the sum of so few products of narrow integers exactly.
+        dtype = FLOAT32 if dims.le(dims.product(w.shape[2:]) * 255**2, 2**24) else INT32
+        return depthwise(ops.centred(x, zero).astype(dtype), w.astype(dtype), shape, planner, **geometry).astype(INT32)
+    geometry["groups"] = groups
+    if not planner.isa.quad_product or _shift_to_int8(w) != 0:
+        return conv.conv(pixels(ops.centred(x, zero), INT16), _words(w, 1, INT16), shape, planner, 2, **geometry)
+    zero = _unsigned(zero)
+    four_zeros = ops.bitcast(zero.astype(UINT32) * 0x01010101, INT32)
+    product = conv.conv(pixels(_unsigned(x), UINT8), _words(w, 1, INT8), shape, planner, 4, four_zeros, **geometry)
+    return product - zero.astype(INT32) * ops.reduce("sum", w, range(1, w.rank))
+
+
+def _words(x: Value, axis: int, dtype: DType) -> Value:
+    """The axis, padded with zeros, in words of `dtype`s."""
+    group = 4 // dtype.itemsize
+    with folding_everything():
+        narrow = ops.pad(ops.moveaxis(x, axis, -1).astype(dtype), [(0, -x.shape[axis] % group)])
+        return ops.moveaxis(WORDS(narrow), -1, axis)
+
+
+def _unsigned(x: Value) -> Value:
+    """Shifting a tensor and its zero point alike changes no difference."""
+    return x if x.dtype == UINT8 else (x.astype(INT32) + 128).astype(UINT8)
+
+
+def _shift_to_int8(weights: Value) -> int | None:
+    """What to take from constant weights so that they fit, if anything can."""
+    if weights.const is None or weights.size == 0 or np.ptp(weights.const) > 255:
+        return None
+    return max(int(weights.const.max()) - 127, 0) + min(int(weights.const.min()) + 128, 0)

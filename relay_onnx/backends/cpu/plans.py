@@ -1,0 +1,114 @@
+"""How a matrix product is cut up: into tiles for the registers, blocks for the cache, and tasks for the threads."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from relay_onnx.backends.choices import Choices, Knobs
+from relay_onnx.backends.cpu.isa import CACHE_BYTES, WORTH_THREADS, InstructionSet
+from relay_onnx.core import Dim, Value, dims
+from relay_onnx.schedule.fusion import estimate
+
+_LATENCY = 9
+"""How many independent multiply-adds keep the vector units busy."""
+
+_DIVISIBLE = 1680
+"""Stands in for an open dim, since every tile divides it."""
+
+_TILE_OPTIONS = 10
+_BLOCK_COUNTS = (2, 1, 4, 6, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+    group: int = 1
+    """How many steps along the depth one element holds: 1 for float32, and 2 or 4 for integers packed in an int32."""
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def cost(self, rows: int, columns: int) -> float:
+        """Issue slots for one step along the depth of a whole product, counting what the edges waste."""
+        products, loads = self.rows * self.vectors, self.rows + self.vectors
+        step = max(products, loads, _LATENCY) + 0.3 * loads
+        return math.ceil(rows / self.rows) * math.ceil(columns / self.columns) * step
+
+
+@dataclass(frozen=True)
+class Plan:
+    tile: Tile
+    order: str
+    """What the outermost loop goes over, and so what the threads share out.
+
+    With "rows", one tile of rows meets every panel. Otherwise a block of rows meets one panel: with "blocks" it then
+    stays in the cache for the next panel, and with "panels" the panel stays for the next block.
+    """
+    block: int
+    """Tiles of rows in a block."""
+    prefetch: bool
+    threads: bool
+
+
+def best_tiles(isa: InstructionSet, rows: Dim, columns: Dim, group: int = 1) -> list[Tile]:
+    """Those that fit the registers, cheapest first."""
+    height, width = (max(size, 1) if isinstance(size, int) else _DIVISIBLE for size in (rows, columns))
+    spare = 1 if group == 2 or (group == 1 and not isa.has_fma) else 0  # holds a product until it is added
+    # One row uses each vector of the panel once, so it needs no registers for them.
+    shapes = [(r, v) for r in range(1, min(height, 14) + 1) for v in range(1, 9 if r == 1 else 5)]
+    tiles = [Tile(r, v, isa.lanes, group) for r, v in shapes if (r + (r > 1)) * v + spare < isa.registers]
+    return sorted(tiles, key=lambda tile: tile.cost(height, width))[:_TILE_OPTIONS]
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Decides for one kernel."""
+
+    isa: InstructionSet
+    knobs: Knobs
+
+    def tile(self, rows: Dim, columns: Dim, group: int = 1, knob: str = "tile", multiple: int = 1) -> Tile:
+        """The default is the cheapest one whose columns are a `multiple`, if there is one."""
+        tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(self.isa, rows, columns, group)}
+        usual = min(tiles, key=lambda name: tiles[name].columns % multiple != 0)
+        return tiles[self.knobs.choose(knob, usual, tiles)]
+
+    def threads(self, operations: Dim) -> bool:
+        """For much work there is no choice, so that tuning on a busy isa cannot take the threads away."""
+        work = estimate(operations)
+        return work >= 8 * WORTH_THREADS or self.knobs.switch("threads", work >= WORTH_THREADS)
+
+    def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, group: int) -> Plan:
+        """`row_bytes` is how much of the left operand each further row brings into the cache."""
+        knobs, tile = self.knobs, self.tile(rows, columns, group)
+        tiles, panels = dims.ceildiv(rows, tile.rows), dims.ceildiv(columns, tile.columns)
+        threads = self.threads(batch * tiles * panels * depth * tile.rows * tile.vectors)
+        weight_bytes = 4 * estimate(depth * columns)
+        usual = "rows" if weight_bytes <= CACHE_BYTES and estimate(batch * tiles) >= 16 else "blocks"
+        order = knobs.choose("order", usual, ("blocks", "rows", "panels"))
+        if order == "rows":
+            return Plan(tile, order, 1, False, threads)
+        block = max(CACHE_BYTES // (tile.rows * max(estimate(row_bytes), 1)), 4)
+        if isinstance(tiles, int) and tiles:
+            counts = (count for count in _BLOCK_COUNTS if count <= tiles)
+            block = math.ceil(tiles / knobs.choose("blocks", math.ceil(tiles / block), counts))
+        prefetch = order == "blocks" and knobs.switch("prefetch", weight_bytes > CACHE_BYTES // 2 and block >= 3)
+        return Plan(tile, order, block, prefetch, threads)
+
+
+@dataclass(frozen=True)
+class CpuOptions:
+    """What the lowering of each node is given."""
+
+    isa: InstructionSet
+    choices: Choices
+
+    @contextlib.contextmanager
+    def planning(self, operation: str, *operands: Value, **params: Any) -> Iterator[Planner]:
+        with self.choices.of(operation, *operands, **params) as knobs:
+            yield Planner(self.isa, knobs)

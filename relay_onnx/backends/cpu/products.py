@@ -1,0 +1,95 @@
+"""Which kernel a product or a window gets."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from relay_onnx.backends.cpu import conv, winograd
+from relay_onnx.backends.cpu.gemm import gemm
+from relay_onnx.backends.cpu.plans import CpuOptions, Planner
+from relay_onnx.backends.cpu.stencil import stencil
+from relay_onnx.core import Node, Shape, Value, dims, ops
+from relay_onnx.core.dtypes import FLOAT32
+from relay_onnx.core.primitive import folding_everything
+from relay_onnx.core.rewrite import as_constant
+from relay_onnx.passes.layout import channels_first, channels_last, channels_last_shape
+
+_SMALL_PRODUCT = 512
+"""Up to this many multiply-adds, packing an operand costs more than the product."""
+
+
+def is_worth_packing(product: Node) -> bool:
+    a, b, *_ = product.inputs
+    return not dims.le(a.size * b.shape[-1], _SMALL_PRODUCT)
+
+
+def has_fixed_filters(convolution: Node) -> bool:
+    w = convolution.inputs[1]
+    return dims.is_static(w.shape) and w.size != 0
+
+
+def suits_conv(node: Node) -> bool:
+    return has_fixed_filters(node) and node.output.dtype == FLOAT32
+
+
+def suits_conv_transpose(node: Node) -> bool:
+    return suits_conv(node) and set(node.params["dilations"]) == {1}
+
+
+def lower_matmul(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
+    a = inputs[0]
+    b = as_constant(inputs[1])
+    with options.planning("matmul", a, b) as planner:
+        if a.dtype == FLOAT32 and is_worth_packing(node):
+            return gemm(a, b, planner)
+        return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None], b[..., None, :, :]), -2)
+
+
+def lower_conv(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
+    w = as_constant(inputs[1])
+    with options.planning("conv", inputs[0], w, **node.params) as planner:
+        return channels_first(_conv(planner, channels_last(inputs[0]), w, **node.params))
+
+
+def lower_conv_transpose(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
+    w = as_constant(inputs[1])
+    shape = channels_last_shape(node.output.shape)
+    geometry = {name: node.params[name] for name in ("groups", "strides", "pads")}
+    with options.planning("conv_transpose", inputs[0], w, **node.params) as planner:
+        result = conv.conv_transpose(channels_last(inputs[0]), w, shape, partial(_conv, planner), **geometry)
+        return channels_first(result)
+
+
+def lower_pool(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
+    shape = channels_last_shape(node.output.shape)
+    with options.planning(node.op.name, *inputs, **node.params) as planner:
+        x = channels_last(inputs[0])
+        if node.op is ops.MAX_POOL:
+            return channels_first(stencil(x, op="max", shape=shape, planner=planner, **node.params))
+        return channels_first(_avg_pool(x, shape, planner, **node.params))
+
+
+def depthwise(x: Value, w: Value, shape: Shape, planner: Planner, **geometry: Any) -> Value:
+    with folding_everything():
+        taps = ops.moveaxis(w[:, 0], 0, -1)
+    return stencil(x, taps, op="sum", shape=shape, planner=planner, kernel=w.shape[2:], **geometry)
+
+
+def _conv(planner: Planner, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
+    """x and the result are channels-last."""
+    shape = channels_last_shape(ops.CONV.result_type(channels_first(x), w, groups=groups, **geometry).shape)
+    if w.shape[:2] == (groups, 1):
+        return depthwise(x, w, shape, planner, **geometry)
+    if groups == 1 and (size := winograd.tile_size(w, shape, planner.knobs, **geometry)):
+        return winograd.convolve(x, w, shape, planner, size, geometry["pads"])
+    return conv.conv(x, w, shape, planner, groups=groups, **geometry)
+
+
+def _avg_pool(x: Value, shape: Shape, planner: Planner, *, count_pads: bool, **geometry: Any) -> Value:
+    totals = stencil(x, op="sum", shape=shape, planner=planner, **geometry)
+    if count_pads or set(geometry["pads"]) == {(0, 0)}:
+        return totals / dims.product(geometry["kernel"])
+    with folding_everything():
+        ones = ops.patches(ops.full((1, 1, *x.shape[1:-1]), 1, x.dtype), **geometry)
+        counts = ops.reduce("sum", ones, range(2, x.rank))
+    return totals / channels_last(counts)

@@ -1,0 +1,65 @@
+"""Softmax and layer norm over the last axis. A row is computed into the output, and finished there in the cache."""
+
+import math
+from collections.abc import Callable
+
+from relay_onnx.backends.portable import fold_row
+from relay_onnx.codegen import arithmetic
+from relay_onnx.codegen.code import Code
+from relay_onnx.codegen.reader import Index, Reader, flatten
+from relay_onnx.codegen.terms import Memory, Term
+from relay_onnx.core import Dim, Node
+from relay_onnx.schedule.templates import Need, Template
+
+
+def _stored(row: Memory, index: Index, value: Term) -> Term:
+    row[index[0]] = value
+    return value
+
+
+def _output_row(reader: Reader, node: Node, line: Index) -> Memory:
+    return reader.output.shifted(flatten((*line, 0), node.output.shape))
+
+
+def exponentiate(code: Code, row: Memory, length: Dim, score: Callable[[Dim], Term], least: Term) -> tuple[Term, Term]:
+    """Fill a row with exp(score - peak), where the peak is the highest score or `least`. Gives that, and the sum."""
+    # The maximum may skip a NaN, which reaches the sum anyway.
+    peak = fold_row(code, "max", row.dtype, (), length, lambda at: _stored(row, at, score(at[0])), arithmetic.at_least)
+    peak = arithmetic.at_least(peak, least)
+    return peak, fold_row(
+        code, "sum", row.dtype, (), length, lambda at: _stored(row, at, arithmetic.exp_of_negative(row[at[0]] - peak))
+    )
+
+
+def _write_softmax(reader: Reader, node: Node) -> None:
+    code, (x,) = reader.code, node.inputs
+    length = x.shape[-1]
+    with code.parallel(x.shape[:-1], 4 * length) as line:
+        row = _output_row(reader, node, line)
+        least = code.literal(-math.inf, x.dtype)
+        scale = 1 / exponentiate(code, row, length, lambda position: reader.at(x, (*line, position)), least)[1]
+        for position in code.vectors(length):
+            row[position] *= scale
+
+
+def _write_layer_norm(reader: Reader, node: Node) -> None:
+    code, (x, scale, bias) = reader.code, node.inputs
+    length = x.shape[-1]
+    with code.parallel(x.shape[:-1], 2 * length) as line:
+        row, count = _output_row(reader, node, line), code.index(length).astype(x.dtype)
+        mean = (
+            fold_row(code, "sum", x.dtype, (), length, lambda at: _stored(row, at, reader.at(x, (*line, *at)))) / count
+        )
+        variance = fold_row(code, "sum", x.dtype, (), length, lambda at: _squared(row[at[0]] - mean)) / count
+        inverse = 1 / code.function("sqrt", variance + node.params["epsilon"])
+        for position in code.vectors(length):
+            normal = (row[position] - mean) * inverse
+            row[position] = arithmetic.fma(normal, reader.at(scale, (position,)), reader.at(bias, (position,)))
+
+
+def _squared(x: Term) -> Term:
+    return x * x
+
+
+SOFTMAX = Template(_write_softmax, (Need.ONCE,))
+LAYER_NORM = Template(_write_layer_norm, (Need.ONCE, Need.STRIDED))

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA's GPUs, through nvcc. runtime/native/library/cuda.c launches them."""

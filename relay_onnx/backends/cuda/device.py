@@ -1,0 +1,62 @@
+"""The GPU's table, and the passes around it."""
+
+from typing import Any
+
+import tvm
+
+from relay_onnx.backends import portable
+from relay_onnx.backends.cuda import attention, gemm, nvcc, ordered, rows, windows
+from relay_onnx.backends.cuda.grid import CudaCode
+from relay_onnx.backends.cuda.source import KernelSource, translation_unit
+from relay_onnx.backends.table import Row, Table, is_along_last_axis
+from relay_onnx.core import Graph, ops
+from relay_onnx.passes.attention import form_attention
+from relay_onnx.passes.half_products import form_half_products
+from relay_onnx.passes.halves import round_halves
+
+TABLE = Table[None](
+    {
+        ops.MATMUL: Row(gemm.lower),
+        ops.half_matmul: Row(gemm.lower),
+        ops.CONV: Row(windows.lower_conv, accepts=windows.has_fixed_filters),
+        ops.half_conv: Row(windows.lower_conv, accepts=windows.suits_tensor_cores),
+        ops.MAX_POOL: Row(windows.lower_pool),
+        ops.AVG_POOL: Row(windows.lower_pool),
+        ops.attention: Row(template=attention.TEMPLATE, accepts=attention.fills_tiles),
+        ops.softmax: Row(template=rows.SOFTMAX, accepts=is_along_last_axis),
+        ops.layer_norm: Row(template=rows.LAYER_NORM),
+        ops.ARGSORT: Row(template=ordered.ARGSORT),
+        ops.REDUCE: Row(template=rows.REDUCE),
+        ops.CUMULATIVE: Row(template=ordered.CUMULATIVE),
+        ops.CONCAT: Row(template=portable.CONCAT),
+        ops.SCATTER: Row(ordered.lower_overwriting, portable.SCATTER, accepts=ordered.overwrites),
+        ops.WRITE_ROW: Row(template=portable.WRITE_ROW),
+    }
+)
+
+
+class CudaDevice:
+    """See `device.Device`."""
+
+    has_own_memory = True
+
+    def __init__(self, target: Any) -> None:
+        self.host = target.host or tvm.target.Target("llvm")
+        self.template_of = TABLE.template_of
+        self.kernels: dict[KernelSource, int] = {}
+        self._architectures = nvcc.architectures(str(target.attrs["arch"]))
+
+    def lower(self, graph: Graph) -> Graph:
+        graph = form_attention(round_halves(graph))
+        if nvcc.generation(self._architectures[0]) >= 80:
+            graph = form_half_products(TABLE.spell_out(graph))
+        return TABLE.lower(TABLE.spell_out(graph), None)
+
+    def new_code(self) -> CudaCode:
+        return CudaCode(self.kernels)
+
+    def source(self) -> str:
+        return translation_unit(self.kernels)
+
+    def fatbin(self) -> bytes:
+        return nvcc.fatbin(self.source(), self._architectures)

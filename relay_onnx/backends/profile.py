@@ -1,0 +1,76 @@
+"""Where a compiled model spends its time."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relay_onnx.backends.building import Compilation
+from relay_onnx.core import Dim, Node, dims
+from relay_onnx.runtime import Model
+from relay_onnx.schedule.arena import byte_size
+from relay_onnx.schedule.fusion import Kernel, Step
+
+_SECONDS = 1.0
+_LEAST_RUNS = 3
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    kernel: str
+    nodes: list[str]
+    """The ONNX nodes that it computes."""
+    milliseconds: float
+    flops: int | None = None
+    """Of its products. This and `bytes` are None where sizes are open, or where it runs in a loop or a branch."""
+    bytes: int | None = None
+
+
+def profile(compilation: Compilation, inputs: Mapping[str, Any], threads: int | None) -> list[KernelTime]:
+    """The median time of each kernel of a profiling build, in the order in which they run, and then of all the rest."""
+    model = Model(compilation.artifact, threads)
+    model.run(inputs)
+    runs: list[Any] = []
+    deadline = time.monotonic() + _SECONDS
+    while len(runs) < _LEAST_RUNS or time.monotonic() < deadline:
+        started = time.perf_counter_ns()
+        nanoseconds = model.run(inputs)[-1]
+        elapsed = time.perf_counter_ns() - started
+        runs.append(np.append(nanoseconds, elapsed - nanoseconds.sum()))
+    *kernels, program, call = (np.median(runs, axis=0) / 1e6).tolist()
+    are_nested = dict(compilation.schedule.walk())
+    rows = [
+        _describe(step, are_nested[step], elapsed) for step, elapsed in zip(compilation.timed, kernels, strict=True)
+    ]
+    return [*rows, KernelTime("(program)", [], program), KernelTime("(call)", [], call)]
+
+
+def _describe(step: Step, is_nested: bool, milliseconds: float) -> KernelTime:
+    if not isinstance(step, Kernel):
+        return KernelTime(step.op.name, [step.origin] * bool(step.origin), milliseconds)
+    # A gather reads only the rows that it picks.
+    picked = {node.inputs[0]: node.output for node in step.members if node.op.name == "take"}
+    traffic = sum(byte_size(picked.get(value, value)) for value in (*step.inputs, step.root.output))
+    work = 2 * _multiply_adds(step.anchor) if step.anchor else 0
+    flops, size = (n if isinstance(n, int) and n and not is_nested else None for n in (work, traffic))
+    nodes = list(dict.fromkeys(node.origin for node in step.members if node.origin))
+    return KernelTime((step.anchor or step.root).op.name, nodes, milliseconds, flops, size)
+
+
+def _multiply_adds(node: Node) -> Dim:
+    match node.op.name:
+        case "gemm":
+            return node.output.size * node.inputs[0].shape[-1] * int(node.params["plan"].tile.group)
+        case "direct_conv":
+            return node.output.size * dims.product(node.inputs[1].shape[2:-1]) * int(node.params["plan"].tile.group)
+        case "stencil" if node.inputs[1:]:
+            return node.output.size * dims.product(node.params["kernel"])
+        case "expansion":
+            wide = dims.product(node.inputs[0].shape) * node.output.shape[-1]
+            return wide + node.output.size * dims.product(node.params["kernel"])
+        case "attention":
+            q, _, v, *_ = node.inputs
+            return dims.product(node.output.shape[:-1]) * v.shape[-2] * (q.shape[-1] + node.output.shape[-1])
+    return 0

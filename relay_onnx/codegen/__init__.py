@@ -1,0 +1,1 @@
+"""A scheduled graph as TIR, and that as a library."""

@@ -1,0 +1,64 @@
+"""The program's side of runtime/native/library/heap.c."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from relay_onnx.codegen import calls
+from relay_onnx.codegen.code import Code
+from relay_onnx.codegen.terms import Term, int32, pointer_type
+from relay_onnx.core import Dim, Shape, dims, ops
+from relay_onnx.core.dtypes import FLOAT64, UINT64
+
+MAX_BYTES = 2**46
+"""No tensor may be larger. Checking it keeps sizes from overflowing."""
+
+
+class HeapBlock(NamedTuple):
+    """A counted reference to some of the device's memory."""
+
+    handle: Term
+    address: Any
+
+    @staticmethod
+    def at(handle: Term) -> "HeapBlock":
+        data = handle.code.memory(_pointer(handle), UINT64)[0]
+        return HeapBlock(handle, _pointer(data))
+
+    def retain(self) -> None:
+        self._call("retain")
+
+    def release(self) -> None:
+        self._call("release")
+
+    def _call(self, name: str) -> None:
+        code = self.handle.code
+        code.emit(tirx.Evaluate(calls.runtime_call(code.context, name, "void", self.handle.expr)))
+
+
+def _pointer(number: Term) -> Any:
+    return tirx.reinterpret(pointer_type(None), number.expr)
+
+
+def allocate(code: Code, size: Dim, shapes: Iterable[Shape]) -> HeapBlock:
+    """A block of `size` bytes, for tensors of these shapes."""
+    for shape in dict.fromkeys(shapes):
+        _require_room(code, shape)
+    is_fixed = isinstance(size, int)
+    bytes_wanted = code.index(min(size, 8 * MAX_BYTES) if isinstance(size, int) else size)  # it may not fit an int64
+    handle = code.local(1, UINT64)
+    arguments = bytes_wanted.expr, int32(is_fixed), handle.address()
+    calls.succeed(code, calls.runtime_call(code.context, "allocate", "int32", *arguments))
+    return HeapBlock.at(handle[0])
+
+
+def _require_room(code: Code, shape: Shape) -> None:
+    most = MAX_BYTES // 8
+    if (_require_room, shape) in code.computed or dims.le(dims.product(shape), most - 1):
+        return
+    elements = code.literal(1, FLOAT64)
+    for dim in shape:
+        elements *= code.index(dim).astype(FLOAT64)
+    fits = code.computed[_require_room, shape] = elements < float(most)
+    calls.require(code, fits, ops.message_of("a tensor of shape ", shape, " would be too large"))

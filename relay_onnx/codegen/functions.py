@@ -1,0 +1,72 @@
+"""The TIR functions of one model."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from relay_onnx.codegen import foreign
+from relay_onnx.codegen.code import Code
+from relay_onnx.codegen.device import Device
+from relay_onnx.codegen.elementwise import write_elementwise
+from relay_onnx.codegen.reader import Reader
+from relay_onnx.codegen.terms import Term, int32, pointer_type, prim_type
+from relay_onnx.core.dtypes import INT32, INT64
+from relay_onnx.schedule.fusion import Kernel
+
+
+def prim_func(params: Sequence[Any], code: Code, **attributes: Any) -> Any:
+    """A function that takes the context and these, and gives 0 unless it gives up."""
+    code.emit(tirx.Return(int32(0)))
+    return tirx.PrimFunc([code.context, *params], code.body(), prim_type(INT32)).with_attr(attributes)
+
+
+def compile_functions(functions: dict[Any, Any], host: Any) -> Any:
+    """A runtime module. The functions are as low as TIR gets, so they go straight to the code generator."""
+    module = tvm.IRModule({name: function.with_attr("target", host) for name, function in functions.items()})
+    return tvm.get_global_func("target.build.llvm")(module, host)
+
+
+class Functions:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.by_name: dict[Any, Any] = {}
+        self._numbers = itertools.count()
+        self._written: dict[Hashable, Any] = {}
+
+    def add(self, name: str, function: Any) -> Any:
+        variable = tvm.ir.GlobalVar(name)
+        self.by_name[variable] = function
+        return variable
+
+    def of_kernel(self, kernel: Kernel) -> Any:
+        """It takes the context, the inputs' addresses, the output's, and the symbols' values."""
+        key = kernel.key()
+        if key not in self._written:
+            name = f"{(kernel.anchor or kernel.root).op.name}_{next(self._numbers)}"
+            self._written[key] = self.add(name, self._write_kernel(name, kernel))
+        return self._written[key]
+
+    def of_foreign(self, function: Any) -> Any:
+        if function not in self._written:
+            name = f"foreign_{next(self._numbers)}"
+            self._written[function] = self.add(name, foreign.lowered(function, name, self.device.host))
+        return self._written[function]
+
+    def _write_kernel(self, name: str, kernel: Kernel) -> Any:
+        code = self.device.new_code()
+        values = [*kernel.inputs, kernel.root.output]
+        pointers = [tvm.ir.Var("address", pointer_type(None)) for _ in values]
+        sizes = [tvm.ir.Var("size", prim_type(INT64)) for _ in kernel.symbols]
+        with code.kernel_scope(name):
+            for symbol, size in zip(kernel.symbols, sizes, strict=True):
+                code.define(symbol, Term(code, size, INT64))
+            *inputs, output = [code.memory(at, value.dtype) for at, value in zip(pointers, values, strict=True)]
+            reader = Reader(code, kernel, dict(zip(kernel.inputs, inputs, strict=True)), output)
+            if kernel.anchor and (template := self.device.template_of(kernel.anchor.op)):
+                template.write(reader, kernel.anchor)
+            else:
+                write_elementwise(reader)
+        return prim_func([*pointers, *sizes], code, **{"tirx.noalias": True})

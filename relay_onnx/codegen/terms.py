@@ -1,0 +1,182 @@
+"""What kernels compute with: scalars and vectors, arrays and variables. Using one writes TIR into its `Code`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import tvm
+from tvm import tirx
+
+from relay_onnx.core.dims import Dim
+from relay_onnx.core.dtypes import BOOL, INT32, UINT8, DType
+
+if TYPE_CHECKING:
+    from relay_onnx.codegen.code import Code
+
+Number: TypeAlias = "Term | bool | int | float"
+
+
+@functools.cache
+def prim_type(dtype: DType, lanes: int = 1) -> Any:
+    return tvm.ir.PrimType(dtype.name if lanes == 1 else f"{dtype.name}x{lanes}")
+
+
+@functools.cache
+def pointer_type(dtype: DType | None) -> Any:
+    """None is `void`. A bool is a byte in memory."""
+    element = tvm.ir.PrimType("void") if dtype is None else prim_type(UINT8 if dtype == BOOL else dtype)
+    return tvm.ir.PointerType(element, "global")
+
+
+@functools.lru_cache(maxsize=4096)
+def int64(number: int) -> Any:
+    return tirx.IntImm("int64", number)
+
+
+def int32(number: int) -> Any:
+    return tirx.IntImm(INT32.name, number)
+
+
+def _binary(node: Any, *, swap: bool = False, compares: bool = False) -> Callable[[Term, Number], Term]:
+    def method(self: Term, other: Number) -> Term:
+        a, b = self.code.alike(other, self) if swap else self.code.alike(self, other)
+        return self.code.pure(node(a.expr, b.expr), BOOL if compares else a.dtype, a.lanes, a, b)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A scalar or a vector in registers. An operator widens a scalar that is beside a vector."""
+
+    code: Code
+    expr: Any
+    dtype: DType
+    lanes: int = 1
+    nodes: int = 0
+    """How many operations the expression holds."""
+
+    __add__ = __radd__ = _binary(tirx.Add)
+    __mul__ = __rmul__ = _binary(tirx.Mul)
+    __sub__, __rsub__ = _binary(tirx.Sub), _binary(tirx.Sub, swap=True)
+    __truediv__, __rtruediv__ = _binary(tirx.Div), _binary(tirx.Div, swap=True)
+    __mod__ = _binary(tirx.Mod)
+    __lshift__, __rshift__ = _binary(tirx.LShift), _binary(tirx.RShift)
+    __lt__, __gt__ = _binary(tirx.LT, compares=True), _binary(tirx.GT, compares=True)
+    __le__, __ge__ = _binary(tirx.LE, compares=True), _binary(tirx.GE, compares=True)
+
+    def equals(self, other: Number) -> Term:
+        a, b = self.code.alike(self, other)
+        if a.dtype == BOOL:  # TVM compares booleans as if they were floats
+            a, b = a.astype(UINT8), b.astype(UINT8)
+        return _binary(tirx.EQ, compares=True)(a, b)
+
+    def __and__(self, other: Number) -> Term:
+        return _binary(tirx.And if self.dtype == BOOL else tirx.BitwiseAnd)(self, other)
+
+    def __or__(self, other: Number) -> Term:
+        return _binary(tirx.Or if self.dtype == BOOL else tirx.BitwiseOr)(self, other)
+
+    def __xor__(self, other: Number) -> Term:
+        return ~self.equals(other) if self.dtype == BOOL else _binary(tirx.BitwiseXor)(self, other)
+
+    def __invert__(self) -> Term:
+        return self.code.pure(tirx.Not(self.expr), BOOL, self.lanes, self)
+
+    def select(self, a: Number, b: Number) -> Term:
+        """`a` where this is true, and `b` elsewhere."""
+        a, b = self.code.alike(a, b)
+        lanes = max(self.lanes, a.lanes)
+        choice = tirx.Select(*(term.widened(lanes).expr for term in (self, a, b)))
+        return self.code.pure(choice, a.dtype, lanes, self, a, b)
+
+    def astype(self, dtype: DType) -> Term:
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return ~self.equals(0)
+        if self.dtype == BOOL:
+            return self.select(self.code.literal(1, dtype), 0)
+        return self.code.pure(tirx.Cast(prim_type(dtype, self.lanes), self.expr), dtype, self.lanes, self)
+
+    def view(self, dtype: DType) -> Term:
+        if BOOL in (self.dtype, dtype):
+            return self.astype(UINT8).view(dtype) if dtype != BOOL else self.astype(BOOL)
+        return self.code.pure(tirx.reinterpret(prim_type(dtype, self.lanes), self.expr), dtype, self.lanes, self)
+
+    def widened(self, lanes: int) -> Term:
+        return self if lanes == self.lanes else replace(self, expr=tirx.Broadcast(self.expr, lanes), lanes=lanes)
+
+    def part(self, start: int, lanes: int) -> Term:
+        """Some of a vector's lanes."""
+        return self.code.let(tirx.Shuffle([self.expr], list(range(start, start + lanes))), self.dtype, lanes)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A flat array. An offset that holds the current lane index reads or writes a vector."""
+
+    code: Code
+    buffer: Any
+    dtype: DType
+    base: Dim = 0
+
+    def shifted(self, offset: Dim) -> Memory:
+        """The same array, from an offset on."""
+        return replace(self, base=self.base + offset)
+
+    def __getitem__(self, offset: Dim) -> Term:
+        code = self.code
+        if not code.varies(offset):
+            return self.load(offset)
+        start = offset - code.lane
+        return code.per_lane(lambda: self[offset]) if code.varies(start) else self.load(start, code.lanes)
+
+    def __setitem__(self, offset: Dim, value: Number) -> None:
+        code = self.code
+        value = value if isinstance(value, Term) else code.literal(value, self.dtype)
+        if not code.varies(offset):
+            self.store(offset, value)
+        elif not code.varies(offset - code.lane):
+            self.store(offset - code.lane, value.widened(code.lanes))
+        else:
+            spilled = code.spill(value)
+            with code.each_lane():
+                self[offset] = spilled[code.lane]
+
+    def _position(self, start: Dim, lanes: int) -> list[Any]:
+        first = self.code.index(self.base + start).expr
+        return [first if lanes == 1 else tirx.Ramp(first, int64(1), lanes)]
+
+    def load(self, start: Dim, lanes: int = 1) -> Term:
+        stored = UINT8 if self.dtype == BOOL else self.dtype
+        return self.code.let(tirx.BufferLoad(self.buffer, self._position(start, lanes)), stored, lanes).astype(
+            self.dtype
+        )
+
+    def store(self, start: Dim, value: Term) -> None:
+        value = value.astype(UINT8) if self.dtype == BOOL else value
+        self.code.emit(tirx.BufferStore(self.buffer, value.expr, self._position(start, value.lanes)))
+
+    def address(self, offset: Dim = 0) -> Any:
+        return tirx.handle_add_byte_offset(
+            tirx.buffer_data(self.buffer), self.code.index((self.base + offset) * self.dtype.itemsize).expr
+        )
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A scalar or a vector that changes. It lives in registers."""
+
+    memory: Memory
+    lanes: int
+
+    def get(self) -> Term:
+        return self.memory.load(0, self.lanes)
+
+    def set(self, value: Number) -> None:
+        value = value if isinstance(value, Term) else self.memory.code.literal(value, self.memory.dtype)
+        self.memory.store(0, value.widened(self.lanes))

@@ -1,0 +1,187 @@
+"""Compiling a Relay module: with the graph executor if it is static, otherwise with the VM."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay
+
+from relay_onnx.backends.choices import Choice
+from relay_onnx.codegen.artifact import TvmArtifact
+from relay_onnx.core import dtypes
+from relay_onnx.dialects.relay import session
+from relay_onnx.dialects.relay.configs import configured
+from relay_onnx.dialects.relay.expressions import Expr, constant
+from relay_onnx.dialects.relay.legalize import legalize
+from relay_onnx.dialects.relay.module import CHECKS_ATTRIBUTE, typed
+from relay_onnx.dialects.relay.shape_functions import register_shape_functions
+from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
+from relay_onnx.runtime import Model
+from relay_onnx.runtime.format1.relay import input_name
+from relay_onnx.signature import ATTRIBUTE, Port, Signature
+from relay_onnx.targets import parse_target, target_options
+
+register_shape_functions()
+
+KERNELS = f"relay-{tvm.__version__}"
+
+_DISABLED_PASSES = [
+    # These regroup float arithmetic and drop casts that round. The core graph has had their safe rewrites.
+    "SimplifyExpr",
+    "SimplifyExprPostAlterOp",
+    "BackwardFoldScaleAxis",
+    "ForwardFoldScaleAxis",
+    # This would lift an operation out of the branch that makes it safe.
+    "EliminateCommonSubexpr",
+    # This only labels kernels for TVM's profiler, and takes a twentieth of a build.
+    "LabelOps",
+]
+
+
+def build(mod: Any, target: Any, params: dict[str, Any], tuned: Mapping[str, Choice]) -> Model:
+    return Model(compile_module(mod, target, params, tuned))
+
+
+def listing(mod: Any, target: Any, tuned: Mapping[str, Choice], stage: str) -> str:
+    """The kernels as "tir", the CPU's code as "asm", or the GPU's as "cuda"."""
+    lowered = []
+
+    @tvm.instrument.pass_instrument
+    class Watcher:
+        def run_before_pass(self, module: Any, info: Any) -> None:
+            if info.name == "tir.MakePackedAPI":
+                lowered.append(module)
+
+    module = compile_module(mod, target, {}, tuned, [Watcher()]).module
+    if stage == "tir":
+        return "".join(map(str, lowered[-1:]))  # the earlier ones only fold constants
+    kind, language = ("llvm", "s") if stage == "asm" else ("cuda", "cu")
+    return "\n".join(
+        part.get_source(language) for part in module._collect_from_import_tree(lambda m: m.type_key == kind)
+    )
+
+
+def compile_module(
+    mod: Any, target: Any, params: dict[str, Any], tuned: Mapping[str, Choice], instruments: Sequence[Any] = ()
+) -> TvmArtifact:
+    attributes = mod.attrs if isinstance(mod, tvm.IRModule) else None
+    if not attributes or ATTRIBUTE not in attributes:
+        raise InputError("`build` takes an IRModule from relay_onnx.from_onnx, with the attributes that it was given")
+    signature = Signature.of(mod)
+    messages = json.loads(str(attributes[CHECKS_ATTRIBUTE]))
+    mod = typed(mod)
+    if messages and not _has_status(mod["main"].body):
+        warnings.warn("a pass has removed the module's run-time checks, so bad inputs go unreported", stacklevel=4)
+        messages = []
+    target = parse_target(target)
+    if not tvm.get_global_func(f"target.build.{target.kind.name}", allow_missing=True):
+        raise ToolchainError(f"the installed TVM was built without a code generator for {target.kind.name}")
+    config = dict(tvm.transform.PassContext.current().config)
+
+    def work() -> tuple[Any, str]:
+        return compile_runnable(_runnable(mod, signature, params, bool(messages)), target, tuned, config, instruments)
+
+    module, executor = session.on_deep_stack(work)
+    details = {"executor": executor, "checks": messages}
+    return TvmArtifact("relay", module, signature, target_options(target), details=details)
+
+
+def _has_status(body: Expr) -> bool:
+    if not isinstance(body, relay.TupleGetItem) or body.index != 0:
+        return False
+    return list(body.tuple_value.checked_type.fields)[1:] == [relay.TensorType((), "int32")]
+
+
+def _runnable(mod: Any, signature: Signature, params: dict[str, Any], has_status: bool) -> Any:
+    """A copy whose main has the weights bound, gives the status too, and names its inputs by position.
+
+    The graph executor finds inputs by name, and calls its own constants p0, p1 and so on.
+    """
+    main, count = mod["main"], len(signature.input_tensors)
+    ports = {port.name: port for port in signature.params}
+    names, expected = [old.name_hint for old in main.params], [port.name for port in signature.input_tensors]
+    if names[:count] != expected or not set(names[count:]) <= set(ports):
+        raise InputError(f"main must take the inputs {expected}, then weights, but a pass has made it take {names}")
+    if unknown := set(params) - set(ports):
+        raise InputError(f"`params` holds {min(unknown)!r}, which is not one of the module's weights")
+    inputs = [relay.Var(input_name(position), old.type_annotation) for position, old in enumerate(main.params[:count])]
+    weights = [_weight(ports[old.name_hint], params) for old in main.params[count:]]
+    body = main.body.tuple_value if has_status else main.body
+    if has_status and isinstance(body, relay.Tuple) and isinstance(body.fields[0], relay.Tuple):
+        body = relay.Tuple([*body.fields[0].fields, body.fields[1]])
+    body = relay.bind(body, dict(zip(main.params, [*inputs, *weights], strict=True)))
+    copy = tvm.IRModule(dict(mod.functions.items()), dict(mod.type_definitions.items()), mod.attrs)
+    copy["main"] = relay.Function(inputs, body, attrs=main.attrs)
+    return relay.transform.InferType()(copy)
+
+
+def _weight(port: Port, params: dict[str, Any]) -> Expr:
+    if port.name not in params:
+        raise InputError(f"`params` lacks the weight {port.name!r}; pass the params that from_onnx returned")
+    given = params[port.name]
+    array = given.numpy() if isinstance(given, tvm.nd.NDArray) else np.asarray(given)
+    dtype = np.dtype(port.dtype)
+    if array.shape != port.shape or array.dtype not in (dtype, dtypes.storage(dtype)):
+        actual = f"{array.dtype.name}{list(array.shape)}"
+        raise InputError(f"the weight {port.name!r} must be {port.dtype}{list(port.shape)}, not {actual}")
+    return constant(array, array.dtype)
+
+
+def _needs_vm(mod: Any) -> bool:
+    reasons = []
+
+    def visit(expr: Expr) -> None:
+        if isinstance(expr, relay.GlobalVar):
+            reasons.append("Compiler" not in (mod[expr].attrs or ()))
+        elif isinstance(expr, relay.Call | relay.Var):
+            reasons.append(relay.ty.is_dynamic(expr.checked_type))
+        else:
+            reasons.append(isinstance(expr, relay.If))
+
+    relay.analysis.post_order_visit(mod["main"], visit)
+    return any(reasons)
+
+
+def _may_nest_branches(function: Expr) -> bool:
+    """Whether one `if` could lie in another that more code follows. Those that end the function do no harm."""
+    found: list[bool] = []
+    relay.analysis.post_order_visit(function, lambda expr: found.append(isinstance(expr, relay.If)))
+    count, tail = sum(found), function.body
+    while isinstance(tail, relay.If | relay.TupleGetItem):
+        count -= isinstance(tail, relay.If)
+        tail = tail.true_branch if isinstance(tail, relay.If) else tail.tuple_value
+    return count > 1
+
+
+def compile_runnable(
+    mod: Any, target: Any, tuned: Mapping[str, Choice], config: dict[str, Any], instruments: Sequence[Any] = ()
+) -> tuple[Any, str]:
+    """The runtime module, and which executor it is for."""
+    executor = "vm" if _needs_vm(mod) else "graph"
+    disabled = list(_DISABLED_PASSES)
+    if executor == "vm" and any(_may_nest_branches(f) for f in mod.functions.values() if isinstance(f, relay.Function)):
+        disabled.append("ManifestLifetimes")  # it frees tensors there that are still needed, and the VM then crashes
+    with target:
+        mod = legalize(mod)
+
+    def attempt(options: dict[str, Any]) -> Any:
+        # LLVM finds common subexpressions itself, in far less time than TVM's pass takes.
+        options = {"tir.disable_cse_tir": True, **config, **options}
+        passes = tvm.transform.PassContext(opt_level=3, disabled_pass=disabled, instruments=instruments, config=options)
+        with configured(tuned.values(), target), session.compiling(), passes:
+            return relay.vm.compile(mod, target).mod if executor == "vm" else relay.build(mod, target).module
+
+    try:
+        try:
+            return attempt({}), executor
+        except tvm.TVMError as error:
+            if "dbg_declare" not in str(error):
+                raise
+            # TVM 0.19 describes vector variables to the debugger in a way that LLVM 19 and later reject.
+            return attempt({"tir.disable_vectorize": True}), executor
+    except Exception as error:  # TVM's schedules are Python, and raise whatever they like
+        reason = str(error).strip().splitlines()[-1:]
+        raise UnsupportedError(f"TVM's Relay cannot compile this model: {''.join(reason)}") from error

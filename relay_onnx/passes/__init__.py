@@ -1,0 +1,1 @@
+"""Passes from one core graph to another."""

@@ -1,0 +1,230 @@
+/* The threads on which a model runs its parallel loops.
+ *
+ * TVM's pool hangs after fork, changes the affinity of the calling thread, starts a full set of workers for each
+ * thread that calls it, and loses errors when it has one thread.
+ */
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+  MAX_THREADS = 256,
+  SPINS_PER_YIELD = 256,
+  SLICES_PER_THREAD = 4,
+  IDLE_NANOSECONDS = 2000000, /* how long a worker looks for work before it sleeps */
+  WORTH_WAKING_NANOSECONDS = 500000, /* a shorter burst of loops costs less than waking a worker and letting it spin */
+};
+
+/* TVM's TVMParallelGroupEnv and FTVMParallelLambda. No kernel uses barriers, so `sync_handle` stays null. */
+typedef struct {
+  void *sync_handle;
+  int32_t task_count;
+} Group;
+typedef int (*Task)(int index, Group *group, void *closure);
+
+typedef struct Pool Pool;
+
+/* Worker i runs task i, so that it finds the rows of the last loop in its cache. Task 0 is the caller's. */
+typedef struct {
+  _Alignas(128) atomic_bool unclaimed;
+  pthread_t thread;
+  Pool *pool;
+} Worker;
+
+struct Pool {
+  Worker workers[MAX_THREADS];
+  atomic_int wanted;
+  int started;
+  pid_t process; /* in which they were started */
+  atomic_bool stopping;
+  atomic_int sleepers;
+  pthread_mutex_t mutex;
+  pthread_cond_t wakeup;
+
+  _Alignas(128) struct {
+    Task task;
+    void *closure;
+    Group group;
+    atomic_int unfinished;
+    atomic_bool failed;
+  } job;
+
+  _Alignas(128) atomic_bool busy;
+  /* Loops that follow each other more closely than workers fall asleep. Whoever holds `busy` owns this. */
+  struct {
+    int64_t start;
+    int64_t end;
+    int64_t last_length;
+  } burst;
+};
+
+/* One turn of a busy wait. True when it gave the core away. */
+static bool spin(unsigned turn) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+  if (turn % SPINS_PER_YIELD) return false;
+  sched_yield();
+  return true;
+}
+
+static int64_t nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void run_task(Pool *pool, int index) {
+  if (pool->job.task(index, &pool->job.group, pool->job.closure) != 0) pool->job.failed = true;
+  atomic_fetch_sub(&pool->job.unfinished, 1);
+}
+
+static void claim_and_run(Pool *pool, int index) {
+  Worker *worker = &pool->workers[index];
+  if (worker->unclaimed && atomic_exchange(&worker->unclaimed, false)) run_task(pool, index);
+}
+
+static void wait_for_work(Pool *pool, Worker *self) {
+  int64_t deadline = 0;
+  for (unsigned turn = 1; !self->unclaimed && !pool->stopping; turn++) {
+    if (!spin(turn)) continue;
+    if (!deadline) deadline = nanoseconds() + IDLE_NANOSECONDS;
+    if (nanoseconds() < deadline) continue;
+    pthread_mutex_lock(&pool->mutex);
+    pool->sleepers++;
+    if (!self->unclaimed && !pool->stopping) pthread_cond_wait(&pool->wakeup, &pool->mutex);
+    pool->sleepers--;
+    pthread_mutex_unlock(&pool->mutex);
+    deadline = 0;
+  }
+}
+
+static void *work(void *argument) {
+  Worker *self = argument;
+  Pool *pool = self->pool;
+  while (!pool->stopping) {
+    wait_for_work(pool, self);
+    claim_and_run(pool, (int)(self - pool->workers));
+  }
+  return NULL;
+}
+
+static void wake_sleepers(Pool *pool) {
+  if (!pool->sleepers) return;
+  pthread_mutex_lock(&pool->mutex);
+  pthread_cond_broadcast(&pool->wakeup);
+  pthread_mutex_unlock(&pool->mutex);
+}
+
+/* Signals are left to the program's own threads. If the system refuses a thread, the pool does with fewer. */
+static void start_workers(Pool *pool) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &before);
+  for (; pool->started < pool->wanted; pool->started++) {
+    Worker *worker = &pool->workers[pool->started];
+    worker->pool = pool;
+    if (pthread_create(&worker->thread, NULL, work, worker) != 0) break;
+  }
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pool->wanted = pool->started;
+}
+
+static int share_out(Pool *pool, Task task, void *closure) {
+  if (pool->started < pool->wanted) start_workers(pool);
+  pool->job.task = task;
+  pool->job.closure = closure;
+  pool->job.group.task_count = pool->started;
+  atomic_store_explicit(&pool->job.unfinished, pool->started, memory_order_relaxed);
+  atomic_store_explicit(&pool->job.failed, false, memory_order_relaxed);
+  for (int index = 1; index < pool->started; index++) {
+    atomic_store_explicit(&pool->workers[index].unclaimed, true, memory_order_release);
+  }
+  atomic_thread_fence(memory_order_seq_cst);
+  wake_sleepers(pool);
+  run_task(pool, 0);
+  /* A worker that has not begun by now is asleep or has no core, and is not worth waiting for. */
+  for (int index = 1; index < pool->started; index++) claim_and_run(pool, index);
+  for (unsigned turn = 1; pool->job.unfinished; turn++) spin(turn);
+  return pool->job.failed ? -1 : 0;
+}
+
+/* A loop that its caller has begun alone, a slice at a time. */
+typedef struct {
+  Task task;
+  void *closure;
+  Group slices;
+  int next;
+} Begun;
+
+static int finish_slices(int index, Group *group, void *argument) {
+  Begun *loop = argument;
+  for (int slice = loop->next + index; slice < loop->slices.task_count; slice += group->task_count) {
+    if (loop->task(slice, &loop->slices, loop->closure) != 0) return -1;
+  }
+  return 0;
+}
+
+/* A model that is fed small inputs now and then, as a stream of audio is, runs on its caller alone. */
+static int wake_if_worthwhile(Pool *pool, Task task, void *closure) {
+  int64_t now = nanoseconds();
+  if (now - pool->burst.end > IDLE_NANOSECONDS) {
+    pool->burst.last_length = pool->burst.end ? pool->burst.end - pool->burst.start : INT64_MAX;
+    pool->burst.start = now;
+  }
+  if (pool->burst.last_length > WORTH_WAKING_NANOSECONDS) return share_out(pool, task, closure);
+  Begun loop = {task, closure, {NULL, SLICES_PER_THREAD * pool->wanted}, 0};
+  for (; loop.next < loop.slices.task_count; loop.next++) {
+    bool is_time_to_look = (loop.next & (loop.next - 1)) == 0; /* ever more seldom */
+    if (is_time_to_look && nanoseconds() - pool->burst.start > WORTH_WAKING_NANOSECONDS) {
+      return share_out(pool, finish_slices, &loop);
+    }
+    if (task(loop.next, &loop.slices, closure) != 0) return -1;
+  }
+  return 0;
+}
+
+/* A new pool has no workers, and neither has a forked child's. Each starts them when it needs them. */
+static void notice_new_process(Pool *pool) {
+  if (pool->process == getpid()) return;
+  pool->process = getpid();
+  for (int index = 1; index < pool->started; index++) pool->workers[index].unclaimed = false;
+  pool->started = 1;
+  pool->sleepers = 0;
+  pthread_mutex_init(&pool->mutex, NULL);
+  pthread_cond_init(&pool->wakeup, NULL);
+}
+
+/* A loop can be cut into any number of tasks. A caller that finds the pool busy does the whole of it alone.
+ *
+ * `has_launched` is false at the start of a run. Within one there is no fork to look for. */
+static int launch(Pool *pool, Task task, void *closure, bool *has_launched) {
+  if (pool->wanted == 1 || atomic_exchange(&pool->busy, true)) return task(0, &(Group){NULL, 1}, closure);
+  if (!*has_launched) notice_new_process(pool);
+  *has_launched = true;
+  bool is_awake = !pool->sleepers && pool->started == pool->wanted;
+  int status = is_awake ? share_out(pool, task, closure) : wake_if_worthwhile(pool, task, closure);
+  pool->burst.end = nanoseconds();
+  atomic_store_explicit(&pool->busy, false, memory_order_release);
+  return status;
+}
+
+static void open_pool(Pool *pool, int threads) {
+  memset(pool, 0, sizeof *pool);
+  pool->wanted = threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : threads;
+}
+
+static void close_pool(Pool *pool) {
+  notice_new_process(pool);
+  pool->stopping = true;
+  wake_sleepers(pool);
+  for (int index = 1; index < pool->started; index++) pthread_join(pool->workers[index].thread, NULL);
+}

@@ -1,0 +1,57 @@
+"""A library's code in a file that nobody else can touch.
+
+The system's loader maps the file that it is given, and knows it by its name. So loading a user's own file would
+crash once that is written over, and would go on giving the old code once it is replaced.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import IO, TypeAlias
+
+from relay_onnx.errors import LibraryError
+
+Pieces: TypeAlias = Iterable[tuple[int, bytes]]
+"""Parts of a file, each with its offset."""
+
+HIDDEN = "the library's functions are hidden; link it again, without the options that hide symbols"
+
+_load_numbers = itertools.count(1)
+
+
+@contextlib.contextmanager
+def private_copy(pieces: Pieces, what: str) -> Iterator[str]:
+    """Gives a path to load within. Any failure there becomes a LibraryError."""
+    try:
+        with _anonymous_file() as file:
+            for offset, piece in pieces:
+                file.seek(offset)
+                file.write(piece)
+            file.flush()
+            with _seldom_reused(file) as alias:
+                yield _unique_name(alias.fileno())
+    except Exception as error:  # the type differs between versions of TVM
+        raise LibraryError(f"cannot load {what}: {str(error).strip().splitlines()[-1]}") from error
+
+
+def _anonymous_file() -> IO[bytes]:
+    try:
+        return open(os.memfd_create("relay_onnx"), "wb")
+    except (AttributeError, OSError):  # some builds of Python lack it, and some sandboxes forbid it
+        import tempfile
+
+        return tempfile.TemporaryFile()
+
+
+def _seldom_reused(file: IO[bytes]) -> IO[bytes]:
+    """The file under a high descriptor. TVM's backtraces reopen libraries by name, and crash on another file there."""
+    lowest = min(os.sysconf("SC_OPEN_MAX"), 1 << 14) * 7 // 8
+    return open(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest), "rb")
+
+
+def _unique_name(descriptor: int) -> str:
+    """Descriptors are reused, so each load spells the path in its own way."""
+    detour = "".join("./" if digit == "1" else "/" for digit in f"{next(_load_numbers):b}")
+    return f"/proc/self/fd/{detour}{descriptor}"

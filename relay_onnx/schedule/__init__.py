@@ -1,0 +1,1 @@
+"""Which nodes share a kernel, and which values share memory."""

@@ -1,0 +1,202 @@
+"""Which nodes share a kernel.
+
+Going from the last node to the first, each value collects how it is wanted. A node that is wanted by one kernel at one
+position is computed there, in registers. Views cost nothing, so every kernel that wants one has its own. Any other node
+becomes the root of a new kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from relay_onnx.core import Graph, Node, Shape, TensorType, Value, dims, ops
+from relay_onnx.core.dtypes import INT32
+from relay_onnx.core.graph import substituted
+from relay_onnx.core.primitive import Primitive, identity_of
+from relay_onnx.schedule.templates import Need, Template, TemplateOf
+
+MAX_FUSED_DEPTH = 64
+
+WORDS = Primitive(
+    "words",
+    lambda x: TensorType((*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // 4), INT32),
+    lambda x: np.ascontiguousarray(x).view(INT32),
+)
+"""The memory of narrow integers as int32s, along the last axis."""
+
+ALIASES = (ops.RESHAPE, WORDS)
+"""As steps, these run no code: the result shares the memory of the operand."""
+
+VIEWS = {"reshape", "transpose", "broadcast", "slice"}
+_GENERATORS = {"iota", "dims"}
+_INLINED = {*VIEWS, *_GENERATORS, "take", "pad"}
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Nodes that run as one loop nest and store one value."""
+
+    root: Node
+    anchor: Node | None = None
+    """The node whose template gives the loops, if there is one."""
+    members: list[Node] = field(default_factory=list)
+    """Producers first."""
+
+    @property
+    def inputs(self) -> list[Value]:
+        """What it reads from memory."""
+        own = {node.output for node in self.members}
+        operands = (value for node in self.members for value in node.inputs)
+        return [value for value in dict.fromkeys(operands) if value not in own and not is_literal(value)]
+
+    @property
+    def symbols(self) -> list[dims.Symbol]:
+        return Graph(nodes=self.members).symbols()
+
+    def key(self) -> Hashable:
+        """Equal for kernels whose code is the same, whatever their symbols are called."""
+        places: dict[Value, Hashable] = {value: (place, value.type) for place, value in enumerate(self.inputs)}
+        places |= {node.output: (place,) for place, node in enumerate(self.members)}
+        nodes = tuple(
+            (node.op, *(places.get(value) or identity_of(value) for value in node.inputs), *node.params.items())
+            for node in self.members
+        )
+        symbols = self.symbols
+        renaming = {symbol: _placeholder(place) for place, symbol in enumerate(symbols) if symbol.below is None}
+        key: Hashable = substituted((nodes, tuple(symbol.dim for symbol in symbols)), renaming) if symbols else nodes
+        return key
+
+
+Step: TypeAlias = Kernel | Node
+"""A node is a step if it is no kernel: control flow, a check or an alias."""
+
+
+@functools.cache
+def _placeholder(place: int) -> dims.Dim:
+    return dims.Symbol(f"size{place}").dim
+
+
+def is_literal(value: Value) -> bool:
+    return value.const is not None and value.size == 1
+
+
+@dataclass(frozen=True)
+class _Access:
+    """A kernel's demand to compute a value on the spot."""
+
+    kernel: Kernel
+    path: Hashable = None
+    """Equal for accesses to the same flat position."""
+    is_one_to_one: bool = True
+    """Each element of the value leads to one element of the kernel's root."""
+    is_repeated: bool = False
+    depth: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class _Strided:
+    kernel: Kernel
+
+
+_Demand = _Access | _Strided | Need
+
+
+def fuse(graph: Graph, template_of: TemplateOf) -> list[Step]:
+    """The graph's steps in order."""
+    demands: defaultdict[Value, list[_Demand]] = defaultdict(list)
+    for value in graph.outputs:
+        demands[value].append(Need.DENSE)
+    steps: list[Step] = []
+    for node in reversed(graph.nodes):
+        template = template_of(node.op)
+        wanted = demands.pop(node.outputs[0], []) if node.outputs else []
+        is_alias = node.op is ops.RESHAPE and (Need.DENSE in wanted or _merges_strided_axes(node))
+        if is_alias or not (template or node.op.is_elementwise or node.op.name in _INLINED):
+            steps.append(node)
+            for value in node.operands:
+                demands[value].append(Need.DENSE)
+            continue
+        wanted = list(dict.fromkeys(sorted(wanted, key=lambda demand: -getattr(demand, "depth", 0))))
+        if not _can_join(node, wanted, template):
+            steps.append(kernel := Kernel(node))
+            wanted = [_Access(kernel)]
+        for demand in wanted:
+            assert not isinstance(demand, Need)
+            if node not in demand.kernel.members[-1:]:
+                demand.kernel.members.append(node)
+            if template:
+                demand.kernel.anchor = node
+            for position, value in enumerate(node.inputs):
+                demands[value].append(_passed_on(node, position, demand, template))
+    for step in steps:
+        if isinstance(step, Kernel):
+            step.members.reverse()
+    return steps[::-1]
+
+
+def _can_join(node: Node, demands: Sequence[_Demand], template: Template | None) -> bool:
+    if Need.DENSE in demands or any(
+        isinstance(demand, _Access) and demand.depth > MAX_FUSED_DEPTH for demand in demands
+    ):
+        return False
+    if node.op.name in VIEWS | _GENERATORS:
+        return True
+    match demands:
+        case [_Access(kernel=kernel, is_one_to_one=is_one_to_one)] if template:
+            return template.has_epilogue and is_one_to_one and kernel.anchor is None
+        case [_Access(is_repeated=is_repeated)]:
+            return not is_repeated or node.op is ops.CAST or (node.op.is_elementwise and node.output.dtype.kind != "f")
+    return False
+
+
+def _passed_on(node: Node, position: int, demand: _Access | _Strided, template: Template | None) -> _Demand:
+    """How a node that is computed in a kernel wants one of its operands."""
+    if isinstance(demand, _Strided):
+        return demand
+    if template:
+        need = template.needs[min(position, len(template.needs) - 1)]
+        if need is Need.ONCE:
+            return _Access(demand.kernel, (node, position), is_one_to_one=False)
+        return need if need is Need.DENSE else _Strided(demand.kernel)
+    demand = replace(demand, depth=demand.depth + 1)
+    is_whole = node.inputs[position].size == node.output.size
+    if is_whole and (node.op.is_elementwise or node.op is ops.RESHAPE):
+        return demand
+    moved = replace(demand, path=(demand.path, node, position))
+    if node.op is ops.TRANSPOSE:
+        return moved
+    is_read_once = (
+        node.op is ops.SLICE
+        or (node.op is ops.PAD and position == 0)
+        or (node.op is ops.TAKE and position == 0 and _picks_few(node))
+    )
+    return replace(moved, is_one_to_one=False, is_repeated=demand.is_repeated or not is_read_once)
+
+
+def _picks_few(take: Node) -> bool:
+    return estimate(take.output.size) <= estimate(take.inputs[0].size)
+
+
+def estimate(dim: dims.Dim) -> int:
+    """A dim's value if every open dim had a typical size, for choices that only affect speed."""
+    size = dims.substitute(dim, dict.fromkeys(dims.symbols(dim), 64))
+    assert isinstance(size, int)
+    return size
+
+
+def _merges_strided_axes(reshape: Node) -> bool:
+    """Reading through such a reshape would take a division for each element, so its operand is stored instead."""
+    source = reshape.inputs[0]
+    if not source.made_by("transpose", "slice", "broadcast"):
+        return False
+    return not _boundaries(source.shape) <= _boundaries(reshape.output.shape)
+
+
+def _boundaries(shape: Shape) -> set[dims.Dim]:
+    return {dims.product(shape[:axis]) for axis in range(len(shape) + 1)}
