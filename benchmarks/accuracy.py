@@ -148,7 +148,8 @@ def decoding(folder: Path) -> Iterator[Finding]:
     worker, compiles = _compiled("distilgpt2-cache", folder / "model.so")
     with worker:
         yield compiles
-        ours, theirs = _greedy(worker.run), _greedy(OnnxRuntime(model_path("distilgpt2-cache")).run)
+        ours = _greedy(worker.run)
+        theirs = _greedy(OnnxRuntime(model_path("distilgpt2-cache")).run)
     same = sum(a == b for a, b in zip(ours, theirs, strict=True))
     yield Finding(f"{same} of {len(theirs)} greedy tokens are onnxruntime's", ours == theirs)
 
@@ -156,7 +157,8 @@ def decoding(folder: Path) -> Iterator[Finding]:
 def _greedy(run: Run) -> list[int]:
     prompt = [818, 262, 3726, 11, 262, 4831, 286]
     names = [f"past.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
-    cache, tokens = [np.zeros((1, 12, 0, 64), np.float32)] * len(names), list(prompt)
+    cache = [np.zeros((1, 12, 0, 64), np.float32)] * len(names)
+    tokens = list(prompt)
     for _ in range(32):
         seen = cache[0].shape[2]
         feeds = {

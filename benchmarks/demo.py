@@ -37,14 +37,16 @@ def choose(model: Path | None) -> tuple[Path, dict[str, Any]]:
 
 def demonstrate(model: Path, feeds: dict[str, Any], folder: Path) -> bool:
     folder.mkdir(parents=True, exist_ok=True)
-    library, threads = folder / f"{model.stem}.so", thread_count(None)
+    library = folder / f"{model.stem}.so"
+    threads = thread_count(None)
     tensors = {name: x for name, x in feeds.items() if not isinstance(x, list)}
     print(f"Compiling {model} for {', '.join(f'{name} {list(x.shape)}' for name, x in tensors.items())}", flush=True)
     job, seconds = build(model, library.absolute(), threads, tensors)
     print(f"Wrote {library} ({library.stat().st_size / 1e6:.1f} MB) in {seconds:.1f} s", flush=True)
 
     with Worker(OURS, job) as ours, Worker("onnxruntime", job) as theirs:
-        error, limit = worst_error(ours.run(feeds), theirs.run(feeds)), tolerance(model.stem)
+        error = worst_error(ours.run(feeds), theirs.run(feeds))
+        limit = tolerance(model.stem)
         verdict = "matches" if error <= limit else "DOES NOT MATCH"
         print(f"Loaded in a new process, it {verdict} onnxruntime: relative error {error:.1e}, limit {limit:.0e}")
         latencies = interleave({OURS: ours, "onnxruntime": theirs}, rounds=5, seconds=0.25)

@@ -35,7 +35,8 @@ def onnxruntime(job: Job) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, job.threads
+    options.log_severity_level = 3
+    options.intra_op_num_threads = job.threads
     for name, size in job.dims.items():
         options.add_free_dimension_override_by_name(name, size)
     session = onnxruntime.InferenceSession(job.model, options, providers=["CPUExecutionProvider"])

@@ -14,7 +14,8 @@ class Call(nn.Module):
 
     def __init__(self, model: nn.Module, call: Callable[..., Any]) -> None:
         super().__init__()
-        self.model, self.call = model, call
+        self.model = model
+        self.call = call
 
     def forward(self, *inputs: Tensor) -> Any:
         return self.call(self.model, *inputs)

@@ -45,7 +45,8 @@ def peak_flops(threads: int) -> float:
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-xc", "-", "-o", library]
         subprocess.run([os.environ.get("CC", "cc"), *flags], input=_MULTIPLY_ADDS, text=True, check=True)
         kernel = ctypes.CDLL(library).multiply_add
-    kernel.argtypes, kernel.restype = [ctypes.c_long, ctypes.c_float, ctypes.c_float], ctypes.c_double
+    kernel.argtypes = [ctypes.c_long, ctypes.c_float, ctypes.c_float]
+    kernel.restype = ctypes.c_double
     rates = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(10):
@@ -63,9 +64,11 @@ def model_flops(model: Path, feeds: Mapping[str, Array]) -> int:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")  # the profile leaves out packed weights
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    options.log_severity_level = 3
+    options.intra_op_num_threads = 1
     with tempfile.TemporaryDirectory() as folder:
-        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        options.enable_profiling = True
+        options.profile_file_prefix = f"{folder}/profile"
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         session.run(None, dict(feeds))
         events = json.loads(Path(session.end_profiling()).read_text())

@@ -14,7 +14,8 @@ from onnx import TensorProto, helper
 
 from relay_onnx.testing.comparison import relative_error
 
-WIDTH, TOKENS = 4096, 8
+WIDTH = 4096
+TOKENS = 8
 EMBEDDING_SHARE = 0.2
 
 RUN_OURS = """
@@ -34,7 +35,8 @@ def generate(folder: Path, gigabytes: float) -> int:
     rows = round(gigabytes * 1e9 / (4 * WIDTH))
     layers = round(rows * (1 - EMBEDDING_SHARE) / WIDTH)
     vocabulary = max(rows - layers * WIDTH, 1)
-    nodes, weights = [helper.make_node("Gather", ["w0", "ids"], ["x0"])], []
+    nodes = [helper.make_node("Gather", ["w0", "ids"], ["x0"])]
+    weights = []
     for k in range(1, layers + 1):
         operator, attributes = ("Gemm", {"transB": 1}) if k % 2 else ("MatMul", {})
         nodes.append(helper.make_node(operator, [f"x{k - 1}", f"w{k}"], [f"product{k}"], **attributes))

@@ -55,7 +55,8 @@ def model_path(name: str) -> Path:
 def _export_python() -> Path:
     """PyTorch is large and only exports, so it gets an environment of its own, the first time that it is needed."""
     folder = CACHE / "export-environment"
-    python, ready = folder / "bin/python", folder / "ready"
+    python = folder / "bin/python"
+    ready = folder / "ready"
     if not ready.exists():
         venv.create(folder, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *_EXPORT_NEEDS], check=True)

@@ -82,7 +82,10 @@ def _latencies(measurements: Sequence[Measurement], engines: Sequence[str], thre
 
 def chart(measurements: Sequence[Measurement], engines: Sequence[str], threads: int) -> str:
     """A group of bars for each model, scaled to its slowest engine."""
-    width, left, longest, bar = 720, 190, 440, 14
+    width = 720
+    left = 190
+    longest = 440
+    bar = 14
     shapes = [f'<text x="12" y="24" font-weight="bold">Latency on {_threads(threads)}; shorter is faster</text>']
     for position, engine in enumerate(engines):
         x = left + 120 * position
@@ -95,7 +98,8 @@ def chart(measurements: Sequence[Measurement], engines: Sequence[str], threads: 
         middle = y + bar * len(timings) // 2 + 3
         shapes.append(f'<text x="{left - 10}" y="{middle}" text-anchor="end">{escape(item.title)}</text>')
         for engine, timing in timings.items():
-            length, colour = longest * timing.latency / slowest, _COLOURS[engines.index(engine)]
+            length = longest * timing.latency / slowest
+            colour = _COLOURS[engines.index(engine)]
             shapes.append(f'<rect x="{left}" y="{y}" width="{length:.1f}" height="{bar - 2}" fill="{colour}"/>')
             shapes.append(f'<text x="{left + length + 6:.1f}" y="{y + 10}">{milliseconds(timing.latency)} ms</text>')
             y += bar

@@ -23,7 +23,8 @@ from relay_onnx.testing.oracle import OnnxRuntime
 
 
 def measure(name: str, args: argparse.Namespace) -> Measurement:
-    model, feeds = model_path(name), sample_inputs(name)
+    model = model_path(name)
+    feeds = sample_inputs(name)
     expected = OnnxRuntime(model).run(feeds)
     with tempfile.TemporaryDirectory() as folder:
         job, seconds = build(model, Path(folder, "model.so"), 1, feeds)
@@ -71,7 +72,8 @@ def main() -> int:
 
     setting = _setting(args)
     peaks = {threads: floor.peak_flops(threads) for threads in args.threads}
-    measurements, failures = [], []
+    measurements = []
+    failures = []
     for name in args.models:
         try:
             measurement = measure(name, args)

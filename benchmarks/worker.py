@@ -92,7 +92,9 @@ class _Server:
         return self._run(feeds)
 
     def time(self, seconds: float) -> list[float]:
-        run, feeds, times = self._run, self._feeds, list[float]()
+        run = self._run
+        feeds = self._feeds
+        times = list[float]()
         deadline = time.perf_counter() + seconds
         while (start := time.perf_counter()) < deadline or len(times) < 2:
             run(feeds)

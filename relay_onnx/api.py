@@ -11,7 +11,7 @@ from relay_onnx.backends.choices import Choice
 from relay_onnx.errors import InputError
 from relay_onnx.importer import ModelSource, import_model
 from relay_onnx.importer.renaming import export_renamed
-from relay_onnx.records import Paths, Records, Scope
+from relay_onnx.records import Paths, Records, RecordScope
 from relay_onnx.runtime import Model
 from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.targets import parse_target, target_options
@@ -25,7 +25,7 @@ def _dialect() -> ModuleType:
 
 def records_for(target: Any) -> Records:
     """None yet, but with the scope of this target and the installed TVM."""
-    return Records(Scope.of(_dialect().KERNELS, target_options(parse_target(target))))
+    return Records(RecordScope.of(_dialect().KERNELS, target_options(parse_target(target))))
 
 
 def tuned_choices(target: Any, paths: Paths | None) -> dict[str, Choice]:

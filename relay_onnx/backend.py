@@ -160,5 +160,7 @@ def _type_of(name: str, given: Any) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(code, arrays[0].shape)
 
 
-prepare, run_model, run_node = Backend.prepare, Backend.run_model, Backend.run_node
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
 supports_device = Backend.supports_device

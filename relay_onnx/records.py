@@ -33,7 +33,7 @@ Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
-class Scope:
+class RecordScope:
     """What records hold for."""
 
     kernels: str
@@ -41,12 +41,12 @@ class Scope:
     target: str
 
     @staticmethod
-    def of(kernels: str, target: Mapping[str, Any]) -> "Scope":
+    def of(kernels: str, target: Mapping[str, Any]) -> "RecordScope":
         if target["kind"] != "llvm":
-            return Scope(kernels, target["kind"])
+            return RecordScope(kernels, target["kind"])
         needs = cpu.required_by(target)
         widest = [name for name in _VECTOR_UNITS if name in needs.features][:1]
-        return Scope(kernels, " ".join([needs.architecture, target.get("mcpu", "generic"), *widest]))
+        return RecordScope(kernels, " ".join([needs.architecture, target.get("mcpu", "generic"), *widest]))
 
     def __str__(self) -> str:
         return f"{self.target} with the kernels {self.kernels}"
@@ -86,7 +86,7 @@ def identity(choice: Choice) -> str:
 class Records:
     """The records of one scope. Their order does not matter, so files can be joined."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: RecordScope) -> None:
         self.scope = scope
         self.evidence: defaultdict[str, dict[str, Evidence]] = defaultdict(dict)
         """By kernel, then by the choice's identity."""
@@ -169,7 +169,7 @@ def _lines(path: Path) -> list[str]:
     return [line for line in map(str.strip, re.split(f"[\r\n]|(?={re.escape(_START)})", text)) if line]
 
 
-def _parsed(line: str) -> tuple[Scope, Record] | str:
+def _parsed(line: str) -> tuple[RecordScope, Record] | str:
     """A record, or why there is none."""
     try:
         fields = json.loads(line)
@@ -179,9 +179,10 @@ def _parsed(line: str) -> tuple[Scope, Record] | str:
         case {"format": int(version)} if version != FORMAT:
             return f"in the format {version}, which this release does not read"
         case {"format": int(), "kernels": str(kernels), "target": str(target), "kernel": str(kernel), "choice": {}}:
-            speedup, rejected = fields.get("speedup"), fields.get("rejected")
+            speedup = fields.get("speedup")
+            rejected = fields.get("rejected")
             if isinstance(rejected, str):
-                return Scope(kernels, target), Record(kernel, fields["choice"], rejected=rejected)
+                return RecordScope(kernels, target), Record(kernel, fields["choice"], rejected=rejected)
             if isinstance(speedup, int | float) and 0 <= speedup < math.inf:
-                return Scope(kernels, target), Record(kernel, fields["choice"], speedup)
+                return RecordScope(kernels, target), Record(kernel, fields["choice"], speedup)
     return "damaged"

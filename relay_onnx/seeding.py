@@ -11,7 +11,8 @@ from relay_onnx.signature import ANY_RANK, Port
 
 def random_array(shape: Sequence[int], dtype: Any = "float32", seed: int = 0) -> Array:
     """Normal floats, integers from -7 to 7, or booleans."""
-    rng, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
+    rng = np.random.default_rng([seed, *shape])
+    dtype = np.dtype(dtype)
     if is_float(dtype):
         return np.asarray(rng.standard_normal(shape)).astype(dtype)
     least, greatest = extremes(dtype)
@@ -27,10 +28,9 @@ def seeded_inputs(ports: Iterable[Port], sizes: Mapping[str, int] | None = None,
     for position, port in enumerate(ports):
         dims = (1,) if port.shape == ANY_RANK else port.shape
         shape = [dim if isinstance(dim, int) else (sizes or {}).get(dim, 1) for dim in dims]
-        array = random_array(shape, port.dtype if is_float(np.dtype(port.dtype)) else bool, seed + position).astype(
-            port.dtype
-        )
-        if not is_float and array.size:
+        holds_floats = is_float(np.dtype(port.dtype))
+        array = random_array(shape, port.dtype if holds_floats else bool, seed + position).astype(port.dtype)
+        if not holds_floats and array.size:
             array.flat[0] = 1  # a mask must let something through
         feeds[port.name] = [array] if "sequence" in port.kind else array
     return feeds

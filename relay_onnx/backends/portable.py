@@ -43,7 +43,10 @@ def fold_row(
 
 
 def _write_reduce(reader: Reader, node: Node) -> None:
-    code, (x,), op, shape = reader.code, node.inputs, node.params["op"], node.output.shape
+    code = reader.code
+    (x,) = node.inputs
+    op = node.params["op"]
+    shape = node.output.shape
     axes = node.params["axes"]
     extents = [x.shape[axis] for axis in axes]
 
@@ -65,7 +68,8 @@ def _write_reduce(reader: Reader, node: Node) -> None:
 
 
 def _write_concat(reader: Reader, node: Node) -> None:
-    axis, shape = node.params["axis"], node.output.shape
+    axis = node.params["axis"]
+    shape = node.output.shape
     start: Dim = 0
     for part in node.inputs:
         for index in elements(reader.code, part.shape):
@@ -74,7 +78,10 @@ def _write_concat(reader: Reader, node: Node) -> None:
 
 
 def _write_cumulative(reader: Reader, node: Node) -> None:
-    code, (x,), op, axis = reader.code, node.inputs, node.params["op"], node.params["axis"]
+    code = reader.code
+    (x,) = node.inputs
+    op = node.params["op"]
+    axis = node.params["axis"]
     for line in elements(code, ops.replaced(x.shape, axis, 1), x.shape[axis]):
         total = Total(code, op, x.dtype, x.shape[axis], code.lanes)
         with code.loop(x.shape[axis]) as position:
@@ -84,20 +91,25 @@ def _write_cumulative(reader: Reader, node: Node) -> None:
 
 
 def _write_scatter(reader: Reader, node: Node) -> None:
-    code, output, (x, rows, updates), op = reader.code, reader.output, node.inputs, node.params["op"]
+    code = reader.code
+    output = reader.output
+    (x, rows, updates) = node.inputs
+    op = node.params["op"]
     for index in elements(code, x.shape):
         output[flatten(index, x.shape)] = reader.at(x, index)
     for (column,) in elements(code, x.shape[1:], rows.size):
         with code.loop(rows.size) as update:
             row = reader.at(rows, (update,))
             with code.when((row >= 0) & (row < code.index(x.shape[0]))):
-                place, new = flatten((code.opaque(row), column), x.shape), reader.at(updates, (update, column))
+                place = flatten((code.opaque(row), column), x.shape)
+                new = reader.at(updates, (update, column))
                 output[place] = new if op == "set" else arithmetic.RULES[op](output[place], new)
 
 
 def _write_row(reader: Reader, node: Node) -> None:
     """The output is the buffer itself."""
-    code, (_, position, row) = reader.code, node.inputs
+    code = reader.code
+    (_, position, row) = node.inputs
     for index in elements(code, row.shape):
         start = code.opaque(reader.at(position, (0,) * position.rank)) * row.size
         reader.output[start + flatten(index, row.shape)] = reader.at(row, index)

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from relay_onnx.cli.options import path as as_path
-from relay_onnx.cli.values import Value
+from relay_onnx.cli.values import Numbers
 from relay_onnx.elements import Array
 from relay_onnx.errors import Error, InputError
 
 
-def read_arrays(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Array | Value]:
+def read_arrays(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Array | Numbers]:
     """What `[NAME=]FILE` and `NAME=VALUE` arguments give. Those without a name go to the other inputs, in order."""
-    named: dict[str, Array | Value] = {}
+    named: dict[str, Array | Numbers] = {}
     unnamed = []
     for argument in arguments:
         given, text = _split(argument, names)
         path = as_path(text)
-        value = None if given is None or os.path.exists(path) else Value.parse(text)
-        contents: list[tuple[str | None, Array | Value]] = [(given, value)] if value else list(_read(path, names))
+        value = None if given is None or os.path.exists(path) else Numbers.parse(text)
+        contents: list[tuple[str | None, Array | Numbers]] = [(given, value)] if value else list(_read(path, names))
         if given is not None and len(contents) != 1:
             raise InputError(f"{path} holds {len(contents)} arrays, so it cannot be the input {given!r}")
         for own_name, array in contents:

@@ -115,7 +115,8 @@ class _Check:
         from relay_onnx.runtime.threads import thread_count
         from relay_onnx.testing.judgement import Judge
 
-        args, source = self.args, sources.Source(self.args)
+        args = self.args
+        source = sources.Source(self.args)
         if args.library:
             model, self.inputs = sources.load_library(args.library, args)
             _warn_if_stale(args.library, source)

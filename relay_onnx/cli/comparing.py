@@ -41,8 +41,10 @@ class Reference:
         self.milliseconds: float | None = None
         try:
             session = OnnxRuntime(source.path, threads)
-            self.name, self.outputs = "onnxruntime", session.run(feeds)
+            self.name = "onnxruntime"
+            self.outputs = session.run(feeds)
             self.milliseconds = milliseconds(lambda: session.run(feeds))
         except UnsupportedError:
             answer = consult(source.path, feeds)
-            self.name, self.outputs = answer.oracle, answer.outputs
+            self.name = answer.oracle
+            self.outputs = answer.outputs

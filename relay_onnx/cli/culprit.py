@@ -41,7 +41,7 @@ def find(
 ) -> Culprit | None:
     """`matches` says whether the model's own outputs do. A subgraph or a function counts as the node that holds it."""
     with terminal.progress("Comparing every node"):
-        search = _Search(source, inputs, target, judging)
+        search = _Bisection(source, inputs, target, judging)
         found = search.first_to_depart() or (None if matches else search.bisect())
     if found is None:
         return None
@@ -55,7 +55,7 @@ def find(
     return Culprit(ordering.label(node), node.op_type, found, str(save) if save else None)
 
 
-class _Search:
+class _Bisection:
     def __init__(self, source: Source, inputs: Mapping[str, Any], target: str, judging: Callable[..., Judge]) -> None:
         self.source = source
         self.inputs = inputs
@@ -80,7 +80,9 @@ class _Search:
 
     def bisect(self) -> Difference | None:
         """An output is never fused, which can hide a fault. So this cuts the model short instead."""
-        good, bad, found = 0, len(self.nodes) + 1, None
+        good = 0
+        bad = len(self.nodes) + 1
+        found = None
         while bad - good > 1:
             cut = (good + bad) // 2
             difference = self._departure([name for name, k in self.producers.items() if k < cut <= self.last_use[name]])

@@ -18,14 +18,16 @@ def main(args: argparse.Namespace) -> int:
     from relay_onnx.cli.sources import Source, is_library
 
     if is_library(args.model):
-        facts, show = _library_facts(args.model, args.verify), _print_library
+        facts = _library_facts(args.model, args.verify)
+        show = _print_library
     elif args.verify:
         raise InputError(f"--verify is for libraries, and {args.model} is not one")
     else:
         from relay_onnx.cli.survey import survey
 
         with terminal.progress(f"Importing {args.model.name}"):
-            facts, show = survey(Source(args)), _print_model
+            facts = survey(Source(args))
+            show = _print_model
     (terminal.say_json if args.json else show)(facts)
     return 0
 
@@ -40,7 +42,8 @@ def _library_facts(path: Any, verify: bool) -> dict[str, Any]:
 
 
 def _print_library(facts: Mapping[str, Any]) -> None:
-    target, weights = facts["target"], facts["weights"]
+    target = facts["target"]
+    weights = facts["weights"]
     flags = [
         f"-{name}={','.join(value) if isinstance(value, list) else value}"
         for name, value in target.items()

@@ -16,7 +16,7 @@ import relay_onnx
 from relay_onnx.cli import terminal
 from relay_onnx.cli.arrays import read_arrays
 from relay_onnx.cli.shapes import parse_shapes
-from relay_onnx.cli.values import Value
+from relay_onnx.cli.values import Numbers
 from relay_onnx.elements import is_emulated
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import Model, elf
@@ -43,7 +43,7 @@ class Source:
         self.shape: dict[str, Any] = {}
         self.dtype = dict(map(_dtype_entry, args.dtype))
         frozen = read_arrays(args.constant, list(self.declared)) if args.constant else {}
-        self.constants = {name: self._typed(name, x) if isinstance(x, Value) else x for name, x in frozen.items()}
+        self.constants = {name: self._typed(name, x) if isinstance(x, Numbers) else x for name, x in frozen.items()}
         if args.shape:
             dims = [dim.dim_param for tensor in self.declared.values() for dim in tensor.shape.dim if dim.dim_param]
             self.shape = parse_shapes(args.shape, self.declared, dict.fromkeys(dims))
@@ -57,7 +57,7 @@ class Source:
         inputs = fed_inputs(load_model(self.path)[0])
         return {info.name: copy.deepcopy(declared_type(info.type, f"the input {info.name!r}")[1]) for info in inputs}
 
-    def _typed(self, name: str, value: Value) -> Any:
+    def _typed(self, name: str, value: Numbers) -> Any:
         from relay_onnx.importer.tensors import dtype_of
 
         declared = self.declared[name]
@@ -115,7 +115,7 @@ def inputs_for(
     """What is given. Unless some of that is from files, the other inputs are generated."""
     ports = signature.inputs
     inputs = {port.name: _restored(given[port.name], port) for port in ports if port.name in given}
-    if all(isinstance(value, Value) for value in given.values()) and len(inputs) < len(ports):
+    if all(isinstance(value, Numbers) for value in given.values()) and len(inputs) < len(ports):
         return _generated(signature, inputs, seed, shapes or {})
     return inputs
 
@@ -143,8 +143,8 @@ def _generated(signature: Signature, inputs: Mapping[str, Any], seed: int, shape
 
 
 def _restored(array: Any, port: Port) -> Any:
-    """NumPy's files record bfloat16 and its kind only as bytes of some length. A `Value` has no dtype at all."""
-    if isinstance(array, Value):
+    """NumPy's files record bfloat16 and its kind only as bytes of some length. A `Numbers` has no dtype at all."""
+    if isinstance(array, Numbers):
         return array.as_input(port.name, port.dtype, len(port.shape))
     dtype = np.dtype(port.dtype)
     is_bytes = array.dtype == np.dtype(f"V{dtype.itemsize}")

@@ -47,7 +47,8 @@ def survey(source: Source) -> dict[str, Any]:
         outputs = list(map(_declared_port, model.graph.output))
         facts |= {"flops": None, "problem": str(error)}
     else:
-        inputs, outputs = list(imported.signature.inputs), list(imported.signature.outputs)
+        inputs = list(imported.signature.inputs)
+        outputs = list(imported.signature.outputs)
         facts |= {"flops": _flops(imported.graph), "problem": None}
     return facts | {"inputs": list(map(asdict, inputs)), "outputs": list(map(asdict, outputs))}
 

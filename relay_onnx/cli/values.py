@@ -14,17 +14,17 @@ _TRUTHS = {"true": True, "false": False}
 
 
 @dataclass(frozen=True)
-class Value:
+class Numbers:
     """Numbers, which have no dtype until their input gives them one."""
 
     numbers: Any
 
     @staticmethod
-    def parse(text: str) -> "Value | None":
+    def parse(text: str) -> "Numbers | None":
         if "," in text and not text.lstrip().startswith("["):
             text = f"[{text}]"
         try:
-            return Value(json.loads(re.sub(r"[^\[\],\s]+", lambda word: json.dumps(_number(word[0])), text)))
+            return Numbers(json.loads(re.sub(r"[^\[\],\s]+", lambda word: json.dumps(_number(word[0])), text)))
         except (RecursionError, ValueError):
             return None
 

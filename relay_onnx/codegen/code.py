@@ -86,10 +86,13 @@ class Code:
     @contextlib.contextmanager
     def block(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
         """Emit `wrap` of the statements that are written within."""
-        outer, self._statements, self.computed = self._statements, [], self.computed.new_child()
+        outer = self._statements
+        self._statements = []
+        self.computed = self.computed.new_child()
         yield
         statement = wrap(self.body())
-        self._statements, self.computed = outer, self.computed.parents
+        self._statements = outer
+        self.computed = self.computed.parents
         self.emit(statement)
 
     def let(self, expr: Any, dtype: DType, lanes: int = 1) -> Term:
@@ -128,7 +131,8 @@ class Code:
     def alike(self, *numbers: Number) -> list[Term]:
         """The numbers with one dtype and one width."""
         given = [number for number in numbers if isinstance(number, Term)]
-        dtype, lanes = given[0].dtype, max(term.lanes for term in given)
+        dtype = given[0].dtype
+        lanes = max(term.lanes for term in given)
         return [(n if isinstance(n, Term) else self.literal(n, dtype)).widened(lanes) for n in numbers]
 
     def define(self, symbol: Symbol, value: Term) -> Dim:
@@ -178,7 +182,8 @@ class Code:
         if atom not in self.computed:
             args = [self.index(arg) for arg in atom.args]
             if atom.op == "floordiv":
-                a, b = args[0], args[1] if dims.bounds(atom.args[1])[0] > 0 else (args[1] < 1).select(1, args[1])
+                a = args[0]
+                b = args[1] if dims.bounds(atom.args[1])[0] > 0 else (args[1] < 1).select(1, args[1])
                 is_unsigned = dims.le(0, atom.args[0])
                 result = (
                     (a.astype(UINT64) / b.astype(UINT64)).astype(INT64)
@@ -273,24 +278,30 @@ class Code:
     def vector(self, lanes: int) -> Iterator[Dim]:
         """Within this, an index that holds the yielded lane stands for `lanes` elements."""
         outer = self.lanes, self.lane
-        self.lanes, self.lane = lanes, Symbol("lane", lanes).dim if lanes > 1 else 0
+        self.lanes = lanes
+        self.lane = Symbol("lane", lanes).dim if lanes > 1 else 0
         yield self.lane
         self.lanes, self.lane = outer
 
     @contextlib.contextmanager
     def each_lane(self) -> Iterator[None]:
         """Go through the lanes of the current vector one at a time."""
-        lanes, computed, symbol = self.lanes, self.computed, dims.as_symbol(self.lane)
+        lanes = self.lanes
+        computed = self.computed
+        symbol = dims.as_symbol(self.lane)
         assert symbol
-        self.lanes, self.computed = 1, ChainMap()
+        self.lanes = 1
+        self.computed = ChainMap()
         with self.loop(lanes) as position:
             self.define(symbol, self.index(position))
             yield
-        self.lanes, self.computed = lanes, computed
+        self.lanes = lanes
+        self.computed = computed
 
     def per_lane(self, compute: Callable[[], Term]) -> Term:
         """A vector from scalar code, for what has no vector form."""
-        slot, lanes = len(self._statements), self.lanes
+        slot = len(self._statements)
+        lanes = self.lanes
         with self.each_lane():
             element = compute()
             result = self.local(lanes, element.dtype)

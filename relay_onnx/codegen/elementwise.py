@@ -17,7 +17,8 @@ def elements(code: Code, shape: Shape, work: Dim = 1) -> Iterator[Index]:
         with code.parallel((), work):
             yield (0,) * len(shape)
         return
-    length, trailing = shape[axis], (0,) * (len(shape) - axis - 1)
+    length = shape[axis]
+    trailing = (0,) * (len(shape) - axis - 1)
     if code.vector_lanes == 1:
         with code.parallel(shape, work) as index:
             yield index
@@ -32,7 +33,8 @@ def elements(code: Code, shape: Shape, work: Dim = 1) -> Iterator[Index]:
 
 def write_elementwise(reader: Reader) -> None:
     """The kernel of nodes without a template."""
-    root, members = reader.kernel.root.output, reader.kernel.members
+    root = reader.kernel.root.output
+    members = reader.kernel.members
     is_flat = all(
         (node.op.is_elementwise or node.op is ops.RESHAPE) and value.size in (1, root.size)
         for node in members

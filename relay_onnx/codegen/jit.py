@@ -38,7 +38,7 @@ _PACKED_CALL = 1
 
 
 class JitEngine:
-    """See `model.Engine`. The context is a function of TVM's FFI, which leads to a `_Run`."""
+    """See `model.Engine`. The context is a function of TVM's FFI, which leads to a `_Services`."""
 
     def __init__(
         self, functions: dict[Any, Any], host: Any, signature: Signature, weights: Array, threads: int
@@ -52,7 +52,7 @@ class JitEngine:
         self._threads = threads
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        run = _Run()
+        run = _Services()
         ports = self._signature.output_tensors
         handles = np.array([*map(run.place, inputs), *[0] * len(ports)], np.uint64)
         given_sizes = [size for x in inputs for size in x.shape]
@@ -76,7 +76,7 @@ class _PythonBlock:
         self.references = 1
 
 
-class _Run:
+class _Services:
     """The services, for one run."""
 
     def __init__(self) -> None:
@@ -136,7 +136,7 @@ def _forwarder(name: str) -> Any:
 
 
 def _packed_entry(main: Any) -> Any:
-    """It takes the context and the program's other arguments as addresses. A failure is known to the `_Run`."""
+    """It takes the context and the program's other arguments as addresses. A failure is known to the `_Services`."""
     code = Code()
     params = [tvm.ir.Var("parameter", kind) for kind in (pointer_type(None), prim_type(INT32), pointer_type(None))]
     words = code.memory(params[0], UINT64)

@@ -35,7 +35,8 @@ def find_compiler(target: Mapping[str, Any], cc: str | os.PathLike[str] | None =
         raise UnsupportedError(f"libraries can be made only for Linux, not for {triple or sys.platform}")
     architecture = cpu.architecture_of(triple or cpu.host_architecture())
     if cc is not None:
-        candidates, advice = [os.fspath(cc)], "check its name"
+        candidates = [os.fspath(cc)]
+        advice = "check its name"
     elif architecture == cpu.host_architecture():
         candidates = [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]
         advice = "install gcc, or name a C compiler with --cc or CC"

@@ -46,7 +46,8 @@ def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Index:
 
 def _viewed(view: Node, index: Sequence[Dim]) -> Index:
     """The index in its operand of an element of a view."""
-    x, params = view.inputs[0], view.params
+    x = view.inputs[0]
+    params = view.params
     match view.op.name:
         case "reshape":
             return reindex(index, view.output.shape, x.shape)
@@ -62,7 +63,10 @@ class Reader:
     """A kernel's view of its values: those in memory are loaded, and its members are computed."""
 
     def __init__(self, code: Code, kernel: Kernel, memory: dict[Value, Memory], output: Memory) -> None:
-        self.code, self.kernel, self.memory, self.output = code, kernel, memory, output
+        self.code = code
+        self.kernel = kernel
+        self.memory = memory
+        self.output = output
         self._anchor_result: Callable[[], Term] | None = None
 
     def dense(self, value: Value) -> Memory:
@@ -96,7 +100,8 @@ class Reader:
                 return None
             if view.op is ops.RESHAPE and view.inputs[0] in self.memory:
                 return self.memory[view.inputs[0]].shifted(flatten(index, value.shape))
-            value, index = view.inputs[0], _viewed(view, index)
+            value = view.inputs[0]
+            index = _viewed(view, index)
         return self.memory[value].shifted(flatten(index, value.shape))
 
     def finish(self, index: Sequence[Dim], result: Term) -> None:
@@ -126,7 +131,9 @@ class Reader:
         return index
 
     def _compute(self, node: Node, index: Index) -> Term:
-        code, params, name = self.code, node.params, node.op.name
+        code = self.code
+        params = node.params
+        name = node.op.name
         if node.op.is_elementwise:
             operands = [self.at(value, broadcast_index(index, value.shape)) for value in node.inputs]
             return arithmetic.RULES[name](*operands, **params)
@@ -146,10 +153,14 @@ class Reader:
         return self._take(node, index) if name == "take" else self._pad(node, index)
 
     def _take(self, node: Node, index: Index) -> Term:
-        code, (x, indices), axis = self.code, node.inputs, node.params["axis"]
-        before, picked, after = index[:axis], index[axis : axis + indices.rank], index[axis + indices.rank :]
+        code = self.code
+        (x, indices) = node.inputs
+        axis = node.params["axis"]
+        before = index[:axis]
+        picked = index[axis : axis + indices.rank]
+        after = index[axis + indices.rank :]
         size = x.shape[axis]
-        if code.varies(*picked) and ops.is_stretch(node):
+        if code.varies(*picked) and ops.is_open_broadcast(node):
             result = code.variable(code.literal(0, x.dtype), code.lanes)
             is_whole = code.index(size) >= code.index(indices.size)
             with code.when(is_whole):
@@ -164,10 +175,12 @@ class Reader:
         return self.guarded(x, source, dims.le(1, size) or code.index(size) > 0, code.literal(0, x.dtype))
 
     def _pad(self, node: Node, index: Index) -> Term:
-        code, (x, fill) = self.code, node.inputs
+        code = self.code
+        (x, fill) = node.inputs
         source = [position - before for position, (before, _) in zip(index, node.params["widths"], strict=True)]
         padded = [axis for axis, width in enumerate(node.params["widths"]) if width != (0, 0)]
-        positions, sizes = [source[axis] for axis in padded], [x.shape[axis] for axis in padded]
+        positions = [source[axis] for axis in padded]
+        sizes = [x.shape[axis] for axis in padded]
         if code.varies(*positions):
             return code.per_lane(lambda: self._pad(node, index))
         return self.guarded(x, source, code.within(positions, sizes), self.at(fill, ()))

@@ -61,17 +61,23 @@ class Term:
 
     __add__ = __radd__ = _binary(tirx.Add)
     __mul__ = __rmul__ = _binary(tirx.Mul)
-    __sub__, __rsub__ = _binary(tirx.Sub), _binary(tirx.Sub, swap=True)
-    __truediv__, __rtruediv__ = _binary(tirx.Div), _binary(tirx.Div, swap=True)
+    __sub__ = _binary(tirx.Sub)
+    __rsub__ = _binary(tirx.Sub, swap=True)
+    __truediv__ = _binary(tirx.Div)
+    __rtruediv__ = _binary(tirx.Div, swap=True)
     __mod__ = _binary(tirx.Mod)
-    __lshift__, __rshift__ = _binary(tirx.LShift), _binary(tirx.RShift)
-    __lt__, __gt__ = _binary(tirx.LT, compares=True), _binary(tirx.GT, compares=True)
-    __le__, __ge__ = _binary(tirx.LE, compares=True), _binary(tirx.GE, compares=True)
+    __lshift__ = _binary(tirx.LShift)
+    __rshift__ = _binary(tirx.RShift)
+    __lt__ = _binary(tirx.LT, compares=True)
+    __gt__ = _binary(tirx.GT, compares=True)
+    __le__ = _binary(tirx.LE, compares=True)
+    __ge__ = _binary(tirx.GE, compares=True)
 
     def equals(self, other: Number) -> Term:
         a, b = self.code.alike(self, other)
         if a.dtype == BOOL:  # TVM compares booleans as if they were floats
-            a, b = a.astype(UINT8), b.astype(UINT8)
+            a = a.astype(UINT8)
+            b = b.astype(UINT8)
         return _binary(tirx.EQ, compares=True)(a, b)
 
     def __and__(self, other: Number) -> Term:

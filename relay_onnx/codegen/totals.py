@@ -29,7 +29,8 @@ def is_deep(depth: Dim, dtype: DType) -> bool:
 
 def _settle(settled: Variable, run: Variable) -> None:
     """Knuth's two-sum, which finds exactly what rounding takes. An infinite sum has lost nothing."""
-    a, b = settled.get(), run.get()
+    a = settled.get()
+    b = run.get()
     total = a + b
     taken = total - a
     lost = (a - (total - taken)) + (b - taken)

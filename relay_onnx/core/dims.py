@@ -30,7 +30,8 @@ class Atom:
     complexity = 1
 
     def __init__(self, low: int, high: int) -> None:
-        self.low, self.high = low, high
+        self.low = low
+        self.high = high
         self.serial = next(_serials)
 
 
@@ -39,7 +40,8 @@ class Symbol(Atom):
 
     def __init__(self, name: str, below: Dim | None = None) -> None:
         super().__init__(0, MAX_SIZE if below is None else max(bounds(below)[1] - 1, 0))
-        self.name, self.below = name, below
+        self.name = name
+        self.below = below
 
     @property
     def dim(self) -> Expr:
@@ -54,7 +56,8 @@ class Apply(Atom):
 
     def __init__(self, op: str, args: tuple[Dim, ...], low: int, high: int) -> None:
         super().__init__(low, high)
-        self.op, self.args = op, args
+        self.op = op
+        self.args = args
         self.complexity = 1 + sum(map(complexity, args))
 
     def __repr__(self) -> str:
@@ -231,8 +234,10 @@ def bounds(dim: Dim) -> tuple[int, int]:
         least = most = coefficient
         for atom in monomial:
             corners = (least * atom.low, least * atom.high, most * atom.low, most * atom.high)
-            least, most = min(corners), max(corners)
-        low, high = low + least, high + most
+            least = min(corners)
+            most = max(corners)
+        low = low + least
+        high = high + most
     return low, high
 
 
@@ -346,7 +351,8 @@ def _divide_polynomials(a: Dim, b: Expr) -> tuple[Dim, Dim]:
                 for atom in leading:
                     factors.remove(atom)
                 step = _collect([(tuple(factors), coefficient // scale)])
-                quotient, a = quotient + step, a - step * b
+                quotient = quotient + step
+                a = a - step * b
                 break
         else:
             return quotient, a

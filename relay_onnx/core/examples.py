@@ -33,7 +33,7 @@ _WINDOWED = (ops.CONV, ops.INTEGER_CONV, ops.MAX_POOL, ops.AVG_POOL)
 _MOST_ROUNDS = 32
 
 
-class _Failure(NamedTuple):
+class _FailedCheck(NamedTuple):
     position: tuple[int, int]
     """Of the node among all that the graph has, and of the truth among the node's."""
     truth: Dim
@@ -47,9 +47,9 @@ def example_sizes(graph: Graph) -> dict[str, int]:
     positions = {node: position for position, node in enumerate(graph.walk())}
     hopeless: set[tuple[int, int]] = set()
 
-    def first_failure(sizes: Mapping[str, int]) -> _Failure | None:
+    def first_failure(sizes: Mapping[str, int]) -> _FailedCheck | None:
         failed = _failed(graph, {symbol: sizes[symbol.name] for symbol in symbols})
-        failures = (_Failure((positions[node], place), truth) for node, place, truth in failed)
+        failures = (_FailedCheck((positions[node], place), truth) for node, place, truth in failed)
         return next((failure for failure in failures if failure.position not in hopeless), None)
 
     sizes = {symbol.name: 1 for symbol in symbols}

@@ -29,13 +29,13 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Scope:
+class _Trace:
     graph: Graph
-    outer: _Scope | None
+    outer: _Trace | None
     built: dict[Hashable, Any] = field(default_factory=dict)
 
 
-_scope: ContextVar[_Scope] = ContextVar("scope")
+_scope: ContextVar[_Trace] = ContextVar("scope")
 _origin: ContextVar[str] = ContextVar("origin", default="")
 _eager: ContextVar[bool] = ContextVar("eager", default=False)
 
@@ -53,7 +53,7 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 def tracing(inputs: Sequence[Value] = (), *, nested: bool = False) -> Iterator[Graph]:
     """Collect the nodes built within into a new graph. A nested graph may capture values of the current one."""
     graph = Graph(list(inputs))
-    with setting(_scope, _Scope(graph, _scope.get(None) if nested else None)):
+    with setting(_scope, _Trace(graph, _scope.get(None) if nested else None)):
         yield graph
 
 
@@ -95,8 +95,8 @@ def is_built(key: Hashable) -> bool:
     return _scope_with(key) is not None
 
 
-def _scope_with(key: Hashable) -> _Scope | None:
-    scope: _Scope | None = _scope.get()
+def _scope_with(key: Hashable) -> _Trace | None:
+    scope: _Trace | None = _scope.get()
     while scope and key not in scope.built:
         scope = scope.outer
     return scope

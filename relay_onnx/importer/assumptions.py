@@ -25,12 +25,12 @@ class Question:
     """The answer to compile for, if not both can be."""
 
 
-class Answer(NamedTuple):
+class Assumption(NamedTuple):
     question: Question
     holds: bool
 
 
-Case: TypeAlias = tuple[Answer, ...]
+Case: TypeAlias = tuple[Assumption, ...]
 
 
 class Undecided(Exception):

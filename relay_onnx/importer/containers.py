@@ -71,7 +71,7 @@ def declared_type(proto: onnx.TypeProto, what: str) -> tuple[Kind, onnx.TypeProt
 
 
 @dataclass(frozen=True)
-class Layout:
+class ItemLayout:
     """A way to spell items as tensors. It fits an item if joining the item's own layout leaves it as it is."""
 
     is_optional: bool
@@ -82,16 +82,17 @@ class Layout:
     element: Element
 
     @staticmethod
-    def of(item: Item, is_outside: Callable[[Dim], bool] = lambda _: True) -> Layout:
+    def of(item: Item, is_outside: Callable[[Dim], bool] = lambda _: True) -> ItemLayout:
         """Only dims that pass `is_outside` have a meaning where the item is going."""
         if isinstance(item, Value):
-            return Layout(False, False, item.dtype, (item.rank,), (None,) * item.rank)
+            return ItemLayout(False, False, item.dtype, (item.rank,), (None,) * item.rank)
         maybe = Maybe.of(item)
-        content, element = maybe.content, maybe.content.element
+        content = maybe.content
+        element = maybe.content.element
         ranks = tuple(tensor.rank for tensor in content.items) if isinstance(content, Listed) else None
         if element is not None:
             element = tuple(size if size is not None and is_outside(size) else None for size in element)
-        return Layout(isinstance(item, Maybe), maybe.is_sequence, content.dtype, ranks, element)
+        return ItemLayout(isinstance(item, Maybe), maybe.is_sequence, content.dtype, ranks, element)
 
     @property
     def kind(self) -> Kind:
@@ -100,9 +101,9 @@ class Layout:
     def __str__(self) -> str:
         return f"{self.dtype.name} {self.kind.replace('_', ' ')}"
 
-    def joined(self, other: Layout) -> Layout:
+    def joined(self, other: ItemLayout) -> ItemLayout:
         filled = [layout for layout in (self, other) if layout.ranks != ()] or [self]
-        return Layout(
+        return ItemLayout(
             self.is_optional or other.is_optional,
             self.is_sequence,
             filled[0].dtype,

@@ -10,7 +10,7 @@ from relay_onnx.core import TensorType, Value, dtypes, ops
 from relay_onnx.core.primitive import tracing
 from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.assumptions import assumed, decide
-from relay_onnx.importer.containers import Item, Layout, unwrapped
+from relay_onnx.importer.containers import Item, ItemLayout, unwrapped
 from relay_onnx.importer.sequences import Listed, Packed, extended
 
 T = TypeVar("T")
@@ -33,16 +33,16 @@ class _RanksDiffer(Exception):
     """Tensors that should have one rank do not."""
 
 
-def _flattened(layouts: Iterable[Layout], items: Iterable[Item]) -> list[Value]:
+def _flattened(layouts: Iterable[ItemLayout], items: Iterable[Item]) -> list[Value]:
     return [tensor for layout, item in zip(layouts, items, strict=True) for tensor in layout.flatten(item)]
 
 
-def _unflattened(layouts: Iterable[Layout], tensors: Iterable[Value]) -> list[Item]:
+def _unflattened(layouts: Iterable[ItemLayout], tensors: Iterable[Value]) -> list[Item]:
     remaining = iter(tensors)
     return [layout.unflatten(remaining) for layout in layouts]
 
 
-def _widen(layouts: list[Layout], others: Sequence[Layout], what: str) -> None:
+def _widen(layouts: list[ItemLayout], others: Sequence[ItemLayout], what: str) -> None:
     """Make the layouts fit the others too. If that changes them, what was traced with them is void."""
     joined = []
     for a, b in zip(layouts, others, strict=True):
@@ -61,11 +61,11 @@ def cond(condition: Value, then: Branch, otherwise: Branch) -> list[Item]:
     if (is_taken := assumed(condition)) is not None:
         return list(then() if is_taken else otherwise())
     is_outside = ops.existing_so_far()
-    layouts: list[Layout] = []
+    layouts: list[ItemLayout] = []
 
     def flat(branch: Branch) -> list[Value]:
         items = branch()
-        found = [Layout.of(item, is_outside) for item in items]
+        found = [ItemLayout.of(item, is_outside) for item in items]
         layouts[:] = layouts or found
         _widen(layouts, found, "the results of the branches")
         return _flattened(layouts, items)
@@ -91,8 +91,8 @@ def loop(
     """
     is_outside = ops.existing_so_far()
     initial = {slot: item for slot in sorted(lists) if isinstance(item := state[slot], Listed | Packed)}
-    layouts = [Layout.of(item) for item in state]
-    returned: list[Layout] = []
+    layouts = [ItemLayout.of(item) for item in state]
+    returned: list[ItemLayout] = []
 
     def carried(items: Sequence[T]) -> list[T]:
         return [item for slot, item in enumerate(items) if slot not in initial]
@@ -107,7 +107,9 @@ def loop(
             if not all(map(is_outside, tensor.shape)):
                 del initial[slot]
                 raise _Retrace
-        returned[:] = [layouts[s] if s in initial else Layout.of(item, is_outside) for s, item in enumerate(results)]
+        returned[:] = [
+            layouts[s] if s in initial else ItemLayout.of(item, is_outside) for s, item in enumerate(results)
+        ]
         _widen(layouts, returned, "a loop's state before and after a step")
         return proceed, _flattened(carried(layouts), carried(results)), [*appended.values(), *rows]
 

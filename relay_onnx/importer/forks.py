@@ -25,8 +25,8 @@ from relay_onnx.core import Dim, Value, ops
 from relay_onnx.core.primitive import checkpoint, identity_of, originating, setting, tracing
 from relay_onnx.errors import Error, ModelError, UnsupportedError
 from relay_onnx.importer import flow, ordering
-from relay_onnx.importer.assumptions import Answer, Case, Question, Undecided, assuming
-from relay_onnx.importer.containers import Item, Layout
+from relay_onnx.importer.assumptions import Assumption, Case, Question, Undecided, assuming
+from relay_onnx.importer.containers import Item, ItemLayout
 from relay_onnx.importer.operands import ConstantRequired, constant_required
 from relay_onnx.importer.squeezing import Squeeze, SqueezedOutput, find_squeeze
 
@@ -155,7 +155,8 @@ def _independent_first(nodes: Collection[onnx.NodeProto]) -> list[onnx.NodeProto
     """What does not depend on the first node moves in front of it, and so need not be copied."""
     first, *rest = nodes
     dependent_names = set(first.output)
-    independent, dependent = [], [first]
+    independent = []
+    dependent = [first]
     for node in rest:
         if dependent_names.isdisjoint(ordering.reads(node)):
             independent.append(node)
@@ -174,7 +175,7 @@ class _Fork:
         self._goal = goal
         self._question = question
         self._is_outside = ops.existing_so_far()
-        self._cases: list[Case] = [(Answer(question, holds),) for holds in (True, False)]
+        self._cases: list[Case] = [(Assumption(question, holds),) for holds in (True, False)]
         self._most_cases = MAX_CASES // _copies.get()
         self._failures: dict[Case, Error] = {}
         self._length = 1
@@ -253,7 +254,7 @@ class _Fork:
             except Undecided as undecided:
                 if len(self._cases) >= self._most_cases or not _is_about_sizes(undecided.question, self._is_outside):
                     return None
-                split = [(*case, Answer(undecided.question, holds)) for holds in (True, False)]
+                split = [(*case, Assumption(undecided.question, holds)) for holds in (True, False)]
                 self._cases[position : position + 1] = split
             except (ModelError, UnsupportedError) as error:
                 can_be_remedied = isinstance(error, ConstantRequired) and error.inputs
@@ -349,7 +350,7 @@ def _is_usual(case: Case) -> bool:
 
 def _kind(item: Item) -> Hashable:
     """Equal for items that can be the results of one `cond` and keep their ranks."""
-    layout = Layout.of(item)
+    layout = ItemLayout.of(item)
     return layout.kind, layout.dtype, None if layout.element is None else len(layout.element)
 
 

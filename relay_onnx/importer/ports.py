@@ -13,7 +13,7 @@ from relay_onnx.core import Dim, Shape, TensorType, Value, dims, dtypes, ops
 from relay_onnx.core.dims import Symbol
 from relay_onnx.core.dtypes import DType
 from relay_onnx.errors import InputError, UnsupportedError
-from relay_onnx.importer.containers import Item, Layout, Maybe, declared_type, unwrapped
+from relay_onnx.importer.containers import Item, ItemLayout, Maybe, declared_type, unwrapped
 from relay_onnx.importer.operands import InputPart
 from relay_onnx.importer.sequences import Listed, Packed
 from relay_onnx.importer.squeezing import SqueezedOutput
@@ -131,7 +131,8 @@ class Inputs:
 
     def _frozen(self, name: str, kind: Kind, tensor: onnx.TypeProto.Tensor, dtype: DType | None) -> Item:
         given = self.constants[name]
-        is_optional, is_sequence = kind.startswith("optional"), kind.endswith("sequence")
+        is_optional = kind.startswith("optional")
+        is_sequence = kind.endswith("sequence")
         item: Item
         if is_optional and given is None:
             return Maybe.nothing(dtype or self.default_dtype, is_sequence)
@@ -218,10 +219,11 @@ def declare_output(info: onnx.ValueInfoProto, item: Item | SqueezedOutput, input
     name = info.name
     kind, tensor = declared_type(info.type, f"the output {name!r}")
     if isinstance(item, SqueezedOutput):  # what it declares is right for some sizes only
-        item, tensor = item.tensor, onnx.TypeProto.Tensor(elem_type=tensor.elem_type)
+        item = item.tensor
+        tensor = onnx.TypeProto.Tensor(elem_type=tensor.elem_type)
     if info.type.WhichOneof("value"):
         item = Maybe.of(item) if kind.startswith("optional") else unwrapped(item)
-    layout = Layout.of(item)
+    layout = ItemLayout.of(item)
     if layout.dtype == dtypes.STRING:
         raise UnsupportedError(f"the output {name!r} holds strings, which are not supported at run time")
     sizes = item.shape if isinstance(item, Value) else layout.element
@@ -229,7 +231,8 @@ def declare_output(info: onnx.ValueInfoProto, item: Item | SqueezedOutput, input
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else layout.dtype
     is_other_kind = bool(info.type.WhichOneof("value")) and kind != layout.kind
     if is_other_kind or dtype != layout.dtype or not (sizes is None or _fits(shape, tensor)):
-        declared, computed = _spelled(kind, dtype, _declared(tensor)), _spelled(layout.kind, layout.dtype, shape)
+        declared = _spelled(kind, dtype, _declared(tensor))
+        computed = _spelled(layout.kind, layout.dtype, shape)
         warnings.warn(f"the output {name!r} is declared as {declared}, but is {computed}", stacklevel=2)
     tensors = [item] if isinstance(item, Value) else replace(layout, ranks=None).flatten(item)
     return Port(name, layout.dtype.name, shape, layout.kind), tensors

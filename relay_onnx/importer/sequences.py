@@ -83,8 +83,11 @@ class Packed:
     """The elements' `data` end to end, and a `table` with a row for each: its size, its dims, then NO_DIM."""
 
     def __init__(self, data: Value, table: Value, element: Element) -> None:
-        self.data, self.table, self.element = data, table, element
-        self.dtype, self.length = data.dtype, table.shape[0]
+        self.data = data
+        self.table = table
+        self.element = element
+        self.dtype = data.dtype
+        self.length = table.shape[0]
         # Built now, so that a loop which reads the sequence does not sum the sizes in every iteration.
         self._starts = _starts(table[:, 0])
 
@@ -102,7 +105,8 @@ class Packed:
     @staticmethod
     def split(x: Value, axis: int, sizes: Value) -> Packed:
         """The pieces of a tensor, whose sizes along the axis are not negative and add up to it."""
-        outer, inner = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
+        outer = dims.product(x.shape[:axis])
+        inner = dims.product(x.shape[axis + 1 :])
         columns = [sizes if other == axis else ops.full(sizes.shape, size, INT64) for other, size in enumerate(x.shape)]
         table = ops.stack([sizes * (outer * inner), *columns], 1)
         data = x
@@ -148,7 +152,8 @@ class Packed:
             stacked = ops.moveaxis(self.data.reshape(self.length, *shape), 0, axis)
             return stacked if new_axis else stacked.reshape(*ops.replaced(shape, axis, self.length * shape[axis]))
         sizes = self.table[:, 1 + axis]
-        outer, inner = dims.product(shape[:axis]), dims.product(shape[axis + 1 :])
+        outer = dims.product(shape[:axis])
+        inner = dims.product(shape[axis + 1 :])
         total = ops.as_size(ops.reduce("sum", sizes))
         data = self.data.reshape(outer * total, inner)
         if outer != 1:

@@ -73,7 +73,8 @@ def embed(tensors: Iterable[onnx.TensorProto], folder: Folder | None) -> None:
 
 def _external_bytes(tensor: onnx.TensorProto, folder: Folder | None, size: int) -> memoryview:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+    location = entries.get("location", "")
+    offset = int(entries.get("offset", 0))
     what = f"the tensor {tensor.name!r} is stored in the file {location!r}"
     if folder is None:
         raise ModelError(f"{what}; pass the model's path, so that the file can be found")
@@ -88,7 +89,8 @@ def _external_bytes(tensor: onnx.TensorProto, folder: Folder | None, size: int) 
 
 
 def read_sparse(sparse: onnx.SparseTensorProto, folder: Folder | None) -> Array:
-    values, indices = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+    values = read_tensor(sparse.values, folder)
+    indices = read_tensor(sparse.indices, folder)
     try:
         dense = np.full(tuple(sparse.dims), "" if values.dtype == dtypes.STRING else 0, values.dtype)
         dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values

@@ -19,26 +19,32 @@ def _attention(uses: Counter[Value], node: Node, inputs: Sequence[Value]) -> Val
     """It follows the old graph to see that nothing else uses the scores, and gives new values."""
     if node.op is not ops.MATMUL or node.output.dtype != FLOAT32:
         return None
-    old, (weights, v) = node.inputs[0], inputs
+    old = node.inputs[0]
+    (weights, v) = inputs
     clears_nan = _is_nan_cleared(old) and uses[old] == 1
     if clears_nan:
-        old, weights = _operand(old, 2), _operand(weights, 2)
+        old = _operand(old, 2)
+        weights = _operand(weights, 2)
     softmax = old.made_by("softmax")
     if not softmax or softmax.params["axis"] != old.rank - 1 or uses[old] != 1 + clears_nan:
         return None
-    old, scores = _operand(old, 0), _operand(weights, 0)
+    old = _operand(old, 0)
+    scores = _operand(weights, 0)
     steps: list[ops.ScoreStep] = []
     others: list[Value] = []
     while uses[old] == 1 and (step := old.made_by("add", "sub", "mul", "div", "where", "tanh")) and scores.node:
         place = next((place for place, value in enumerate(step.inputs) if _leads_to_product(value, old.shape)), None)
         if place is None:
             return None
-        name, operands = step.op.name, [value for other, value in enumerate(scores.node.inputs) if other != place]
+        name = step.op.name
+        operands = [value for other, value in enumerate(scores.node.inputs) if other != place]
         if name == "div" and place == 0 and (divisor := scalar(operands[0])):
-            name, operands = "mul", [ops.constant(1 / divisor, FLOAT32)]
+            name = "mul"
+            operands = [ops.constant(1 / divisor, FLOAT32)]
         steps.insert(0, ops.ScoreStep(name, len(step.inputs), place))
         others[:0] = operands
-        old, scores = step.inputs[place], _operand(scores, place)
+        old = step.inputs[place]
+        scores = _operand(scores, place)
     product = scores.made_by("matmul")
     if not product or uses[old] != 1 or scores.shape[:-1] != node.output.shape[:-1]:
         return None

@@ -23,7 +23,8 @@ def channels_last_shape(shape: Shape) -> Shape:
 
 def sink_transpose(node: Node, inputs: Sequence[Value]) -> Value | None:
     """A rewrite rule: f(transpose(x)) becomes transpose(f(x))."""
-    name, params = node.op.name, dict(node.params)
+    name = node.op.name
+    params = dict(node.params)
     if not inputs or len(node.outputs) != 1:
         return None
     rank = node.output.rank

@@ -38,8 +38,8 @@ def tie_namesakes(graph: Graph, namesakes: Mapping[Symbol, Symbol]) -> Graph:
 def _needed_ties(graph: Graph, namesakes: Mapping[Symbol, Symbol], ties: Ties) -> dict[Symbol, Dim]:
     """Those beyond `ties` that follow from the graph's own nodes, whatever its branches do."""
     pairs = [node.params["equates"] for node in graph.nodes if "equates" in node.params]
-    for source, stretched in _stretches_in_attention(graph):
-        pairs += [(part, stretched) for part in (source, *_broadcast_parts(stretched))]
+    for source, target in _broadcasts_in_attention(graph):
+        pairs += [(part, target) for part in (source, *_broadcast_parts(target))]
     tied: list[Sequence[Symbol]] = []
     for equal_sizes in _connected(substituted(tuple(pair), ties) for pair in pairs):
         by_form: dict[tuple[Symbol, Dim], list[Symbol]] = {}
@@ -59,7 +59,7 @@ def _broadcast_parts(size: Dim) -> Sequence[Dim]:
     return atom.args if isinstance(atom, dims.Apply) and atom.op == "broadcast" else [size]
 
 
-def _stretches_in_attention(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
+def _broadcasts_in_attention(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
     """Attention runs as one kernel only if it needs no broadcasting, so there a name is taken at its word."""
 
     @functools.cache
@@ -76,12 +76,13 @@ def _stretches_in_attention(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
     for product in graph.nodes:
         path = path_to_product(product.inputs[0], _LONGEST_ATTENTION) if product.op is ops.MATMUL else []
         if any(node.op is ops.softmax for node in path):
-            yield from (pair for node in (product, *path) for x in node.inputs for pair in _stretched_dims(x))
+            yield from (pair for node in (product, *path) for x in node.inputs for pair in _broadcast_dims(x))
 
 
-def _stretched_dims(x: Value) -> Iterator[tuple[Dim, Dim]]:
-    while x.node and ops.is_stretch(x.node):
-        axis, source = x.node.params["axis"], x.node.inputs[0]
+def _broadcast_dims(x: Value) -> Iterator[tuple[Dim, Dim]]:
+    while x.node and ops.is_open_broadcast(x.node):
+        axis = x.node.params["axis"]
+        source = x.node.inputs[0]
         yield source.shape[axis], x.shape[axis]
         x = source
 
@@ -128,7 +129,7 @@ class _Copier:
         if node.op is ops.RESHAPE:
             return [ops.retyped(inputs[0], params["shape"])]
         is_whole_slice = node.op is ops.SLICE and set(params["starts"]) == {0} and set(params["steps"]) == {1}
-        is_view = is_whole_slice or node.op is ops.BROADCAST or ops.is_stretch(node)
+        is_view = is_whole_slice or node.op is ops.BROADCAST or ops.is_open_broadcast(node)
         if is_view and inputs[0].shape == substituted(node.output.shape, self._ties):
             return inputs[:1]
         return node.op.apply(inputs, params)

@@ -107,7 +107,8 @@ def _layer_norm(centred: Value, deviation: Value) -> Value | None:
 def _layer_norm_affine(node: Node, inputs: Sequence[Value], is_private: Sequence[bool]) -> Value | None:
     """A layer norm takes in the vectors that it is multiplied by and added to."""
     for side in (0, 1):
-        norm, vector = inputs[side].made_by("layer_norm"), inputs[1 - side]
+        norm = inputs[side].made_by("layer_norm")
+        vector = inputs[1 - side]
         if not (norm and is_private[side] and vector.shape[-1:] == (vector.size,) == norm.output.shape[-1:]):
             continue
         x, scale, bias = norm.inputs
@@ -122,9 +123,11 @@ def _layer_norm_affine(node: Node, inputs: Sequence[Value], is_private: Sequence
 
 def _factors(*values: Value, depth: int = 3) -> tuple[float, list[Value]]:
     """A product as a number and its other factors."""
-    number, others = 1.0, []
+    number = 1.0
+    others = []
     for value in values:
-        product, quotient = _operands(value, "mul"), _operands(value, "div")
+        product = _operands(value, "mul")
+        quotient = _operands(value, "div")
         if (constant := scalar(value)) is not None:
             number *= constant
         elif depth and (product or (quotient and scalar(quotient[1]))):

@@ -98,10 +98,12 @@ class _Placer:
                 self._place_loop(node)
             self._nodes.append(node)
         self._settle_checks()
-        graph.nodes, graph.outputs = self._nodes, [self._held.get(value, value) for value in graph.outputs]
+        graph.nodes = self._nodes
+        graph.outputs = [self._held.get(value, value) for value in graph.outputs]
 
     def _settle_checks(self) -> None:
-        checks, self._put_off = self._put_off, []
+        checks = self._put_off
+        self._put_off = []
         if len(checks) < 2:
             self._nodes += checks
             return
@@ -129,7 +131,8 @@ class _Placer:
         return symbol
 
     def _place_cond(self, node: Node) -> None:
-        node.params["condition"], node.inputs = self._fetch(node.inputs[0]), ()
+        node.params["condition"] = self._fetch(node.inputs[0])
+        node.inputs = ()
         for arm in node.subgraphs:
             _Placer(self._held, self._puts_off_checks).place(arm)
 
@@ -148,6 +151,8 @@ class _Placer:
         def rest(state: Sequence[Value]) -> list[Value]:
             return [value for place, value in enumerate(state) if place not in counters]
 
-        node.inputs, node.outputs = tuple(rest(node.inputs)), tuple(rest(node.outputs))
-        body.inputs, body.outputs = rest(body.inputs), rest(body.outputs)
+        node.inputs = tuple(rest(node.inputs))
+        node.outputs = tuple(rest(node.outputs))
+        body.inputs = rest(body.inputs)
+        body.outputs = rest(body.outputs)
         node.params |= {"condition": counters[0], "counters": tuple(zip(counters.values(), firsts, nexts, strict=True))}

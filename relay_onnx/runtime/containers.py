@@ -62,10 +62,12 @@ def _unpack(port: Port, tensors: Iterator[Array]) -> Any:
     if port.kind == "tensor":
         return next(tensors)
     is_present = port.kind == "sequence" or bool(next(tensors))
-    data, table = next(tensors), next(tensors)
+    data = next(tensors)
+    table = next(tensors)
     if not is_present:
         return None
-    items, start = [], 0
+    items = []
+    start = 0
     for size, *shape in table.tolist():
         items.append(data[start : start + size].reshape([dim for dim in shape if dim != NO_DIM]))
         start += size

@@ -33,7 +33,7 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 )
 
 
-class _Tensor(ctypes.Structure):
+class _DlTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
@@ -43,12 +43,12 @@ class _Tensor(ctypes.Structure):
     )
 
 
-def _tensor_in(capsule: Any) -> _Tensor:
+def _tensor_in(capsule: Any) -> _DlTensor:
     """A capsule belongs to its reader, so changing it leaves the tensor that it came from as it was."""
     kind = _capsule_name(capsule)
     if kind not in _TENSOR_OFFSETS:
         raise BufferError("its capsule has been used, or is not one of DLPack's")
-    return _Tensor.from_address(capsule_pointer(capsule, kind) + _TENSOR_OFFSETS[kind])
+    return _DlTensor.from_address(capsule_pointer(capsule, kind) + _TENSOR_OFFSETS[kind])
 
 
 class _Disguised:

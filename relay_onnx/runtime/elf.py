@@ -20,7 +20,7 @@ class Damaged(Exception):
     """The file is not all there."""
 
 
-class Segment(NamedTuple):
+class ProgramHeader(NamedTuple):
     kind: int
     offset: int
     address: int
@@ -36,13 +36,15 @@ class Note(NamedTuple):
     """Of the contents, in the loaded library."""
 
 
-def segments(image: mmap) -> list[Segment]:
+def segments(image: mmap) -> list[ProgramHeader]:
     """The program headers of a whole file, which unlike its sections survive every `strip`."""
     if image[4:6] != _LITTLE_ENDIAN_64:
         return []
     try:
         table, section_table, entry_size, count, section_size, section_count = _HEADER.unpack_from(image)
-        found = [Segment(*_SEGMENT.unpack_from(image, table + position * entry_size)) for position in range(count)]
+        found = [
+            ProgramHeader(*_SEGMENT.unpack_from(image, table + position * entry_size)) for position in range(count)
+        ]
     except (struct.error, OverflowError):
         raise Damaged from None
     ends = [section_table + section_size * section_count, *(part.offset + part.size for part in found if part.size)]
@@ -60,7 +62,8 @@ def check_whole(image: mmap) -> None:
 
 def notes(image: mmap) -> Iterator[Note]:
     for segment in segments(image):
-        position, end = segment.offset, segment.offset + segment.size
+        position = segment.offset
+        end = segment.offset + segment.size
         alignment = max(segment.alignment, 4)
         while segment.kind == _NOTES and position + _NOTE.size <= end:
             owner_size, size, kind = _NOTE.unpack_from(image, position)

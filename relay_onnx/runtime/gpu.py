@@ -53,7 +53,10 @@ def require() -> Gpu:
                 "nvidia-smi and CUDA_VISIBLE_DEVICES, and that this process was not forked from one that used CUDA"
             )
 
-    device, major, minor, name = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    device = ctypes.c_int()
+    major = ctypes.c_int()
+    minor = ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
     call(driver.cuInit, 0)
     call(driver.cuDeviceGet, ctypes.byref(device), 0)
     call(driver.cuDeviceGetName, name, len(name), device)
@@ -113,7 +116,8 @@ def _exchange_api(tensor_class: type) -> _ExchangeApi | None:
 
 def _stream_to_ask_for(tensor_class: type) -> int:
     """PyTorch takes as long as several kernels to find that its stream is ours, so this asks it the quick way."""
-    api, stream = _exchange_api(tensor_class), ctypes.c_void_p()
+    api = _exchange_api(tensor_class)
+    stream = ctypes.c_void_p()
     is_ours = api and api.current_stream(*DLPACK_DEVICE, ctypes.byref(stream)) == 0 and not stream
     return _NO_WAITING if is_ours else _DEFAULT_STREAM
 

@@ -17,7 +17,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
-class _Memory:
+class _ArrayInterface:
     def __init__(self, address: int, shape: Sequence[int], dtype: DType, owner: object) -> None:
         self.owner = owner
         self.__array_interface__ = {"data": (address, False), "shape": tuple(shape), "typestr": dtype.str, "version": 3}
@@ -25,4 +25,4 @@ class _Memory:
 
 def array_at(address: int, shape: Sequence[int], dtype: DType, owner: object = None) -> Array:
     """A writable array over contiguous memory, which keeps the memory's owner alive."""
-    return np.asarray(_Memory(address, shape, dtype, owner))
+    return np.asarray(_ArrayInterface(address, shape, dtype, owner))

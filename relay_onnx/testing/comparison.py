@@ -36,11 +36,14 @@ def _describe(value: Any) -> str:
 
 def relative_error(actual: Array, expected: Array) -> float:
     """The L2 norm of the difference over that of `expected`. Infinite where shapes, NaNs or infinities differ."""
-    got, want = np.asarray(actual).astype(np.float64), np.asarray(expected).astype(np.float64)
+    got = np.asarray(actual).astype(np.float64)
+    want = np.asarray(expected).astype(np.float64)
     finite = np.isfinite(want)
     if not np.array_equal(np.isfinite(got), finite) or not np.array_equal(got[~finite], want[~finite], equal_nan=True):
         return float("inf")
     scale = max(np.abs(got[finite]).max(initial=0), np.abs(want[finite]).max(initial=0)) or 1  # or squares overflow
-    got, want = got[finite] / scale, want[finite] / scale
-    difference, norm = float(np.linalg.norm(got - want)), float(np.linalg.norm(want))
+    got = got[finite] / scale
+    want = want[finite] / scale
+    difference = float(np.linalg.norm(got - want))
+    norm = float(np.linalg.norm(want))
     return difference / norm if norm else float("inf") if difference else 0.0

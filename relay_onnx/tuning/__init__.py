@@ -49,13 +49,15 @@ def tune(
 
     `model` is what `compile` takes, or a module from `from_onnx`. `progress` is called after each trial.
     """
-    started, path = time.monotonic(), as_path(records)
+    started = time.monotonic()
+    path = as_path(records)
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < budget < math.inf:
         raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
     options = target_options(parse_target(target))
     if options["kind"] != "llvm":
         raise UnsupportedError("tuning is supported only for CPUs")
-    compiler, known = linking.find_compiler(options, cc), api.records_for(options)
+    compiler = linking.find_compiler(options, cc)
+    known = api.records_for(options)
     if path.exists():
         known.read(path)
     with _machines(target, options, threads, rpc_tracker, rpc_key) as machines:

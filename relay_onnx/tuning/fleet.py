@@ -13,12 +13,13 @@ from tvm import rpc
 
 from relay_onnx.errors import InputError, ToolchainError
 from relay_onnx.runtime.threads import thread_count
-from relay_onnx.tuning.machines import Failure, Job, Machine
+from relay_onnx.tuning.machines import Job, JobFailure, Machine
 
 PATIENCE = 20.0
 """For how many seconds there may be no server to be had."""
 
-_FIRST_JOB_SECONDS, _LEAST_JOB_SECONDS = 600.0, 60.0
+_FIRST_JOB_SECONDS = 600.0
+_LEAST_JOB_SECONDS = 60.0
 """A server hangs if a job takes ten times as long as any before it, but no less than this."""
 
 _ATTEMPTS = 3
@@ -30,7 +31,8 @@ _POLL = 0.2
 class Server(Machine):
     def __init__(self, session: Any, threads: int | None) -> None:
         super().__init__(threads or int(session.get_function("runtime.NumThreads")()))
-        self._session, self.device = session, session.cpu()
+        self._session = session
+        self.device = session.cpu()
 
     def function(self, name: str) -> Any:
         return self._session.get_function(name)
@@ -51,7 +53,10 @@ class Fleet:
 
     def __init__(self, tracker: str, key: str, threads: int | None) -> None:
         thread_count(threads)  # checks it; these cores say nothing of the servers'
-        self._name, self._address, self._key, self.threads = tracker, _address(tracker), key, threads
+        self._name = tracker
+        self._address = _address(tracker)
+        self._key = key
+        self.threads = threads
         self._jobs: queue.Queue[tuple[Job, int]] = queue.Queue()
         self._results: queue.Queue[tuple[Job, Any]] = queue.Queue()
         self._connected: set[threading.Thread] = set()
@@ -63,7 +68,7 @@ class Fleet:
             with self._tracker() as connection:
                 keys = [server["key"].removeprefix("server:") for server in connection.summary()["server_info"]]
         except (OSError, RuntimeError) as error:
-            raise ToolchainError(f"there is no RPC tracker at {tracker}: {Failure.of(error).reason}") from None
+            raise ToolchainError(f"there is no RPC tracker at {tracker}: {JobFailure.of(error).reason}") from None
         if key not in keys:
             others = f"; it has {', '.join(map(repr, sorted(set(keys))))}" if keys else ""
             raise InputError(f"the RPC tracker at {tracker} has no server with the key {key!r}{others}")
@@ -104,9 +109,9 @@ class Fleet:
         for worker, (job, attempt, began) in list(self._working.items()):
             if now > began + limit and self._working.pop(worker, None) is not None:
                 self._connected.discard(worker)
-                self._retry(job, attempt, Failure("it did not end"))
+                self._retry(job, attempt, JobFailure("it did not end"))
 
-    def _retry(self, job: Job, attempt: int, failure: Failure) -> None:
+    def _retry(self, job: Job, attempt: int, failure: JobFailure) -> None:
         if attempt < _ATTEMPTS:
             self._jobs.put((job, attempt + 1))
         else:
@@ -151,7 +156,7 @@ class Fleet:
                 result = job(server)
             except Exception as error:  # a lost connection has many types
                 if self._working.pop(worker, None):
-                    self._retry(job, attempt, Failure.of(error))
+                    self._retry(job, attempt, JobFailure.of(error))
                 return
             self._working.pop(worker, None)
             self._longest = max(self._longest or 0, time.monotonic() - began)

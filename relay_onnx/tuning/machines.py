@@ -23,7 +23,8 @@ class Machine:
     """This one. `fleet.Server` is another, of which nothing is needed but TVM's runtime."""
 
     def __init__(self, threads: int) -> None:
-        self.threads, self.device = threads, tvm.cpu()
+        self.threads = threads
+        self.device = tvm.cpu()
         self.started: dict[object, Any] = {}
         """Programs that are needed again and again."""
 
@@ -52,14 +53,14 @@ Job: TypeAlias = Callable[[Machine], Any]
 
 
 @dataclass(frozen=True)
-class Failure:
+class JobFailure:
     """In place of a job's result."""
 
     reason: str
 
     @staticmethod
-    def of(error: Exception) -> "Failure":
-        return Failure("".join(str(error).strip().splitlines()[-1:]) or type(error).__name__)
+    def of(error: Exception) -> "JobFailure":
+        return JobFailure("".join(str(error).strip().splitlines()[-1:]) or type(error).__name__)
 
 
 class Machines(Protocol):
@@ -84,14 +85,15 @@ class ThisMachine:
     count = 1
 
     def __init__(self, threads: int | None) -> None:
-        self.threads, self._machine = threads, Machine(thread_count(threads))
+        self.threads = threads
+        self._machine = Machine(thread_count(threads))
         self._results: deque[tuple[Job, Any]] = deque()
 
     def start(self, job: Job) -> None:
         try:
             self._results.append((job, job(self._machine)))
         except (RuntimeError, ValueError) as error:
-            self._results.append((job, Failure.of(error)))
+            self._results.append((job, JobFailure.of(error)))
 
     def finish(self, deadline: float) -> tuple[Job, Any] | None:
         return self._results.popleft() if self._results else None

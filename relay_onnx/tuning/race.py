@@ -10,12 +10,13 @@ import numpy as np
 from relay_onnx.core import dtypes
 from relay_onnx.core.dtypes import Array
 from relay_onnx.testing.comparison import relative_error
-from relay_onnx.tuning.machines import Failure, Machine
+from relay_onnx.tuning.machines import JobFailure, Machine
 
 WHOLE = ""
 """Stands for all kernels together."""
 
-_TOLERANCE, _NARROW_TOLERANCE = 2e-5, 2e-3
+_TOLERANCE = 2e-5
+_NARROW_TOLERANCE = 2e-3
 _LEAST_ROUNDS = 3
 _TURN_SECONDS = 0.03
 
@@ -28,7 +29,7 @@ class Runner(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class Candidate:
     library: bytes
     start: Callable[[Machine, object], Runner]
     """From the loaded library."""
@@ -47,12 +48,12 @@ class Race:
     speedups: dict[str, float] = field(default_factory=dict)
 
 
-def fault(result: Race | Failure) -> str:
+def fault(result: Race | JobFailure) -> str:
     """Why a candidate must not be used, if it must not."""
-    return result.reason if isinstance(result, Failure) else result.mismatch
+    return result.reason if isinstance(result, JobFailure) else result.mismatch
 
 
-def race(default: Program, candidate: Program, seconds: float, machine: Machine) -> Race:
+def race(default: Candidate, candidate: Candidate, seconds: float, machine: Machine) -> Race:
     """The two take short turns, so that whatever else slows the machine down slows both."""
     if default not in machine.started:
         machine.started[default] = default.on(machine)
@@ -67,7 +68,8 @@ def race(default: Program, candidate: Program, seconds: float, machine: Machine)
     while len(turns["default"]) < _LEAST_ROUNDS or time.monotonic() < deadline:
         for name, runner in runners.items():
             turns[name].append(_turn(runner))
-    before, after = _by_kernel(default, turns["default"]), _by_kernel(candidate, turns["candidate"])
+    before = _by_kernel(default, turns["default"])
+    after = _by_kernel(candidate, turns["candidate"])
     ran = [kernel for kernel in before if kernel in after and before[kernel].all() and after[kernel].all()]
     return Race(
         seconds={kernel: float(np.median(before[kernel])) for kernel in ran},
@@ -77,12 +79,14 @@ def race(default: Program, candidate: Program, seconds: float, machine: Machine)
 
 def _turn(runner: Runner) -> Array:
     """The first run finds the other's data in the cache, so it counts only if it takes the whole turn."""
-    deadline, runs = time.monotonic() + _TURN_SECONDS, [runner.times()]
+    deadline = time.monotonic() + _TURN_SECONDS
+    runs = [runner.times()]
     while time.monotonic() < deadline:
         runs.append(runner.times())
     return np.asarray(np.median(runs[1:] or runs, axis=0))
 
 
-def _by_kernel(program: Program, turns: Sequence[Array]) -> dict[str, Array]:
-    times, names = np.array(turns), np.array(program.kernels)
+def _by_kernel(program: Candidate, turns: Sequence[Array]) -> dict[str, Array]:
+    times = np.array(turns)
+    names = np.array(program.kernels)
     return {kernel: times[:, names == kernel].sum(1) for kernel in set(program.kernels)} | {WHOLE: times.sum(1)}

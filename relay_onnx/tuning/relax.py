@@ -20,8 +20,8 @@ from relay_onnx.dialects.relax.build import compile_module
 from relay_onnx.dialects.relax.foreign import TRACE
 from relay_onnx.records import Record
 from relay_onnx.schedule.fusion import Kernel
-from relay_onnx.tuning.machines import Failure, Machine
-from relay_onnx.tuning.race import WHOLE, Program, Race, fault, race
+from relay_onnx.tuning.machines import JobFailure, Machine
+from relay_onnx.tuning.race import WHOLE, Candidate, Race, fault, race
 from relay_onnx.tuning.run import Run, Trial
 from relay_onnx.tuning.search import Search
 
@@ -40,7 +40,10 @@ def tune(run: Run, module: Any, target: Any, inputs: Sequence[Array]) -> None:
 
 class _Tuner:
     def __init__(self, run: Run, module: Any, target: Any, inputs: Sequence[Array]) -> None:
-        self._run, self._module, self._target, self._inputs = run, module, target, inputs
+        self._run = run
+        self._module = module
+        self._target = target
+        self._inputs = inputs
         self._suspects: list[dict[str, Choice]] = []
         """Sets of candidates, of which one may have failed a trial."""
         started = time.monotonic()
@@ -61,7 +64,7 @@ class _Tuner:
                 if knobs.options:
                     self.searches[kernel] = Search(run.records, kernel, knobs.options, breadth)
 
-    def build(self, wanted: Mapping[str, Choice]) -> tuple[Program, Choices]:
+    def build(self, wanted: Mapping[str, Choice]) -> tuple[Candidate, Choices]:
         choices = Choices(wanted, is_trial=True)
         compilation = compile_module(self._module, self._target, {}, choices, profile=True)
         artifact = compilation.artifact
@@ -69,7 +72,9 @@ class _Tuner:
             gc.collect()  # cycles hold the weights of earlier trials
         nodes = [step.anchor or step.root if isinstance(step, Kernel) else step for step in compilation.timed]
         kernels = [*(node.origin for node in nodes), PROGRAM]
-        return Program(artifact.linked(self._run.compiler), partial(_Runner, artifact, self._inputs), kernels), choices
+        return Candidate(
+            artifact.linked(self._run.compiler), partial(_ProfilingRunner, artifact, self._inputs), kernels
+        ), choices
 
     def next_trial(self) -> Trial | None:
         if self._suspects:
@@ -82,13 +87,13 @@ class _Tuner:
         try:
             program, choices = self.build(wanted)
         except (RuntimeError, ValueError) as error:  # TVM cannot lower every schedule that MetaSchedule writes
-            failure = Failure.of(error)
+            failure = JobFailure.of(error)
             return Trial(lambda _: failure, partial(self._learn, wanted, Choices()))
         job = partial(race, self.default, program, self.build_seconds / 4)
         return Trial(job, partial(self._learn, wanted, choices))
 
-    def _learn(self, wanted: dict[str, Choice], choices: Choices, result: Race | Failure) -> list[Record]:
-        if isinstance(result, Failure) or result.mismatch:
+    def _learn(self, wanted: dict[str, Choice], choices: Choices, result: Race | JobFailure) -> list[Record]:
+        if isinstance(result, JobFailure) or result.mismatch:
             items = list(wanted.items())
             if len(items) == 1:
                 return [Record(*items[0], rejected=fault(result))]
@@ -106,7 +111,7 @@ class _Tuner:
         return records
 
 
-class _Runner:
+class _ProfilingRunner:
     """A profiling build, whose last output is the nanoseconds of each kernel."""
 
     def __init__(self, artifact: Artifact, inputs: Sequence[Array], machine: Machine, module: Any) -> None:

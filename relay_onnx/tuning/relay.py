@@ -25,8 +25,8 @@ from relay_onnx.records import CONFIRMATIONS, LEAST_SPEEDUP, Record, identity
 from relay_onnx.runtime.format1.relay import input_name
 from relay_onnx.seeding import random_array
 from relay_onnx.signature import Signature
-from relay_onnx.tuning.machines import Failure, Machine
-from relay_onnx.tuning.race import WHOLE, Program, Race, fault, race
+from relay_onnx.tuning.machines import JobFailure, Machine
+from relay_onnx.tuning.race import WHOLE, Candidate, Race, fault, race
 from relay_onnx.tuning.run import Run, Trial
 
 _PRODUCTS = {"batch_matmul", "conv2d", "conv2d_transpose", "conv3d", "dense"}
@@ -35,7 +35,7 @@ _RACE_SECONDS = 0.2
 
 
 def tune(run: Run, module: Any, target: Any, inputs: Sequence[Array]) -> None:
-    def build(chosen: Mapping[str, Choice]) -> Program:
+    def build(chosen: Mapping[str, Choice]) -> Candidate:
         return _program(run, compile_module(module, target, {}, chosen), inputs)
 
     started = time.monotonic()
@@ -56,7 +56,8 @@ def tune(run: Run, module: Any, target: Any, inputs: Sequence[Array]) -> None:
 
 def _products(module: Any) -> list[tuple[str, Any, int]]:
     """For each kind and size of product in the module: a name, one such call, and how many there are."""
-    calls, counts = {}, Counter[str]()
+    calls = {}
+    counts = Counter[str]()
 
     def visit(expr: Any) -> None:
         if not (isinstance(expr, relay.Call) and isinstance(expr.op, tvm.ir.Op)):
@@ -78,9 +79,13 @@ def _products(module: Any) -> list[tuple[str, Any, int]]:
 
 class _Operator:
     def __init__(self, run: Run, target: Any, name: str, call: Any, count: int) -> None:
-        self._run, self._target, self._call, self.name = run, target, call, name
+        self._run = run
+        self._target = target
+        self._call = call
+        self.name = name
         self.trials = len(run.records.evidence[name])
-        result, weights = call.checked_type.concrete_shape, call.args[1].checked_type.concrete_shape
+        result = call.checked_type.concrete_shape
+        weights = call.args[1].checked_type.concrete_shape
         depth = np.prod(weights[1:]) if "conv" in call.op.name else call.args[0].checked_type.concrete_shape[-1]
         self.work = float(count * np.prod(result) * depth)
         self._tuners: list[Any] | None = None
@@ -92,11 +97,13 @@ class _Operator:
         while not self._is_waiting and (unfinished := [tuner for tuner in tuners if tuner.has_next()]):
             tuner = unfinished[self.trials % len(unfinished)]
             (config,) = tuner.next_batch(1)
-            choice, score = as_choice(tuner.task, config), partial(_score, tuner, config)
+            choice = as_choice(tuner.task, config)
+            score = partial(_score, tuner, config)
             if known := self._run.records.evidence[self.name].get(identity(choice)):
                 score(known.speedup)
                 continue
-            self.trials, self._is_waiting = self.trials + 1, True
+            self.trials = self.trials + 1
+            self._is_waiting = True
             try:
                 return Trial(
                     partial(_races, self._default, self._build({self.name: choice})),
@@ -104,12 +111,14 @@ class _Operator:
                 )
             except UnsupportedError as error:
                 return Trial(
-                    partial(lambda failure, _: failure, Failure.of(error)), partial(self._learn, choice, score)
+                    partial(lambda failure, _: failure, JobFailure.of(error)), partial(self._learn, choice, score)
                 )
         return None
 
     def _prepare(self) -> list[Any]:
-        operands, variables, self._inputs = [], list[Any](), []
+        operands = []
+        variables = list[Any]()
+        self._inputs = []
         for arg in self._call.args:
             if not isinstance(arg, relay.Constant):
                 self._inputs.append(random_array(arg.checked_type.concrete_shape, arg.checked_type.dtype))
@@ -126,7 +135,7 @@ class _Operator:
         ]
         return self._tuners
 
-    def _build(self, tuned: Mapping[str, Choice]) -> Program:
+    def _build(self, tuned: Mapping[str, Choice]) -> Candidate:
         target = tvm.target.Target(self._target)
         module, executor = session.on_deep_stack(lambda: compile_runnable(self._module, target, tuned, {}))
         artifact = TvmArtifact(
@@ -134,11 +143,11 @@ class _Operator:
         )
         return _program(self._run, artifact, self._inputs)
 
-    def _learn(self, choice: Choice, score: Callable[[float], None], result: list[Race] | Failure) -> list[Record]:
+    def _learn(self, choice: Choice, score: Callable[[float], None], result: list[Race] | JobFailure) -> list[Record]:
         self._is_waiting = False
-        if isinstance(result, Failure) or result[-1].mismatch:
+        if isinstance(result, JobFailure) or result[-1].mismatch:
             score(0)
-            return [Record(self.name, choice, rejected=fault(result if isinstance(result, Failure) else result[-1]))]
+            return [Record(self.name, choice, rejected=fault(result if isinstance(result, JobFailure) else result[-1]))]
         score(min(item.speedups[WHOLE] for item in result))
         return [Record(self.name, choice, item.speedups[WHOLE]) for item in result]
 
@@ -148,7 +157,7 @@ def _score(tuner: Any, config: Any, speedup: float) -> None:
     tuner.update([autotvm.MeasureInput(tuner.task.target, tuner.task, config)], [result])
 
 
-def _races(default: Program, candidate: Program, machine: Machine) -> list[Race]:
+def _races(default: Candidate, candidate: Candidate, machine: Machine) -> list[Race]:
     """A promising candidate is confirmed at once, which costs less than building it again."""
     races = [race(default, candidate, _RACE_SECONDS, machine)]
     while len(races) < CONFIRMATIONS and races[-1].speedups.get(WHOLE, 0) >= LEAST_SPEEDUP:
@@ -156,16 +165,17 @@ def _races(default: Program, candidate: Program, machine: Machine) -> list[Race]
     return races
 
 
-def _program(run: Run, artifact: TvmArtifact, inputs: Sequence[Array]) -> Program:
-    return Program(artifact.linked(run.compiler), partial(_Runner, artifact.details, inputs))
+def _program(run: Run, artifact: TvmArtifact, inputs: Sequence[Array]) -> Candidate:
+    return Candidate(artifact.linked(run.compiler), partial(_ExecutorRunner, artifact.details, inputs))
 
 
-class _Runner:
+class _ExecutorRunner:
     """The graph executor or the VM, through those of their functions that work on a server too."""
 
     def __init__(self, details: Mapping[str, Any], inputs: Sequence[Array], machine: Machine, module: Any) -> None:
         machine.use_tvm_pool()
-        self._checks, self._inputs = details["checks"], list(map(machine.tensor, inputs))
+        self._checks = details["checks"]
+        self._inputs = list(map(machine.tensor, inputs))
         if details["executor"] == "vm":
             vm = tvm.runtime.vm.VirtualMachine(module, machine.device)
             vm.set_input("main", *self._inputs)

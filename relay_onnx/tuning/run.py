@@ -13,8 +13,8 @@ from relay_onnx.backends.choices import Choice
 from relay_onnx.codegen import linking
 from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
 from relay_onnx.records import LEAST_SPEEDUP, Record, Records
-from relay_onnx.tuning.machines import Failure, Job, Machines
-from relay_onnx.tuning.race import WHOLE, Program, Race, race
+from relay_onnx.tuning.machines import Job, JobFailure, Machines
+from relay_onnx.tuning.race import WHOLE, Candidate, Race, race
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class TuningReport:
 class Trial(NamedTuple):
     job: Job
     learn: Callable[[Any], Sequence[Record]]
-    """From the job's result or its `Failure`."""
+    """From the job's result or its `JobFailure`."""
 
 
 @dataclass
@@ -59,10 +59,10 @@ class Run:
             if finished and finished[0] is job:  # and not one that the search had given up on
                 return finished[1]
 
-    def baseline(self, default: Program) -> Race:
+    def baseline(self, default: Candidate) -> Race:
         """Where the time goes without tuning."""
-        result: Race | Failure = self.measure(partial(race, default, default, 0))
-        if isinstance(result, Failure):
+        result: Race | JobFailure = self.measure(partial(race, default, default, 0))
+        if isinstance(result, JobFailure):
             raise InputError(f"the model fails on these inputs, or is not for that machine's CPU: {result.reason}")
         if result.mismatch:
             raise UnsupportedError("the model's outputs differ from run to run, so no candidate could be checked")
@@ -89,19 +89,21 @@ class Run:
             least = self.started + self.budget - stop + time.monotonic() - self.started
             warnings.warn(f"the budget left no time for a trial; this model needs over {least:.0f} s", stacklevel=4)
 
-    def confirm(self, default: Program, build: Callable[[Mapping[str, Choice]], Program]) -> None:
+    def confirm(self, default: Candidate, build: Callable[[Mapping[str, Choice]], Candidate]) -> None:
         """Race the whole model with all that was chosen, and once more without what was slower there."""
-        program, built = default, None
+        program = default
+        built = None
         for is_last in (False, True):
             if not (chosen := self.records.chosen(self.kernels)):
                 return
             try:
-                program, built = program if chosen == built else build(chosen), chosen
+                program = program if chosen == built else build(chosen)
+                built = chosen
             except UnsupportedError as error:
                 self._reject(chosen, str(error))
                 return
-            result: Race | Failure = self.measure(partial(race, default, program, self._confirming_seconds))
-            if isinstance(result, Failure):
+            result: Race | JobFailure = self.measure(partial(race, default, program, self._confirming_seconds))
+            if isinstance(result, JobFailure):
                 raise ToolchainError(f"the tuned model could not be measured as a whole: {result.reason}")
             losers = [kernel for kernel in chosen if result.speedups.get(kernel, 1) < 1]
             if not result.mismatch and result.speedups[WHOLE] >= LEAST_SPEEDUP and (is_last or not losers):

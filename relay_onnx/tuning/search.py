@@ -15,14 +15,17 @@ class Search:
 
     def __init__(self, records: Records, kernel: str, options: Options, breadth: int) -> None:
         """`breadth` is how many choices to start from."""
-        self._records, self._kernel, self._breadth = records, kernel, breadth
+        self._records = records
+        self._kernel = kernel
+        self._breadth = breadth
         self._options = {identity({}): options}
         self._proposed = {identity({})}
 
     def propose(self) -> Choice | None:
         if (again := self._in_doubt()) is not None:
             return again
-        evidence, best = self._records.evidence[self._kernel], self._records.best(self._kernel)
+        evidence = self._records.evidence[self._kernel]
+        best = self._records.best(self._kernel)
         ranked = sorted((item for item in evidence.values() if not item.is_rejected), key=lambda item: -item.speedup)
         starts = [*([best.choice] if best else []), {}, *(item.choice for item in ranked if item is not best)]
         for start in starts[: self._breadth]:

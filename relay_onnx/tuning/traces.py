@@ -14,7 +14,8 @@ def sample_traces(function: Any, target: dict[str, Any], threads: int | None, co
     space = meta_schedule.space_generator.PostOrderApply(sch_rules="llvm", postprocs="llvm", mutator_probs="llvm")
     strategy = meta_schedule.search_strategy.ReplayTrace()
     with_cores = tvm.target.Target(target | {"num-cores": threads or thread_count(None)})
-    workers, seed = 1, 1
+    workers = 1
+    seed = 1
     # TuneContext's own constructor first parses the tensor intrinsics of every GPU, which takes a minute.
     context = meta_schedule._ffi_api.TuneContext(
         tvm.IRModule({"main": function}), with_cores, space, strategy, "main", workers, seed, lambda *_: None

@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("tvm.tirx")
 
 from relay_onnx.backends.cuda import attention, grid, nvcc, tiling
-from relay_onnx.backends.cuda.tiling import Tile, Tiling
+from relay_onnx.backends.cuda.tiling import BlockTile, Tiling
 from tests.cuda.checking import agrees
 from tests.support.checking import oracle, parse, random
 from tests.support.releases import expected_if_old
@@ -82,7 +82,7 @@ def test_convolution_with_vector_loads_and_padding(emulated, sources):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tile"), [("float16", Tile(128, 64, 32, 8, 4)), ("bfloat16", Tile(32, 32, 64, 2, 2))]
+    ("dtype", "tile"), [("float16", BlockTile(128, 64, 32, 8, 4)), ("bfloat16", BlockTile(32, 32, 64, 2, 2))]
 )
 def test_halves_are_multiplied_on_tensor_cores(emulated, sources, monkeypatch, dtype, tile):
     """The sums are small integers, so every way to add them up gives the same."""

@@ -16,7 +16,8 @@ import onnx
 import pebble
 
 import relay_onnx
-from relay_onnx.backends.cuda import Cuda, nvcc
+from relay_onnx.backends.cuda import nvcc
+from relay_onnx.backends.cuda.device import CudaDevice
 from relay_onnx.backends.cuda.source import translation_unit
 from relay_onnx.testing.comparison import assert_same
 from tests.cuda import emulator
@@ -47,7 +48,7 @@ def _emulate(check):
         return emulator.with_source(emulator.NO_MACHINE_CODE, translation_unit(kernels))
 
     try:
-        with mock.patch.object(Cuda, "fatbin", without_nvcc), tempfile.TemporaryDirectory() as folder:
+        with mock.patch.object(CudaDevice, "fatbin", without_nvcc), tempfile.TemporaryDirectory() as folder:
             relay_onnx.compile(onnx.load_from_string(check.model), "cuda", **check.options).export(f"{folder}/model.so")
             model = relay_onnx.load(f"{folder}/model.so")
         for inputs, expected in check.datasets:

@@ -125,8 +125,10 @@ def test_a_size_that_would_overflow_is_an_error():
         model.run({"s": np.array([2**30, 2**30, 16])})
 
 
-COMPOSED = parse("""g(float[n,2,h,5] x, uint8[n,7] a) => (float[n,2,?,3] c, int64[n,2,h,2] at, uint8[n,2,h,5] q, int32[n,1] p)
-    <float[2,2,2,1] w = {1,2,3,4,5,6,7,8}, int64[1] k = {2}, float s = {0.1}, uint8 z = {9}, uint8[7,1] b = {1,2,3,4,5,6,7}> {
+COMPOSED = parse("""g(float[n,2,h,5] x, uint8[n,7] a)
+    => (float[n,2,?,3] c, int64[n,2,h,2] at, uint8[n,2,h,5] q, int32[n,1] p)
+    <float[2,2,2,1] w = {1,2,3,4,5,6,7,8}, int64[1] k = {2}, float s = {0.1}, uint8 z = {9},
+     uint8[7,1] b = {1,2,3,4,5,6,7}> {
     [strided] c = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w)
     [best_2] v, at = TopK(x, k) q = QuantizeLinear(x, s, z) p = MatMulInteger(a, b, z) }""")
 COMPOSED_INPUTS = [random(2, 2, 5, 5), random(2, 7, dtype="uint8")]

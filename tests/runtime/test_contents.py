@@ -29,11 +29,11 @@ def test_a_changed_byte_is_found(tmp_path, monkeypatch, capsys, embedded_bytes):
     assert main(["inspect", "--verify", str(library)]) == 0
     assert "verified" in capsys.readouterr().out
 
-    holder = next(tmp_path.glob("*.weights"), library)
-    contents = bytearray(holder.read_bytes())
+    weights_file = next(tmp_path.glob("*.weights"), library)
+    contents = bytearray(weights_file.read_bytes())
     contents[contents.index(WEIGHTS[5, :4].tobytes())] ^= 1
-    holder.unlink()
-    holder.write_bytes(contents)
+    weights_file.unlink()
+    weights_file.write_bytes(contents)
     with pytest.raises(LibraryError, match=r"the weights of .* are damaged"):
         relay_onnx.load(library, verify=True)
     assert main(["inspect", "--verify", str(library)]) == 2

@@ -5,6 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from relay_onnx import InputError, UnsupportedError, testing
+from relay_onnx.seeding import seeded_inputs
+from relay_onnx.signature import Port
 from relay_onnx.testing import ctx_list, get_onnxruntime_output, get_tvm_output, get_tvm_output_with_vm, verify_with_ort
 from tests.support.checking import parse, random
 
@@ -61,3 +63,8 @@ def test_the_environment_narrows_the_targets(monkeypatch):
     monkeypatch.setenv("RELAY_TEST_TARGETS", "lvm")
     with pytest.raises(InputError, match="names 'lvm'"):
         ctx_list()
+
+
+def test_a_generated_mask_lets_something_through():
+    masks = [seeded_inputs([Port("mask", "int64", (1, 1))], seed=seed)["mask"] for seed in range(8)]
+    assert [mask.item() for mask in masks] == [1] * 8

@@ -5,9 +5,9 @@ import pytest
 
 import relay_onnx
 from relay_onnx import records as module
-from relay_onnx.records import Record, Records, Scope
+from relay_onnx.records import Record, Records, RecordScope
 
-SCOPE = Scope("relax-1", "x86_64 znver3 avx2")
+SCOPE = RecordScope("relax-1", "x86_64 znver3 avx2")
 WIDE, TALL = {"tile": "4x3"}, {"tile": "6x2", "threads": False}
 
 # As the first release wrote it. Every later one must read it.
@@ -85,7 +85,9 @@ def test_a_torn_line_loses_only_itself(tmp_path):
             assert chosen(alone) == {}
 
 
-@pytest.mark.parametrize("other", [Scope("relax-0", SCOPE.target), Scope(SCOPE.kernels, "aarch64 generic asimd")])
+@pytest.mark.parametrize(
+    "other", [RecordScope("relax-0", SCOPE.target), RecordScope(SCOPE.kernels, "aarch64 generic asimd")]
+)
 def test_records_for_another_cpu_or_other_kernels_are_ignored_with_one_warning(tmp_path, other):
     path = written(written(tmp_path / "r", *thrice("k", WIDE, 9), scope=other), *thrice("k", TALL))
     with warnings.catch_warnings(record=True) as caught:

@@ -1,6 +1,6 @@
 import itertools
 
-from relay_onnx.records import Record, Records, Scope, identity
+from relay_onnx.records import Record, Records, RecordScope, identity
 from relay_onnx.tuning.search import Search
 
 OPTIONS = {"tile": [0, 1, 2, 3], "order": ["a", "b", "c"], "threads": [True, False]}
@@ -25,17 +25,17 @@ def searched(records, measure=speedup, limit=None):
 
 
 def test_it_finds_settings_that_pay_only_together_and_then_ends():
-    records = Records(Scope("", ""))
+    records = Records(RecordScope("", ""))
     searched(records)
     assert records.chosen() == {"k": {"tile": 3, "order": "c"}}
 
 
 def test_one_lucky_timing_wins_nothing():
-    records, luck = Records(Scope("", "")), iter([3.0])
+    records, luck = Records(RecordScope("", "")), iter([3.0])
     searched(records, lambda _: next(luck, 1.0))
     assert records.chosen() == {}
 
 
 def test_it_resumes_from_the_records_where_it_stopped():
-    whole, records = searched(Records(Scope("", ""))), Records(Scope("", ""))
+    whole, records = searched(Records(RecordScope("", ""))), Records(RecordScope("", ""))
     assert searched(records, limit=9) + searched(records) == whole

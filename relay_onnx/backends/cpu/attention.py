@@ -30,7 +30,7 @@ _MAX_HEAD = 1024
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Blocking:
     block: int
     """How many queries go together."""
     span: int
@@ -58,7 +58,7 @@ def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
         return ATTENTION(q, *packed, *others, shape=node.output.shape, plan=plan, **node.params)
 
 
-def _plan(planner: Planner, queries: Dim, keys: Dim, depth: int, width: int) -> _Plan:
+def _plan(planner: Planner, queries: Dim, keys: Dim, depth: int, width: int) -> _Blocking:
     longest = planner.knobs.choose("keys", 256, (n for n in (512, 128, 1024) if not dims.le(keys, min(n, 256))))
     span = math.ceil(keys / math.ceil(keys / longest)) if isinstance(keys, int) else longest
     tallest = planner.knobs.choose("queries", 96, (n for n in (48, 192, 24) if not dims.le(queries, min(n, 96))))
@@ -70,8 +70,9 @@ def _plan(planner: Planner, queries: Dim, keys: Dim, depth: int, width: int) -> 
 
     most = min(queries, tallest) if isinstance(queries, int) else tallest
     block = min(range(most, most // 3, -1), key=cost)
-    score_tile, value_tile = planner.tile(block, span, knob="score_tile"), planner.tile(block, width, knob="value_tile")
-    return _Plan(block, span + -span % score_tile.columns, score_tile, value_tile)
+    score_tile = planner.tile(block, span, knob="score_tile")
+    value_tile = planner.tile(block, width, knob="value_tile")
+    return _Blocking(block, span + -span % score_tile.columns, score_tile, value_tile)
 
 
 @dataclass(frozen=True)
@@ -91,17 +92,25 @@ class _Panels(NamedTuple):
     columns: Dim
 
 
-class _Block:
+class _QueryBlock:
     """The work on one block of queries."""
 
     def __init__(self, reader: Reader, node: Node, batch: Sequence[Dim], number: Dim) -> None:
         assert isinstance(reader.code, CpuCode)
-        self.reader, self.code, self.node, self.batch = reader, reader.code, node, batch
-        self.plan: _Plan = node.params["plan"]
+        self.reader = reader
+        self.code = reader.code
+        self.node = node
+        self.batch = batch
+        self.plan: _Blocking = node.params["plan"]
         self.q, self.k, self.v, *self.others = node.inputs
-        code, block, (queries, width), depth = self.code, self.plan.block, node.output.shape[-2:], self.q.shape[-1]
+        code = self.code
+        block = self.plan.block
+        (queries, width) = node.output.shape[-2:]
+        depth = self.q.shape[-1]
         assert isinstance(depth, int) and isinstance(width, int)
-        self.depth, self.width, self.keys = depth, width, self.v.shape[-2]
+        self.depth = depth
+        self.width = width
+        self.keys = self.v.shape[-2]
         if isinstance(queries, int):  # the last block moves up to fit
             self.start = code.opaque(dims.minimum(number * block, queries - block), queries - block + 1)
             self.rows: Dim = block
@@ -117,7 +126,8 @@ class _Block:
         self.totals = code.local(block, self.sum_dtype)
 
     def write(self) -> None:
-        code, span = self.code, self.plan.span
+        code = self.code
+        span = self.plan.span
         with code.loop(self.rows) as row:
             self._begin(row)
         with code.loop(dims.ceildiv(self.keys, span)) as number:
@@ -131,7 +141,8 @@ class _Block:
             self._finish(row)
 
     def _begin(self, row: Dim) -> None:
-        code, matrix = self.code, broadcast_index(self.batch, self.q.shape[:-2])
+        code = self.code
+        matrix = broadcast_index(self.batch, self.q.shape[:-2])
         for column in code.vectors(self.depth):
             self.queries[row][column] = self.reader.at(self.q, (*matrix, self.start + row, column))
         for column in code.vectors(self.width):
@@ -140,13 +151,15 @@ class _Block:
         self.totals[row] = code.index(self.keys).equals(0).astype(self.sum_dtype)  # no keys give 0, not 0 / 0
 
     def _score(self, number: Dim, length: Dim) -> None:
-        span, tile = self.plan.span, self.plan.score_tile
+        span = self.plan.span
+        tile = self.plan.score_tile
         panels = self._panels(self.k).shifted(number * span * self.depth)
         columns = dims.ceildiv(length, tile.columns) * tile.columns
         self._multiply(tile, self.queries, self.depth, _Panels(panels, self.depth, columns), self.scores)
 
     def _weigh(self, row: Dim, first_key: Dim, length: Dim) -> None:
-        line, old_peak = self.scores[row], self.peaks[row]
+        line = self.scores[row]
+        old_peak = self.peaks[row]
 
         def score(column: Dim) -> Term:
             index = (*self.batch, self.start + row, first_key + column)
@@ -156,11 +169,14 @@ class _Block:
         peak, total = exponentiate(self.code, line, length, score, old_peak)
         is_only_span = dims.le(self.keys, self.plan.span)
         decay = self.code.literal(1, FLOAT32) if is_only_span else arithmetic.exp_of_negative(old_peak - peak)
-        self.peaks[row], self.decays[row] = peak, decay
+        self.peaks[row] = peak
+        self.decays[row] = decay
         self.totals[row] = self._carried(self.totals[row], decay, total)
 
     def _sum(self, first_key: Dim, length: Dim) -> None:
-        code, tile, width = self.code, self.plan.value_tile, self.width
+        code = self.code
+        tile = self.plan.value_tile
+        width = self.width
         terms = self._matrix(width)
         panels = self._panels(self.v).shifted(first_key * tile.columns)
         self._multiply(tile, self.scores, length, _Panels(panels, self.keys, width), terms)
@@ -172,7 +188,8 @@ class _Block:
         return arithmetic.fma(earlier, decay.astype(self.sum_dtype), added.astype(self.sum_dtype))
 
     def _finish(self, row: Dim) -> None:
-        total, clears_nan = self.totals[row].astype(FLOAT32), self.node.params["clears_nan"]
+        total = self.totals[row].astype(FLOAT32)
+        clears_nan = self.node.params["clears_nan"]
         scale = 1 / (total.equals(0).select(1, total) if clears_nan else total)
         for column in self.code.vectors(self.width):
             result = self.sums[row][column].astype(FLOAT32) * scale
@@ -201,10 +218,11 @@ class _Block:
 
 
 def _write(reader: Reader, node: Node) -> None:
-    (*batch, queries, width), block = node.output.shape, node.params["plan"].block
+    (*batch, queries, width) = node.output.shape
+    block = node.params["plan"].block
     work = block * node.inputs[2].shape[-2] * width
     with reader.code.parallel((*batch, dims.ceildiv(queries, block)), work) as (*index, number):
-        _Block(reader, node, index, number).write()
+        _QueryBlock(reader, node, index, number).write()
 
 
 ATTENTION = KernelPrimitive(

@@ -43,8 +43,10 @@ def conv(
         return gemm(x, w.reshape(outputs, channels).T, planner, group)
     if groups == 1 and dims.le(channels, _FEW_CHANNELS - 1):
         # Once it is padded, a row of the window is contiguous, which gives the innermost loop some length.
-        x, pads = ops.pad(x, [pads[-1], (0, 0)], fill), (*pads[:-1], (0, 0))
-    depth, row_bytes = channels * dims.product(kernel), 4 * channels * dims.product(strides)
+        x = ops.pad(x, [pads[-1], (0, 0)], fill)
+        pads = (*pads[:-1], (0, 0))
+    depth = channels * dims.product(kernel)
+    row_bytes = 4 * channels * dims.product(strides)
     plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, group)
     with folding_everything():
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
@@ -84,13 +86,18 @@ def conv_transpose(
 
 
 def _write(reader: Reader, node: Node) -> None:
-    code, (x, panels, outside), params = reader.code, node.inputs, node.params
+    code = reader.code
+    (x, panels, outside) = node.inputs
+    params = node.params
     assert isinstance(code, CpuCode)
     groups, panel_count, *kernel, run, _ = panels.shape
-    group_channels, columns = run, params["shape"][-1] // groups
+    group_channels = run
+    columns = params["shape"][-1] // groups
     if groups == 1 and params["pads"][-1] == (0, 0) and params["dilations"][-1] == 1:
-        run, kernel = run * kernel[-1], [*kernel[:-1], 1]
-    image, padding = reader.dense(x), reader.dense(outside)
+        run = run * kernel[-1]
+        kernel = [*kernel[:-1], 1]
+    image = reader.dense(x)
+    padding = reader.dense(outside)
 
     def pixel(group: Dim, position: Sequence[Dim], tap: Sequence[Dim]) -> Memory:
         axes = zip(position[1:], tap, params["strides"], params["pads"], params["dilations"], strict=True)

@@ -38,14 +38,14 @@ class _Step(NamedTuple):
     params: tuple[tuple[str, Any], ...]
 
 
-class _Block(NamedTuple):
+class _Bottleneck(NamedTuple):
     pointwise: Node
     between: list[Node]
 
 
 def fuse_expansions(graph: Graph, options: CpuOptions) -> Graph:
     uses = use_counts(graph)
-    blocks = {node: block for node in graph.walk() if (block := _block_before(node, uses, options.isa))}
+    blocks = {node: block for node in graph.walk() if (block := _bottleneck_before(node, uses, options.isa))}
     operands: dict[Node, Sequence[Value]] = {}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value | None:
@@ -70,7 +70,7 @@ def _is_convolution(node: Node | None) -> bool:
     )
 
 
-def _block_before(depthwise: Node, uses: Counter[Value], isa: InstructionSet) -> _Block | None:
+def _bottleneck_before(depthwise: Node, uses: Counter[Value], isa: InstructionSet) -> _Bottleneck | None:
     if not _is_convolution(depthwise) or depthwise.inputs[1].shape[:2] != (depthwise.params["groups"], 1):
         return None
     wide = depthwise.inputs[0]
@@ -108,14 +108,16 @@ def _block_before(depthwise: Node, uses: Counter[Value], isa: InstructionSet) ->
         return None
     params = pointwise.params
     is_plain = {params["groups"], *params["strides"], *pointwise.inputs[1].shape[2:]} == {1}
-    return _Block(pointwise, between) if is_plain and set(params["pads"]) == {(0, 0)} else None
+    return _Bottleneck(pointwise, between) if is_plain and set(params["pads"]) == {(0, 0)} else None
 
 
-def _fused(planner: Planner, x: Value, w: Value, block: _Block, depthwise: Node) -> Value:
+def _fused(planner: Planner, x: Value, w: Value, block: _Bottleneck, depthwise: Node) -> Value:
     geometry = {name: depthwise.params[name] for name in ("strides", "pads", "dilations")}
     geometry["kernel"] = depthwise.inputs[1].shape[2:]
-    shape, width = channels_last_shape(depthwise.output.shape), x.shape[3]
-    stride, span = geometry["strides"][0], ops.window_span(geometry["kernel"][0], geometry["dilations"][0])
+    shape = channels_last_shape(depthwise.output.shape)
+    width = x.shape[3]
+    stride = geometry["strides"][0]
+    span = ops.window_span(geometry["kernel"][0], geometry["dilations"][0])
     assert isinstance(shape[1], int) and isinstance(width, int) and isinstance(span, int)
     # Each panel stores its own channels of every pixel, which is quicker if they fill whole cache lines.
     tile = planner.tile(width * dims.minimum(span, x.shape[2]), w.shape[0], multiple=CACHE_LINE // 4)
@@ -146,16 +148,22 @@ def _fused(planner: Planner, x: Value, w: Value, block: _Block, depthwise: Node)
 
 
 def _write(reader: Reader, node: Node) -> None:
-    code, (x, panels, taps, *constants), params = reader.code, node.inputs, node.params
+    code = reader.code
+    (x, panels, taps, *constants) = node.inputs
+    params = node.params
     assert isinstance(code, CpuCode)
-    (_, height, width, depth), (batch, result_height, _, channels) = x.shape, node.output.shape
-    tile, band, stride = params["tile"], params["band"], params["strides"][0]
+    (_, height, width, depth) = x.shape
+    (batch, result_height, _, channels) = node.output.shape
+    tile = params["tile"]
+    band = params["band"]
+    stride = params["strides"][0]
     rows = dims.minimum((band - 1) * stride + ops.window_span(params["kernel"][0], params["dilations"][0]), height)
 
     with code.tasks((batch, dims.ceildiv(result_height, band), panels.shape[0]), True) as (image, number, panel):
         top = code.opaque(dims.minimum(dims.maximum(number * band * stride - params["pads"][0][0], 0), height - rows))
         source = reader.dense(x).shifted((image * height + top) * width * depth)
-        wide, first = code.scratch(rows * width * tile.columns, FLOAT32), panel * tile.columns
+        wide = code.scratch(rows * width * tile.columns, FLOAT32)
+        first = panel * tile.columns
         vectors = tile.vectors
         if channels % tile.columns != 0:
             vectors = code.opaque(dims.minimum(vectors, channels // tile.lanes - panel * vectors), vectors + 1)

@@ -19,8 +19,10 @@ def _type(a: Value, panels: Value, *, columns: Dim, plan: Plan) -> TensorType:
 def gemm(a: Value, b: Value, planner: Planner, group: int = 1) -> Value:
     shape = ops.MATMUL.result_type(a, b).shape
     if dims.product(b.shape[:-2]) == 1:
-        a, b = a.reshape(dims.product(a.shape[:-1]), a.shape[-1]), b.reshape(*b.shape[-2:])
-    batch, (rows, depth) = dims.product(ops.broadcast_shapes(a.shape[:-2], b.shape[:-2])), a.shape[-2:]
+        a = a.reshape(dims.product(a.shape[:-1]), a.shape[-1])
+        b = b.reshape(*b.shape[-2:])
+    batch = dims.product(ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    (rows, depth) = a.shape[-2:]
     plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, group)
     with folding_everything():
         panels = pack(at_own_width(b, planner.isa), plan.tile)
@@ -28,7 +30,8 @@ def gemm(a: Value, b: Value, planner: Planner, group: int = 1) -> Value:
 
 
 def _write(reader: Reader, node: Node) -> None:
-    code, (a, panels) = reader.code, node.inputs
+    code = reader.code
+    (a, panels) = node.inputs
     assert isinstance(code, CpuCode)
     *batch, rows, columns = node.output.shape
     depth = a.shape[-1]

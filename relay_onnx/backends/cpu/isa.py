@@ -65,7 +65,8 @@ class InstructionSet:
 class CpuCode(Code):
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__()
-        self.isa, self.vector_lanes = isa, isa.lanes
+        self.isa = isa
+        self.vector_lanes = isa.lanes
 
     def kernel_scope(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self.block(partial(calls.outlined, name))
@@ -92,7 +93,8 @@ class CpuCode(Code):
         return roomy.shifted(self.opaque(((CACHE_LINE - address % CACHE_LINE) / dtype.itemsize).astype(INT64)))
 
     def function(self, name: str, *operands: Term) -> Term:
-        dtype, lanes = operands[0].dtype, operands[0].lanes
+        dtype = operands[0].dtype
+        lanes = operands[0].lanes
         if name in _INTRINSICS:
             return self.intrinsic(f"llvm.{_INTRINSICS[name]}", operands[0], *operands)
         if lanes > 1:
@@ -134,6 +136,8 @@ class CpuCode(Code):
 
     def prefetch(self, memory: Memory, offset: Dim) -> None:
         """Start fetching an element into the L2 cache. It need not exist."""
-        read, second_level, data = 0, 2, 1
+        read = 0
+        second_level = 2
+        data = 1
         arguments = memory.address(offset), int32(read), int32(second_level), int32(data)
         self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *arguments)))

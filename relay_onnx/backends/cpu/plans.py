@@ -35,7 +35,8 @@ class Tile:
 
     def cost(self, rows: int, columns: int) -> float:
         """Issue slots for one step along the depth of a whole product, counting what the edges waste."""
-        products, loads = self.rows * self.vectors, self.rows + self.vectors
+        products = self.rows * self.vectors
+        loads = self.rows + self.vectors
         step = max(products, loads, _LATENCY) + 0.3 * loads
         return math.ceil(rows / self.rows) * math.ceil(columns / self.columns) * step
 
@@ -79,14 +80,16 @@ class Planner:
         return tiles[self.knobs.choose(knob, usual, tiles)]
 
     def threads(self, operations: Dim) -> bool:
-        """For much work there is no choice, so that tuning on a busy isa cannot take the threads away."""
+        """For much work there is no choice, so that tuning on a busy machine cannot take the threads away."""
         work = estimate(operations)
         return work >= 8 * WORTH_THREADS or self.knobs.switch("threads", work >= WORTH_THREADS)
 
     def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, group: int) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
-        knobs, tile = self.knobs, self.tile(rows, columns, group)
-        tiles, panels = dims.ceildiv(rows, tile.rows), dims.ceildiv(columns, tile.columns)
+        knobs = self.knobs
+        tile = self.tile(rows, columns, group)
+        tiles = dims.ceildiv(rows, tile.rows)
+        panels = dims.ceildiv(columns, tile.columns)
         threads = self.threads(batch * tiles * panels * depth * tile.rows * tile.vectors)
         weight_bytes = 4 * estimate(depth * columns)
         usual = "rows" if weight_bytes <= CACHE_BYTES and estimate(batch * tiles) >= 16 else "blocks"

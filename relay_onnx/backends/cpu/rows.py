@@ -32,7 +32,8 @@ def exponentiate(code: Code, row: Memory, length: Dim, score: Callable[[Dim], Te
 
 
 def _write_softmax(reader: Reader, node: Node) -> None:
-    code, (x,) = reader.code, node.inputs
+    code = reader.code
+    (x,) = node.inputs
     length = x.shape[-1]
     with code.parallel(x.shape[:-1], 4 * length) as line:
         row = _output_row(reader, node, line)
@@ -43,10 +44,12 @@ def _write_softmax(reader: Reader, node: Node) -> None:
 
 
 def _write_layer_norm(reader: Reader, node: Node) -> None:
-    code, (x, scale, bias) = reader.code, node.inputs
+    code = reader.code
+    (x, scale, bias) = node.inputs
     length = x.shape[-1]
     with code.parallel(x.shape[:-1], 2 * length) as line:
-        row, count = _output_row(reader, node, line), code.index(length).astype(x.dtype)
+        row = _output_row(reader, node, line)
+        count = code.index(length).astype(x.dtype)
         mean = (
             fold_row(code, "sum", x.dtype, (), length, lambda at: _stored(row, at, reader.at(x, (*line, *at)))) / count
         )

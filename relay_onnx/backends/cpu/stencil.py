@@ -37,7 +37,9 @@ def _inner_columns(
     source: Dim, width: Dim, *, kernel: Any, strides: Any, pads: Any, dilations: Any, **_: Any
 ) -> tuple[Dim, Dim]:
     """The first column whose window lies inside a row of `source` pixels, and how many such columns there are."""
-    stride, before, span = strides[-1], pads[-1][0], ops.window_span(kernel[-1], dilations[-1])
+    stride = strides[-1]
+    before = pads[-1][0]
+    span = ops.window_span(kernel[-1], dilations[-1])
     first = dims.minimum(dims.ceildiv(before, stride), width)
     return first, dims.maximum(dims.minimum((source + before - span) // stride + 1, width) - first, 0)
 
@@ -58,8 +60,11 @@ class Windows:
 
     def write_row(self, index: Sequence[Dim]) -> None:
         """Whole groups of pixels whose windows lie inside the row need no tests. The others go one at a time."""
-        code, params, width = self.reader.code, self.node.params, self.node.output.shape[-2]
-        pixels, (first, inside) = params["pixels"], _inner_columns(self.sizes[-1], width, **params)
+        code = self.reader.code
+        params = self.node.params
+        width = self.node.output.shape[-2]
+        pixels = params["pixels"]
+        (first, inside) = _inner_columns(self.sizes[-1], width, **params)
         groups = inside // pixels if params["kernel"][-1] <= _MAX_UNROLLED_TAPS else 0
         if groups != 0:
             with code.loop(groups) as group:
@@ -99,13 +104,15 @@ class Windows:
         return source
 
     def _existing_taps(self, column: Dim) -> Iterator[Dim]:
-        code, taps = self.reader.code, self.node.params["kernel"][-1]
+        code = self.reader.code
+        taps = self.node.params["kernel"][-1]
         with code.loop(taps) as tap, code.when(code.within([self._source(-1, column, tap)], self.sizes[-1:])):
             yield tap
 
 
 def _write(reader: Reader, node: Node) -> None:
-    code, (x, *weights) = reader.code, node.inputs
+    code = reader.code
+    (x, *weights) = node.inputs
     assert isinstance(code, CpuCode)
     channels = partial(code.vectors, x.shape[-1])
     windows = Windows(reader, node, x.shape[1:-1], partial(reader.at, x), channels, next(iter(weights), None))

@@ -49,7 +49,9 @@ def _holds(panels: Array | None, table: Array | None) -> bool:
 
 
 def _write(reader: Reader, node: Node) -> None:
-    code, (panels, indices), height = reader.code, node.inputs, node.params["height"]
+    code = reader.code
+    (panels, indices) = node.inputs
+    height = node.params["height"]
     _, depth, width = panels.shape
     with code.parallel(indices.shape, 4 * depth) as index:
         clamped = arithmetic.at_least(arithmetic.at_most(reader.at(indices, index), height - 1), 0)

@@ -71,18 +71,27 @@ class Product:
     """How many `steps` there are, if that is less than the panels' depth."""
 
     def write(self, batch: Sequence[Dim], plan: Plan) -> None:
-        code, tile = self.code, self.tile
-        tiles, panels = dims.ceildiv(self.rows, tile.rows), dims.ceildiv(self.columns, tile.columns)
+        code = self.code
+        tile = self.tile
+        tiles = dims.ceildiv(self.rows, tile.rows)
+        panels = dims.ceildiv(self.columns, tile.columns)
         if plan.order == "rows":
             with code.tasks((*batch, tiles), plan.threads) as (*index, row_tile), code.loop(panels) as panel:
                 self._write_rows(index, row_tile, panel, None)
             return
-        step = 1 if plan.order == "blocks" else -1
-        with code.tasks((*batch, *(dims.ceildiv(tiles, plan.block), panels)[::step]), plan.threads) as task:
-            index, (block, panel) = list(task[:-2]), task[-2:][::step]
-            first = block * plan.block
-            with code.loop(dims.minimum(first + plan.block, tiles), first, below=tiles) as row_tile:
-                self._write_rows(index, row_tile, panel, (row_tile - first, plan.block) if plan.prefetch else None)
+        blocks = dims.ceildiv(tiles, plan.block)
+        if plan.order == "blocks":
+            with code.tasks((*batch, blocks, panels), plan.threads) as (*index, block, panel):
+                self._write_block(index, block, panel, plan)
+        else:
+            with code.tasks((*batch, panels, blocks), plan.threads) as (*index, panel, block):
+                self._write_block(index, block, panel, plan)
+
+    def _write_block(self, index: Sequence[Dim], block: Dim, panel: Dim, plan: Plan) -> None:
+        tiles = dims.ceildiv(self.rows, self.tile.rows)
+        first = block * plan.block
+        with self.code.loop(dims.minimum(first + plan.block, tiles), first, below=tiles) as row_tile:
+            self._write_rows(index, row_tile, panel, (row_tile - first, plan.block) if plan.prefetch else None)
 
     def write_serially(self, index: Sequence[Dim]) -> None:
         """One product of few rows, within a task of the caller's."""
@@ -91,7 +100,8 @@ class Product:
             self._write_rows(index, row_tile, panel, None)
 
     def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, int] | None) -> None:
-        code, height = self.code, self.tile.rows
+        code = self.code
+        height = self.tile.rows
         start = row_tile * height
         if isinstance(self.rows, int):
             # The last tile moves up to fit, and computes a few rows again.
@@ -117,7 +127,8 @@ class Product:
         panel: Dim,
         turn: tuple[Dim, int] | None,
     ) -> None:
-        code, tile = self.code, self.tile
+        code = self.code
+        tile = self.tile
         base = (self.first_panel(index) + panel) * self.depth * tile.columns
         zero = code.literal(0, FLOAT32 if self.panels.dtype == FLOAT16 else self.panels.dtype)
         totals = [[code.variable(zero, tile.lanes) for _ in range(tile.vectors)] for _ in rows]
@@ -156,8 +167,10 @@ class Product:
 
     def _columns(self, panel: Dim) -> Iterator[Dim]:
         """The columns of a panel that exist: whole vectors, then the rest."""
-        code, tile = self.code, self.tile
-        whole, first = self.columns // tile.lanes, panel * tile.vectors
+        code = self.code
+        tile = self.tile
+        whole = self.columns // tile.lanes
+        first = panel * tile.vectors
         if whole != 0:
             with code.loop(dims.minimum(tile.vectors, whole - first)) as vector, code.vector(tile.lanes) as lane:
                 yield code.opaque(first + vector, whole) * tile.lanes + lane

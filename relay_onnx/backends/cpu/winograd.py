@@ -40,15 +40,22 @@ Transform = Callable[[Sequence[Term]], list[Term]]
 def _transform_input(d: Sequence[Term]) -> list[Term]:
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-    even, odd, far_even, far_odd = fma(d[2], -4, d[4]), fma(d[1], -4, d[3]), d[4] - d[2], d[3] - d[1]
-    first, last = fma(d[0], 4, even - d[2]), fma(far_odd, -4, d[5] - d[3])
+    even = fma(d[2], -4, d[4])
+    odd = fma(d[1], -4, d[3])
+    far_even = d[4] - d[2]
+    far_odd = d[3] - d[1]
+    first = fma(d[0], 4, even - d[2])
+    last = fma(far_odd, -4, d[5] - d[3])
     return [first, even + odd, even - odd, fma(far_odd, 2, far_even), fma(far_odd, -2, far_even), last]
 
 
 def _transform_output(m: Sequence[Term]) -> list[Term]:
     if len(m) == 4:
         return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
-    even, odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    even = m[1] + m[2]
+    odd = m[1] - m[2]
+    far_even = m[3] + m[4]
+    far_odd = m[3] - m[4]
     return [m[0] + even + far_even, fma(far_odd, 2, odd), fma(far_even, 4, even), fma(far_odd, 8, odd) + m[5]]
 
 
@@ -65,7 +72,8 @@ def tile_size(w: Value, shape: Shape, knobs: Knobs, *, strides: Any, dilations: 
 def convolve(x: Value, w: Value, shape: Shape, planner: Planner, size: int, pads: Any) -> Value:
     """x and `shape` are channels-last."""
     assert w.const is not None
-    edge, (outputs, channels) = size + 2, w.const.shape[:2]
+    edge = size + 2
+    (outputs, channels) = w.const.shape[:2]
     both_axes = np.kron(_WEIGHT_TRANSFORMS[size], _WEIGHT_TRANSFORMS[size]).astype(w.dtype)
     weights = (both_axes @ w.const.transpose(2, 3, 1, 0).reshape(9, -1)).reshape(edge * edge, channels, outputs)
     grid = (shape[0], dims.ceildiv(shape[1], size), dims.ceildiv(shape[2], size))
@@ -89,7 +97,9 @@ def _transformed(
 
 
 def _write_to_tiles(reader: Reader, node: Node) -> None:
-    code, (x,), ((top, _), (left, _)) = reader.code, node.inputs, node.params["pads"]
+    code = reader.code
+    (x,) = node.inputs
+    ((top, _), (left, _)) = node.params["pads"]
     *grid, edge, _, channels = node.output.shape
     assert isinstance(edge, int)
     with code.parallel(grid, edge * edge * channels) as (image, *tile):
@@ -107,10 +117,12 @@ def _write_to_tiles(reader: Reader, node: Node) -> None:
 
 
 def _write_from_tiles(reader: Reader, node: Node) -> None:
-    code, (x,) = reader.code, node.inputs
+    code = reader.code
+    (x,) = node.inputs
     *grid, edge, _, channels = x.shape
     assert isinstance(edge, int)
-    size, (_, height, width, _) = edge - 2, node.output.shape
+    size = edge - 2
+    (_, height, width, _) = node.output.shape
     with code.parallel(grid, edge * edge * channels) as (image, *tile):
 
         def read(channel: Dim, row: Dim, column: int) -> Term:

@@ -9,7 +9,7 @@ import math
 from relay_onnx.backends.cuda.gemm import THIN, left_operand, right_operand
 from relay_onnx.backends.cuda.grid import MULTIPROCESSORS, SHARED_BYTES, CudaCode, on_gpu
 from relay_onnx.backends.cuda.multipliers import Scalars
-from relay_onnx.backends.cuda.slabs import Panel
+from relay_onnx.backends.cuda.staging import Panel
 from relay_onnx.backends.cuda.tiles import deep_sums, finish_tile, product_tile
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Index, Reader, broadcast_index
@@ -20,7 +20,7 @@ from relay_onnx.core.dtypes import FLOAT32, FLOAT64, UINT8, DType
 from relay_onnx.schedule.fusion import estimate
 from relay_onnx.schedule.templates import Need, Template
 
-_CREW = 16
+_ROW_GROUP = 16
 """How many threads share each query."""
 
 
@@ -39,20 +39,22 @@ def choose_tile(batch: Dim, queries: Dim, width: Dim) -> tuple[int, int, int]:
 
 
 class _RunningSoftmax:
-    """The state of a thread's rows. It shares them with its crew, and adds up only its own columns."""
+    """The state of a thread's rows. It shares them with its row group, and adds up only its own columns."""
 
     def __init__(self, code: CudaCode, height: int, clears_nan: bool, total_dtype: DType) -> None:
-        self._code, self._clears_nan = code, clears_nan
+        self._code = code
+        self._clears_nan = clears_nan
         self._peaks = code.registers(height, FLOAT32, -math.inf)
         self._totals = code.registers(height, total_dtype, 0)
 
     def weigh(self, i: Dim, scores: Memory, count: int) -> Term:
         """Turn more scores of a row into weights. Gives the factor by which its earlier weights shrink."""
-        code, earlier = self._code, self._peaks[i]
+        code = self._code
+        earlier = self._peaks[i]
         highest = code.variable(earlier)
         with code.unrolled(count) as j:
             highest.set(arithmetic.at_least(highest.get(), scores[j]))  # it skips a NaN, which reaches the total anyway
-        self._peaks[i] = peak = code.across_lanes(arithmetic.at_least, highest.get(), _CREW, step=2)
+        self._peaks[i] = peak = code.across_lanes(arithmetic.at_least, highest.get(), _ROW_GROUP, step=2)
         base = code.kept(peak.equals(-math.inf).select(0, peak))  # later keys may yet be visible
         factor = code.kept(arithmetic.exp_of_negative(earlier - base))
         added = code.variable(code.literal(0, FLOAT32))
@@ -66,7 +68,9 @@ class _RunningSoftmax:
 
     def scale(self, i: Dim, keys: Dim) -> Term:
         """What makes a row's weights add up to 1. It is not finite for a row that is masked entirely."""
-        total = self._code.across_lanes(arithmetic.COMBINERS["sum"], self._totals[i].astype(FLOAT32), _CREW, step=2)
+        total = self._code.across_lanes(
+            arithmetic.COMBINERS["sum"], self._totals[i].astype(FLOAT32), _ROW_GROUP, step=2
+        )
         counts = total > 0 if self._clears_nan else self._code.index(keys) > 0
         return self._code.kept(counts.select(1 / total, 0))
 
@@ -76,35 +80,42 @@ class _RunningSoftmax:
 
 def _scores(reader: Reader, node: Node, scoring: Scalars, products: Memory, corner: Index) -> Memory:
     """f of this thread's products. Keys past the end get -inf."""
-    code, (*batch, top, first) = scoring.code, corner
-    queries, keys = node.output.shape[-2], node.inputs[1].shape[-1]
+    code = scoring.code
+    (*batch, top, first) = corner
+    queries = node.output.shape[-2]
+    keys = node.inputs[1].shape[-1]
     scores = code.local(scoring.height * scoring.width, FLOAT32)
     with code.unrolled(scoring.height) as i, code.unrolled(scoring.width) as j:
-        place, key = i * scoring.width + j, first + scoring.column(j)
-        index = (*batch, code.clamped(top + scoring.row(scoring.crew, i), queries), code.clamped(key, keys))
+        place = i * scoring.width + j
+        key = first + scoring.column(j)
+        index = (*batch, code.clamped(top + scoring.row(scoring.row_group, i), queries), code.clamped(key, keys))
         others = [reader.at(x, broadcast_index(index, x.shape)) for x in node.inputs[3:]]
-        score, exists = (
-            ops.apply_steps(node.params["steps"], arithmetic.apply, products[place], others),
-            code.within([key], [keys]),
-        )
+        score = ops.apply_steps(node.params["steps"], arithmetic.apply, products[place], others)
+        exists = code.within([key], [keys])
         scores[place] = score if isinstance(exists, bool) else exists.select(score, -math.inf)
     return scores
 
 
 def _write(reader: Reader, node: Node) -> None:
-    code, (*batch, queries, width) = on_gpu(reader), node.output.shape
-    q, k, v = left_operand(node.inputs[0]), right_operand(node.inputs[1]), right_operand(node.inputs[2])
+    code = on_gpu(reader)
+    (*batch, queries, width) = node.output.shape
+    q = left_operand(node.inputs[0])
+    k = right_operand(node.inputs[1])
+    v = right_operand(node.inputs[2])
     rows, columns, height = choose_tile(dims.product(batch), queries, width)
     keys = 64 if columns <= 64 else 32
-    weight_layout, value_layout = q.layout(rows, keys), v.layout(columns, keys)
-    room = SHARED_BYTES - value_layout.bytes  # for the slabs of Q and K, and after them for the weights
-    slab = 32 if 2 * (q.layout(rows, 32).bytes + k.layout(keys, 32).bytes) <= room else 16
+    weight_layout = q.layout(rows, keys)
+    value_layout = v.layout(columns, keys)
+    room = SHARED_BYTES - value_layout.bytes  # for the k-tiles of Q and K, and after them for the weights
+    k_tile = 32 if 2 * (q.layout(rows, 32).bytes + k.layout(keys, 32).bytes) <= room else 16
     grid = (*batch, dims.ceildiv(queries, rows), dims.ceildiv(width, columns))
 
-    with code.blocks(grid, rows // height * _CREW) as (*outer, down, across):
-        index, top, side = tuple(outer), down * rows, across * columns
-        scoring = Scalars(code, q.layout(rows, slab), k.layout(keys, slab), height, keys // _CREW)
-        mixing = Scalars(code, weight_layout, value_layout, height, columns // _CREW)
+    with code.blocks(grid, rows // height * _ROW_GROUP) as (*outer, down, across):
+        index = tuple(outer)
+        top = down * rows
+        side = across * columns
+        scoring = Scalars(code, q.layout(rows, k_tile), k.layout(keys, k_tile), height, keys // _ROW_GROUP)
+        mixing = Scalars(code, weight_layout, value_layout, height, columns // _ROW_GROUP)
         shared = code.local(SHARED_BYTES, UINT8, "shared")
         weights, values = (code.memory(shared.address(start), FLOAT32) for start in (0, room))
         is_long = is_deep(k.extent, FLOAT32)
@@ -125,12 +136,12 @@ def _write(reader: Reader, node: Node) -> None:
             Panel(reader, v, value_layout, index, side).fetch(values, first)
             code.call("end_copy_group")
             panels = Panel(reader, q, scoring.left, index, top), Panel(reader, k, scoring.right, index, first)
-            products = product_tile(scoring, shared, room, *panels, 0, dims.ceildiv(q.depth, slab), FLOAT32)
+            products = product_tile(scoring, shared, room, *panels, 0, dims.ceildiv(q.depth, k_tile), FLOAT32)
             scores = _scores(reader, node, scoring, products, (*index, top, first))
             with code.unrolled(height) as i:
                 scale_row(i, softmax.weigh(i, scores.shifted(i * scoring.width), scoring.width))
                 with code.unrolled(scoring.width) as j:
-                    place = weight_layout.place(scoring.row(scoring.crew, i), scoring.column(j))
+                    place = weight_layout.place(scoring.row(scoring.row_group, i), scoring.column(j))
                     weights[place] = scores[i * scoring.width + j]
             code.call("await_copies<0>")
             code.barrier()

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from relay_onnx.backends.cuda.slabs import Operand
+from relay_onnx.backends.cuda.staging import Operand
 from relay_onnx.backends.cuda.tiles import write_product
 from relay_onnx.backends.cuda.tiling import choose_tiling
 from relay_onnx.codegen.reader import Index, Reader, broadcast_index
@@ -28,7 +28,8 @@ def lower(_: None, node: Node, inputs: Sequence[Value]) -> Value:
 def gemm(a: Value, b: Value, are_halves: bool) -> Value:
     shape = _shape(a, b)
     if dims.product(b.shape[:-2]) == 1:
-        a, b = a.reshape(dims.product(a.shape[:-1]), a.shape[-1]), b.reshape(*b.shape[-2:])
+        a = a.reshape(dims.product(a.shape[:-1]), a.shape[-1])
+        b = b.reshape(*b.shape[-2:])
     *batch, rows, columns = _shape(a, b)
     if any(dims.le(size, THIN) for size in (rows, columns, a.shape[-1])):
         if are_halves:

@@ -48,7 +48,8 @@ class CudaCode(Code):
     @contextlib.contextmanager
     def blocks(self, extents: Sequence[Dim], threads: int = THREADS) -> Iterator[Index]:
         """A launch, in which all threads of a block share the work of each index."""
-        count, self.threads = dims.product(extents), threads
+        count = dims.product(extents)
+        self.threads = threads
         grid = dims.minimum(count, MAX_BLOCKS)
         launched = self.index(grid)
         has_work = launched > 0
@@ -77,7 +78,8 @@ class CudaCode(Code):
     @contextlib.contextmanager
     def teams(self, extents: Sequence[Dim], size: int) -> Iterator[tuple[Index, Dim]]:
         """A launch with `size` neighbouring threads for each index. It gives the index, and the place in the team."""
-        tasks, per_block = dims.product(extents), THREADS // size if size <= WARP else 1
+        tasks = dims.product(extents)
+        per_block = THREADS // size if size <= WARP else 1
         with self.blocks([dims.ceildiv(tasks, per_block)], per_block * size) as (block,):
             task = block * per_block + self.thread // size
             with self.when(per_block == 1 or self.within([task], [tasks])):
@@ -139,7 +141,8 @@ class CudaCode(Code):
 
     def across_team(self, combine: Callable[[Term, Term], Term], value: Term, size: int) -> Term:
         """The same for a team, which is a whole block or up to a warp."""
-        value, warps = self.across_lanes(combine, value, min(size, WARP)), size // WARP
+        value = self.across_lanes(combine, value, min(size, WARP))
+        warps = size // WARP
         if warps <= 1:
             return value
         totals = self.local(warps, value.dtype, "shared")

@@ -66,7 +66,8 @@ template <int latest> INTRINSIC await_copies() {
 template <int count, bool transposed> INTRINSIC load_matrices(char *to, char *row) {
   unsigned *r = (unsigned *)to, place = __cvta_generic_to_shared(row);
 #define LOAD(form, ...) asm volatile("ldmatrix.sync.aligned.m8n8." form : __VA_ARGS__ : "r"(place) : "memory")
-#define FOUR(order) LOAD("x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];", "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]))
+#define FOUR(order) \
+  LOAD("x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];", "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]))
 #define TWO(order) LOAD("x2" order ".shared.b16 {%0, %1}, [%2];", "=r"(r[0]), "=r"(r[1]))
   if (count == 4 && transposed) FOUR(".trans");
   else if (count == 4) FOUR("");

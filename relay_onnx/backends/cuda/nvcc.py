@@ -44,7 +44,8 @@ def generation(architecture: str) -> int:
 
 def fatbin(source: str, targets: Sequence[str]) -> bytes:
     """Machine code for each architecture, and the PTX of the oldest, which the driver compiles for any other."""
-    compiler, numbers = find(), [generation(target) for target in targets]
+    compiler = find()
+    numbers = [generation(target) for target in targets]
     codes = [f"--generate-code=arch=compute_{number},code=sm_{number}" for number in numbers]
     codes.append(f"--generate-code=arch=compute_{numbers[0]},code=compute_{numbers[0]}")
     with scratch_folder() as folder:

@@ -27,7 +27,9 @@ def lower_overwriting(_: None, _scatter: Node, inputs: Sequence[Value]) -> Value
 
 
 def _write_last_update(reader: Reader, node: Node) -> None:
-    code, (rows,), height = on_gpu(reader), node.inputs, node.output.size
+    code = on_gpu(reader)
+    (rows,) = node.inputs
+    height = node.output.size
     with code.parallel([height], 1) as (place,):
         reader.output[place] = -1
     with code.parallel(rows.shape, 1) as (update,):
@@ -39,8 +41,12 @@ def _write_last_update(reader: Reader, node: Node) -> None:
 
 def _write_cumulative(reader: Reader, node: Node) -> None:
     """A block goes along each line, a position for each thread at a time."""
-    code, (x,), op, axis = on_gpu(reader), node.inputs, node.params["op"], node.params["axis"]
-    lines, length = ops.replaced(x.shape, axis, 1), x.shape[axis]
+    code = on_gpu(reader)
+    (x,) = node.inputs
+    op = node.params["op"]
+    axis = node.params["axis"]
+    lines = ops.replaced(x.shape, axis, 1)
+    length = x.shape[axis]
     if dims.le(length, WARP) or estimate(dims.product(lines[axis:])) >= THREADS:
         portable.CUMULATIVE.write(reader, node)
         return
@@ -57,8 +63,10 @@ def _write_cumulative(reader: Reader, node: Node) -> None:
             exists = code.within([index[axis]], [length])
             running = total = reader.guarded(x, index, exists, identity)
             for distance in (1, 2, 4, 8, 16):  # groups of lanes double, and the upper half adds the lower's total
-                other, is_lower = code.exchanged(total, distance), (code.index(member) & distance).equals(0)
-                running, total = code.kept(is_lower.select(running, combine(other, running))), combine(total, other)
+                other = code.exchanged(total, distance)
+                is_lower = (code.index(member) & distance).equals(0)
+                running = code.kept(is_lower.select(running, combine(other, running)))
+                total = combine(total, other)
             with code.when(code.index(member % WARP).equals(0)):
                 totals[member // WARP] = total
             code.barrier()
@@ -74,13 +82,15 @@ def _write_argsort(reader: Reader, node: Node) -> None:
 
     Every comparison puts the lesser first, so the line behaves as if it were padded to a power of two with infinities.
     """
-    code, (x,) = on_gpu(reader), node.inputs
+    code = on_gpu(reader)
+    (x,) = node.inputs
     length = x.shape[-1]
     if dims.le(length, WARP // 2):
         ranking.BY_HEAP.write(reader, node)
         return
     with code.teams(x.shape[:-1], THREADS) as (line, member):
-        order, count = reader.output.shifted(flatten((*line, 0), x.shape)), code.index(length)
+        order = reader.output.shifted(flatten((*line, 0), x.shape))
+        count = code.index(length)
         for position in code.strided(length, member, THREADS):
             order[position] = code.index(position)
         half, distance = (code.variable(code.literal(1, INT64)) for _ in range(2))
@@ -93,10 +103,12 @@ def _write_argsort(reader: Reader, node: Node) -> None:
                 partner = code.index(position) ^ is_first.select(gap * 2 - 1, gap)
                 with code.when((partner > code.index(position)) & (partner < count)):
                     other = code.opaque(partner, length)
-                    i, j = order[position], order[other]
+                    i = order[position]
+                    j = order[other]
                     a, b = (reader.at(x, (*line, code.opaque(k, length))) for k in (i, j))
                     with code.when(portable.sorts_before(b, a, j, i)):
-                        order[position], order[other] = j, i
+                        order[position] = j
+                        order[other] = i
             half.set(gap.equals(1).select(half.get() * 2, half.get()))
             distance.set(gap.equals(1).select(half.get(), gap >> 1))
             goes_on.set(half.get() < count)

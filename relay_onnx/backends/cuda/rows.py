@@ -27,9 +27,13 @@ def _team_size(rows: Dim, length: Dim) -> int:
 
 
 def _write_reduce(reader: Reader, node: Node) -> None:
-    code, (x,), axes, shape = on_gpu(reader), node.inputs, node.params["axes"], node.output.shape
+    code = on_gpu(reader)
+    (x,) = node.inputs
+    axes = node.params["axes"]
+    shape = node.output.shape
     extents = [x.shape[axis] for axis in axes]
-    length, is_innermost = dims.product(extents), all(size == 1 for size in shape[axes[-1] :])
+    length = dims.product(extents)
+    is_innermost = all(size == 1 for size in shape[axes[-1] :])
     # Along an outer axis, neighbouring threads read neighbouring elements if each has a result of its own.
     if dims.le(length, _SHORT_ROW) or (not is_innermost and estimate(node.output.size) >= 16 * estimate(length)):
         portable.REDUCE.write(reader, node)
@@ -50,11 +54,14 @@ _Change: TypeAlias = Callable[[Dim, Term], Term]
 """A new element from its position and the old one."""
 
 
-class _Row:
+class _HeldRow:
     """One row of the operand, computed once, on its way to being the output. A long one is kept in the output."""
 
     def __init__(self, reader: Reader, x: Value, line: Index, member: Dim, size: int) -> None:
-        self._code, self._member, self._size, self._length = on_gpu(reader), member, size, x.shape[-1]
+        self._code = on_gpu(reader)
+        self._member = member
+        self._size = size
+        self._length = x.shape[-1]
         self._output = reader.output.shifted(flatten((*line, 0), x.shape))
         turns = dims.ceildiv(self._length, size)
         self._is_held = isinstance(turns, int) and 0 < turns <= _MOST_HELD
@@ -73,7 +80,9 @@ class _Row:
 
     def _sweep(self, change: _Change, visit: Callable[[Term], None], stores: bool) -> None:
         """A thread loads several elements before it stores any, so that the loads overlap."""
-        code, length, held = self._code, self._length, self._held
+        code = self._code
+        length = self._length
+        held = self._held
         with code.loop(dims.ceildiv(length, self._count * self._size)) as chunk:
             first = chunk * self._count * self._size + self._member
             with code.unrolled(self._count) as turn:
@@ -87,20 +96,24 @@ class _Row:
 
 
 def _write_softmax(reader: Reader, node: Node) -> None:
-    code, (*outer, length) = on_gpu(reader), node.output.shape
+    code = on_gpu(reader)
+    (*outer, length) = node.output.shape
     size = _team_size(dims.product(outer), length)
     with code.teams(outer, size) as (line, member):
-        row = _Row(reader, node.inputs[0], line, member, size)
+        row = _HeldRow(reader, node.inputs[0], line, member, size)
         peak = row.fold("max")
         scale = code.kept(1 / row.fold("sum", lambda _, x: arithmetic.exp_of_negative(x - peak)))
         row.finish(lambda _, x: x * scale)
 
 
 def _write_layer_norm(reader: Reader, node: Node) -> None:
-    code, (x, scale, bias), (*outer, length) = on_gpu(reader), node.inputs, node.output.shape
+    code = on_gpu(reader)
+    (x, scale, bias) = node.inputs
+    (*outer, length) = node.output.shape
     size = _team_size(dims.product(outer), length)
     with code.teams(outer, size) as (line, member):
-        row, count = _Row(reader, x, line, member, size), code.index(length).astype(x.dtype)
+        row = _HeldRow(reader, x, line, member, size)
+        count = code.index(length).astype(x.dtype)
         mean = code.kept(row.fold("sum") / count)
         variance = row.fold("sum", lambda _, x: x - mean, lambda deviation: deviation * deviation) / count
         inverse = code.kept(1 / code.function("sqrt", variance + node.params["epsilon"]))

@@ -46,7 +46,7 @@ class KernelSource:
 
 def print_kernel(prefix: str, statements: Sequence[Any], threads: int) -> tuple[KernelSource, list[Any]]:
     """A kernel, and the variables that it takes: all that the statements use without defining them."""
-    printer = _Printer(statement for statement in statements if isinstance(statement, tirx.DeclBuffer))
+    printer = _KernelPrinter(statement for statement in statements if isinstance(statement, tirx.DeclBuffer))
     work = [line for part in statements if not isinstance(part, tirx.DeclBuffer) for line in printer.lines(part)]
     body = "".join(f"  {line}\n" for line in ("await_earlier_kernels();", *printer.declarations, *work))
     parameters = ", ".join(
@@ -71,7 +71,7 @@ def _dtype(expr: Any) -> str:
     return str(expr.ty.dtype)
 
 
-class _Printer:
+class _KernelPrinter:
     def __init__(self, tensors: Iterable[Any]) -> None:
         """Only those tensors are declared that are used: a concat may have more than a launch can take."""
         self.free: list[Any] = []
@@ -97,7 +97,8 @@ class _Printer:
             case "BufferStore":
                 yield f"{self._element(statement.buffer, statement.indices)} = {self.expression(statement.value)};"
             case "For":
-                counter, extent = self._declare(statement.loop_var, "i"), self.expression(statement.extent)
+                counter = self._declare(statement.loop_var, "i")
+                extent = self.expression(statement.extent)
                 if statement.kind == tirx.ForKind.UNROLLED:
                     yield "#pragma unroll"
                 yield from self._block(
@@ -119,7 +120,9 @@ class _Printer:
         yield "}"
 
     def _allocation(self, buffer: Any) -> str:
-        element, size, name = _TYPES[str(buffer.ty.dtype.dtype)], buffer.ty.shape[0].value, self._declare(buffer, "t")
+        element = _TYPES[str(buffer.ty.dtype.dtype)]
+        size = buffer.ty.shape[0].value
+        name = self._declare(buffer, "t")
         if buffer.ty.storage_scope == "shared":
             return f"__shared__ __align__(16) {element} {name}[{size}];"
         if size == 1:

@@ -1,7 +1,7 @@
 """The loops of a matrix product, which matmul, convolution and attention share.
 
 A block computes one tile of the result, and each thread a small part of that in registers. The operands pass through
-shared memory a slab of the depth at a time, and the next few slabs are on their way while one is multiplied.
+shared memory a k-tile of the depth at a time, and the next few k-tiles are on their way while one is multiplied.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from relay_onnx.backends.cuda.grid import SHARED_BYTES, on_gpu
 from relay_onnx.backends.cuda.multipliers import Multiplier, Scalars, TensorCores
-from relay_onnx.backends.cuda.slabs import Operand, Panel
+from relay_onnx.backends.cuda.staging import Operand, Panel
 from relay_onnx.backends.cuda.tiling import Tiling
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Index, Reader
@@ -33,8 +33,9 @@ def deep_sums(sums: Memory, settled: Memory, count: int, depth_of_step: int) -> 
 def product_tile(
     multiplier: Multiplier, shared: Memory, room: int, a: Panel, b: Panel, start: Dim, count: Dim, dtype: DType
 ) -> Memory:
-    """This thread's sums over `count` slabs, in `room` bytes of shared memory. A barrier comes first and last."""
-    code, stage_bytes = multiplier.code, a.layout.bytes + b.layout.bytes
+    """This thread's sums over `count` k-tiles, in `room` bytes of shared memory. A barrier comes first and last."""
+    code = multiplier.code
+    stage_bytes = a.layout.bytes + b.layout.bytes
     stages = min(room // stage_bytes, _MOST_STAGES, max(dims.bounds(count)[1], 1) + 1)
     size = multiplier.height * multiplier.width
     sums = code.registers(size, dtype, 0)
@@ -42,7 +43,7 @@ def product_tile(
     if is_deep(count * a.layout.depth, dtype):
         deep = deep_sums(sums, code.local(size, dtype), size, a.layout.depth)
 
-    def slabs(number: Dim) -> list[Memory]:
+    def k_tiles(number: Dim) -> list[Memory]:
         stage = code.opaque(number % stages, stages) * stage_bytes
         return [code.memory(shared.address(stage + at), a.operand.value.dtype) for at in (0, a.layout.bytes)]
 
@@ -51,11 +52,11 @@ def product_tile(
         code.barrier()
         with code.when(code.index(turn) < code.index(count)):
             number = code.opaque(turn, count)
-            for panel, slab in zip((a, b), slabs(number), strict=True):
-                panel.fetch(slab, start + number * a.layout.depth)
+            for panel, k_tile in zip((a, b), k_tiles(number), strict=True):
+                panel.fetch(k_tile, start + number * a.layout.depth)
         code.call("end_copy_group")
         with code.when(code.index(turn) >= stages - 1):
-            left, right = slabs(code.opaque(turn - stages + 1, count))
+            left, right = k_tiles(code.opaque(turn - stages + 1, count))
             multiplier.multiply(left, right, sums)
             if deep:
                 deep.step()
@@ -72,21 +73,29 @@ def finish_tile(
 
     A barrier comes last.
     """
-    code, crews, width, columns = multiplier.code, multiplier.crews, multiplier.width, multiplier.right.lines
-    stride, height = columns + _RESULT_PADDING, multiplier.height
-    while multiplier.slices * crews * height * stride * sums.dtype.itemsize > SHARED_BYTES:
+    code = multiplier.code
+    row_groups = multiplier.row_groups
+    width = multiplier.width
+    columns = multiplier.right.lines
+    stride = columns + _RESULT_PADDING
+    height = multiplier.height
+    while multiplier.slices * row_groups * height * stride * sums.dtype.itemsize > SHARED_BYTES:
         height //= 2
-    rows, run, staged = crews * height, multiplier.adjacent, code.memory(shared.address(), sums.dtype)
+    rows = row_groups * height
+    run = multiplier.adjacent
+    staged = code.memory(shared.address(), sums.dtype)
     with code.unrolled(multiplier.height // height) as portion:
         with code.unrolled(height) as i, code.unrolled(width // run) as j:
-            slot = multiplier.slice * rows + i * crews + multiplier.crew
-            own, to = (portion * height + i) * width + j * run, slot * stride + multiplier.column(j * run)
+            slot = multiplier.slice * rows + i * row_groups + multiplier.row_group
+            own = (portion * height + i) * width + j * run
+            to = slot * stride + multiplier.column(j * run)
             code.call(f"store_vector<{run * sums.dtype.itemsize}>", sums.address(own), staged.address(to))
         code.barrier()
 
         def place(turn: Dim) -> tuple[Dim, Dim, Dim]:
-            slot, column = turn * (code.threads // columns) + code.thread // columns, code.thread % columns
-            row = multiplier.row(slot % crews, portion * height + slot // crews)
+            slot = turn * (code.threads // columns) + code.thread // columns
+            column = code.thread % columns
+            row = multiplier.row(slot % row_groups, portion * height + slot // row_groups)
             return slot * stride + column, corner[0] + row, corner[1] + column
 
         # Nothing is stored until all is computed, so that the loads of what follows the product go out together.
@@ -113,15 +122,19 @@ def write_product(
     at: Callable[[Dim, Index, Dim, Dim], Index],
 ) -> None:
     """`at` gives the index in the anchor's result from the part, the index in the batch, the row and the column."""
-    code, tile, extents = on_gpu(reader), tiling.tile, (left.extent, right.extent)
+    code = on_gpu(reader)
+    tile = tiling.tile
+    extents = (left.extent, right.extent)
     grid = (tiling.parts, *batch, *map(dims.ceildiv, extents, (tile.rows, tile.columns)))
-    slabs = dims.ceildiv(left.depth, tile.depth * tiling.parts)
+    k_tiles = dims.ceildiv(left.depth, tile.depth * tiling.parts)
     with code.blocks(grid) as (part, *outer, down, across):
-        index, corner = tuple(outer), (down * tile.rows, across * tile.columns)
+        index = tuple(outer)
+        corner = (down * tile.rows, across * tile.columns)
         a = Panel(reader, left, left.layout(tile.rows, tile.depth), index, corner[0])
         b = Panel(reader, right, right.layout(tile.columns, tile.depth), index, corner[1])
         kind = TensorCores if tiling.on_tensor_cores else Scalars
         multiplier = kind(code, a.layout, b.layout, tile.height, tile.width)
-        shared, dtype = code.local(SHARED_BYTES, UINT8, "shared"), tiling.sum_dtype(left.value.dtype)
-        sums = product_tile(multiplier, shared, SHARED_BYTES, a, b, part * slabs * tile.depth, slabs, dtype)
+        shared = code.local(SHARED_BYTES, UINT8, "shared")
+        dtype = tiling.sum_dtype(left.value.dtype)
+        sums = product_tile(multiplier, shared, SHARED_BYTES, a, b, part * k_tiles * tile.depth, k_tiles, dtype)
         finish_tile(reader, multiplier, shared, sums, corner, extents, functools.partial(at, part, index))

@@ -10,11 +10,11 @@ from relay_onnx.core.dtypes import FLOAT32, DType
 from relay_onnx.schedule.fusion import estimate
 
 
-class Tile(NamedTuple):
+class BlockTile(NamedTuple):
     rows: int
     columns: int
     depth: int
-    """Of a slab."""
+    """Of a k-tile, which is as much of the operands as is multiplied at a time."""
     height: int
     """With `width`, how much of the tile each thread has."""
     width: int
@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    tile: Tile
+    tile: BlockTile
     parts: int
     """The depth is cut into this many, whose results are added afterwards, when there are too few tiles otherwise."""
     on_tensor_cores: bool
@@ -32,20 +32,25 @@ class Tiling:
 
 
 _SCALAR_TILES = (
-    Tile(128, 128, 16, 8, 8),
-    Tile(128, 64, 16, 8, 4),
-    Tile(64, 64, 32, 8, 4),
-    Tile(64, 32, 32, 8, 4),
-    Tile(32, 64, 32, 8, 4),
-    Tile(32, 32, 32, 4, 4),
-    Tile(64, 16, 32, 4, 4),
-    Tile(16, 64, 32, 4, 4),
-    Tile(16, 32, 64, 4, 4),
+    BlockTile(128, 128, 16, 8, 8),
+    BlockTile(128, 64, 16, 8, 4),
+    BlockTile(64, 64, 32, 8, 4),
+    BlockTile(64, 32, 32, 8, 4),
+    BlockTile(32, 64, 32, 8, 4),
+    BlockTile(32, 32, 32, 4, 4),
+    BlockTile(64, 16, 32, 4, 4),
+    BlockTile(16, 64, 32, 4, 4),
+    BlockTile(16, 32, 64, 4, 4),
 )
-_WIDE_TILES = (Tile(64, 64, 16, 4, 4), Tile(32, 32, 16, 4, 4))
+_WIDE_TILES = (BlockTile(64, 64, 16, 4, 4), BlockTile(32, 32, 16, 4, 4))
 """For elements of 8 bytes."""
 
-_TENSOR_TILES = (Tile(128, 128, 32, 8, 8), Tile(128, 64, 32, 8, 4), Tile(64, 64, 64, 4, 4), Tile(32, 32, 64, 2, 2))
+_TENSOR_TILES = (
+    BlockTile(128, 128, 32, 8, 8),
+    BlockTile(128, 64, 32, 8, 4),
+    BlockTile(64, 64, 64, 4, 4),
+    BlockTile(32, 32, 64, 2, 2),
+)
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
@@ -54,9 +59,11 @@ def choose_tiling(batch: Dim, rows: Dim, columns: Dim, depth: Dim, dtype: DType,
     count, m, n, k = (max(estimate(size), 1) for size in (batch, rows, columns, depth))
 
     def cycles(tiling: Tiling) -> float:
-        tile, parts = tiling.tile, tiling.parts
+        tile = tiling.tile
+        parts = tiling.parts
         blocks = count * math.ceil(m / tile.rows) * math.ceil(n / tile.columns) * parts
-        area, edge = tile.rows * tile.columns, tile.rows + tile.columns
+        area = tile.rows * tile.columns
+        edge = tile.rows + tile.columns
         step = (
             area / 1024 + edge / 12
             if on_tensor_cores

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from relay_onnx.backends.cuda.gemm import added_up, gemm, right_operand
-from relay_onnx.backends.cuda.slabs import Operand
+from relay_onnx.backends.cuda.staging import Operand
 from relay_onnx.backends.cuda.tiles import write_product
 from relay_onnx.backends.cuda.tiling import Tiling, choose_tiling
 from relay_onnx.codegen.reader import Index, Reader, unflatten
@@ -79,7 +79,8 @@ def _padded_axes(geometry: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def _write_product(reader: Reader, node: Node) -> None:
-    (x, w), params = node.inputs, node.params
+    (x, w) = node.inputs
+    params = node.params
     groups, depth, columns = w.shape
     channels = x.shape[-1] // groups
 
@@ -98,8 +99,12 @@ def _write_product(reader: Reader, node: Node) -> None:
 
 
 def _write_window(reader: Reader, node: Node) -> None:
-    code, (x, *weights), op, kernel = reader.code, node.inputs, node.params["op"], node.params["kernel"]
-    padded, identity = _padded_axes(node.params), code.literal(ops.identity_element(op, x.dtype), x.dtype)
+    code = reader.code
+    (x, *weights) = node.inputs
+    op = node.params["op"]
+    kernel = node.params["kernel"]
+    padded = _padded_axes(node.params)
+    identity = code.literal(ops.identity_element(op, x.dtype), x.dtype)
     with code.parallel(node.output.shape, dims.product(kernel)) as (*pixel, channel):
         total = Total(code, op, x.dtype, dims.product(kernel))
         with code.loops(kernel) as tap:

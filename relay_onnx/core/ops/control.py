@@ -98,7 +98,8 @@ def cond(condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
     if condition.const is not None:
         return list(then() if condition.const else otherwise())
     is_outside = existing_so_far()
-    first, second = _trace_branch(then), _trace_branch(otherwise)
+    first = _trace_branch(then)
+    second = _trace_branch(otherwise)
     if isinstance(first, ModelError):
         if isinstance(second, ModelError):
             raise first

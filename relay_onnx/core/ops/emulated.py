@@ -79,7 +79,8 @@ def _shift_to_nearest_even(bits: Value, shift: Value) -> Value:
 @composite(lambda x, dtype, saturate: TensorType(x.shape, dtype))
 def _encode_float(x: Value, *, dtype: DType, saturate: bool) -> Value:
     """float32 or float64 as a narrower float that has a sign, subnormals and a mantissa."""
-    source, target = np.finfo(x.dtype), ml_dtypes.finfo(dtype)
+    source = np.finfo(x.dtype)
+    target = ml_dtypes.finfo(dtype)
     bits = _bits_of(x)
     magnitude = bits & (2 ** (source.bits - 1) - 1)
 
@@ -94,7 +95,8 @@ def _encode_float(x: Value, *, dtype: DType, saturate: bool) -> Value:
     code = _shift_to_nearest_even(magnitude, shift)
 
     # Above the largest number comes infinity or NaN, in the types that have either.
-    largest, sign_bit = _code(target.max, dtype), 2 ** (target.bits - 1)
+    largest = _code(target.max, dtype)
+    sign_bit = 2 ** (target.bits - 1)
     code = minimum(code, largest if saturate else _code(np.inf, dtype))
     sign = (bits >> (source.bits - target.bits)) & sign_bit
     has_negative_zero = _code(-0.0, dtype) == sign_bit
@@ -106,7 +108,8 @@ def _encode_float(x: Value, *, dtype: DType, saturate: bool) -> Value:
 @composite(lambda x, saturate, round_mode: TensorType(x.shape, _E8M0))
 def _encode_power_of_two(x: Value, *, saturate: bool, round_mode: str) -> Value:
     """float64, in which all of float8_e8m0 is normal, as that type. The sign is ignored, and ties go up."""
-    source, target = np.finfo(FLOAT64), ml_dtypes.finfo(_E8M0)
+    source = np.finfo(FLOAT64)
+    target = ml_dtypes.finfo(_E8M0)
     magnitude = _bits_of(x) & (2 ** (source.bits - 1) - 1)
     least, greatest = (int(np.float64(end).view(np.uint64)) for end in (target.tiny, target.max))
     inside = minimum(maximum(magnitude, least), greatest)

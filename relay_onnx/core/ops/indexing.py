@@ -75,8 +75,10 @@ def index_update(x: Value, positions: Sequence[Value], updates: Value, op: str =
         return narrowed(index_update(cast(x, wide), positions, cast(updates, wide), op), x.dtype)
     if updates.dtype != x.dtype:
         raise ModelError(f"cannot update {x.dtype.name} data with {updates.dtype.name}")
-    leading, trailing = x.shape[: len(positions)], x.shape[len(positions) :]
-    height, width = dims.product(leading), dims.product(trailing)
+    leading = x.shape[: len(positions)]
+    trailing = x.shape[len(positions) :]
+    height = dims.product(leading)
+    width = dims.product(trailing)
     rows = _offsets(positions, leading)
     updates = broadcast_to(updates, rows.shape + trailing).reshape(rows.size, width)
     if updates.size == 0 or x.size == 0:

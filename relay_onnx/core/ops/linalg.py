@@ -36,6 +36,7 @@ def matched_matrices(a: Value, b: Value) -> tuple[Value, Value]:
     """Check that two stacks of matrices can be multiplied, and shape them as MATMUL wants."""
     depth = common_dim([a.shape[-1], b.shape[-2]])
     what = "the inner dims of a matrix product"
-    a, b = with_dim(a, -1, depth, what), with_dim(b, -2, depth, what)
+    a = with_dim(a, -1, depth, what)
+    b = with_dim(b, -2, depth, what)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return conform(a, batch + a.shape[-2:]), conform(b, batch + b.shape[-2:])

@@ -39,7 +39,8 @@ def loop(
     in proportion to the iterations that ran.
     """
     limit = None if count is None else as_value(count, INT64).reshape().astype(INT64)
-    zero, condition = as_value(0, INT64), as_condition(as_value(condition, BOOL))
+    zero = as_value(0, INT64)
+    condition = as_condition(as_value(condition, BOOL))
     enters = enters_loop(limit, condition)
     if _is_true(enters) and limit is not None and limit.const == 1:
         _, state, rows = step(zero, *state)

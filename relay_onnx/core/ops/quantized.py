@@ -62,7 +62,8 @@ INTEGER_MATMUL = _integer_matmul
 
 def integer_matmul(a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
     """(a - a_zero) @ (b - b_zero) in int32. Each zero point broadcasts to its matrix."""
-    a_zero, b_zero = conform(a_zero, a.shape), conform(b_zero, b.shape)
+    a_zero = conform(a_zero, a.shape)
+    b_zero = conform(b_zero, b.shape)
     if not (is_byte(a.dtype) and is_byte(b.dtype)) or 0 in (a.shape[-1], b.shape[-2]) or 0 in (a.rank, b.rank):
         return matmul(centred(a, a_zero), centred(b, b_zero))
     if b.rank == 1:

@@ -73,7 +73,8 @@ def new_key(seed: float | None) -> Key:
 
 def uniform(key: Key, shape: Sequence[Dim], dtype: DType) -> Value:
     """Numbers in [0, 1) that `dtype` holds exactly, so that none rounds up to 1. A half type gives float32."""
-    digits, count = int(ml_dtypes.finfo(dtype).nmant) + 1, dims.product(shape)
+    digits = int(ml_dtypes.finfo(dtype).nmant) + 1
+    count = dims.product(shape)
     if dtype == FLOAT64:
         pairs = _words(key, 2 * count).reshape(count, 2)
         whole = (pairs[:, 0] << (digits - 32) | pairs[:, 1] >> (64 - digits)).astype(FLOAT64)

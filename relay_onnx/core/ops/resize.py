@@ -25,7 +25,8 @@ def source_coordinates(
     The order of operations is onnxruntime's, so that a coordinate near a tie rounds to the same neighbour.
     """
     index = iota(size).astype(scale.dtype)
-    has_several, intervals = as_value(size, INT64) > 1, dims.maximum(size - 1, 1)
+    has_several = as_value(size, INT64) > 1
+    intervals = dims.maximum(size - 1, 1)
     centred = (index + 0.5) / scale
     match transform, region:
         case "half_pixel", _:
@@ -70,7 +71,8 @@ class Filter:
         radius: Dim = 1 if self.mode == "linear" else 2
         if squeeze is not None:
             radius = as_size(ceil(radius / squeeze), "the radius of an antialiasing filter")
-        below, offsets = floor(coordinates), (iota(2 * radius) - (radius - 1)).astype(coordinates.dtype)
+        below = floor(coordinates)
+        offsets = (iota(2 * radius) - (radius - 1)).astype(coordinates.dtype)
         distance = abs(offsets - (coordinates - below)[..., None])  # exact even where `below + 1` is not
         if squeeze is not None:
             distance = minimum(distance * squeeze, 1 if self.mode == "linear" else 2)
@@ -88,7 +90,8 @@ class Filter:
             weights = where((around >= 0) & (around < x.shape[axis]), weights, 0)
         if self.exclude_outside or self.antialias:
             weights = weights / reduce("sum", weights, 1, keepdims=True)
-        positions, taps = around.astype(INT64), around.shape[1]
+        positions = around.astype(INT64)
+        taps = around.shape[1]
         weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.rank - axis - 1))
         if not isinstance(taps, int) or taps > _UNROLLED_TAPS:
             return reduce("sum", take(x, positions, axis) * weights, axis + 1)

@@ -194,7 +194,8 @@ def transpose(x: Value, axes: Iterable[int]) -> Value:
     if sorted(axes) != list(range(x.rank)):
         raise ModelError(f"{list(axes)} is not a permutation of {x.rank} axes")
     if earlier := x.made_by("transpose"):
-        x, axes = earlier.inputs[0], tuple(earlier.params["axes"][axis] for axis in axes)
+        x = earlier.inputs[0]
+        axes = tuple(earlier.params["axes"][axis] for axis in axes)
     return x if axes == tuple(range(x.rank)) else TRANSPOSE(x, axes=axes)
 
 
@@ -225,7 +226,7 @@ def conform(x: Value, shape: Sequence[Dim]) -> Value:
     return x
 
 
-def is_stretch(node: Node) -> bool:
+def is_open_broadcast(node: Node) -> bool:
     """Whether a node is how `conform` broadcasts an open dim."""
     return node.op is TAKE and node.inputs[1].made_by("iota") is not None
 
@@ -250,9 +251,13 @@ def window(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
     start, size = _as_shape([start, size])
     if (start, size, step) == (0, x.shape[axis], 1):
         return x
-    starts, steps, shape = (0,) * x.rank, (1,) * x.rank, replaced(x.shape, axis, size)
+    starts = (0,) * x.rank
+    steps = (1,) * x.rank
+    shape = replaced(x.shape, axis, size)
     if earlier := x.made_by("slice"):
-        x, starts, steps = earlier.inputs[0], earlier.params["starts"], earlier.params["steps"]
+        x = earlier.inputs[0]
+        starts = earlier.params["starts"]
+        steps = earlier.params["steps"]
     starts = replaced(starts, axis, starts[axis] + start * steps[axis])  # type: ignore[assignment]
     return SLICE(x, starts=starts, steps=replaced(steps, axis, 1 if size == 1 else steps[axis] * step), shape=shape)
 

@@ -137,7 +137,8 @@ CONV_TRANSPOSE = _conv_transpose
 
 def shifted(x: Value, axis: int, start: Dim, size: Dim) -> Value:
     """`size` elements of an axis from `start` on, with zeros where there are none."""
-    before, after = dims.maximum(-start, 0), dims.maximum(start + size - x.shape[axis], 0)
+    before = dims.maximum(-start, 0)
+    after = dims.maximum(start + size - x.shape[axis], 0)
     return window(pad(x, [(before, after)] + [(0, 0)] * (x.rank - axis - 1)), axis, start + before, size)
 
 
@@ -170,7 +171,8 @@ def _avg_pool(x: Value, *, count_pads: bool, **geometry: Any) -> Value:
     return totals(x) / counts
 
 
-MAX_POOL, AVG_POOL = _max_pool, _avg_pool
+MAX_POOL = _max_pool
+AVG_POOL = _avg_pool
 
 
 def max_pool(x: Value, kernel: Ints, strides: Ints, pads: Pads, dilations: Ints) -> Value:

@@ -20,7 +20,8 @@ def write(ok: Any, message: ops.Message, size: SizeWriter) -> Any:
 
 def read_message(call: Any, size: SizeReader) -> ops.Message:
     """A pass may have added an assertion that prints tensors. Those are left out."""
-    text, arguments = str(call.args[1].value), list(call.args[2:])
+    text = str(call.args[1].value)
+    arguments = list(call.args[2:])
     if not arguments or not all(isinstance(argument.ty, tvm.ir.PrimType) for argument in arguments):
         return (text,)
     wording: list[ops.Wording] = []

@@ -60,7 +60,8 @@ class _Function:
     """One Relax function while it is being written."""
 
     def __init__(self, module: _Module) -> None:
-        self.module, self.builder = module, module.builder
+        self.module = module
+        self.builder = module.builder
         self.size = SizeWriter()
         self.params: list[Any] = []
         self.variables: dict[Value, Any] = {}
@@ -170,7 +171,8 @@ class _Function:
         """Relax loops by recursion, and has no tail calls. So that the stack stays shallow, a call at depth d runs the
         body once and then calls itself twice at depth d - 1. `build` turns this back into a plain loop."""
         body: Graph = node.params["body"]
-        captures, name = body.captures(), f"loop_{next(self.module.loops)}"
+        captures = body.captures()
+        name = f"loop_{next(self.module.loops)}"
         outer = [symbol.dim for symbol in _free_symbols(body, node)]
 
         def start() -> tuple[_Function, Any, Any]:

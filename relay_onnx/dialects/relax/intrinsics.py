@@ -18,7 +18,8 @@ def prim_func(node: Node) -> Any:
     inputs = []
     if node.op is ops.BITCAST:
         x = te.placeholder(shape, dtypes.storage(node.inputs[0].dtype).name)
-        inputs, result = [x], te.compute(shape, lambda *index: _reinterpret(x(*index), dtype))
+        inputs = [x]
+        result = te.compute(shape, lambda *index: _reinterpret(x(*index), dtype))
     elif node.op is ops.WRITE_ROW:
         inputs = [te.placeholder(shape, dtype), te.placeholder((), "int64"), te.placeholder(shape[1:], dtype)]
         old, position, row = inputs

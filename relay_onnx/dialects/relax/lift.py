@@ -26,7 +26,8 @@ MAX_CALL_DEPTH = 100
 
 def lift(module: Any, params: Mapping[str, Array], foreign: ForeignKernels) -> Graph:
     """Parameters of the main function that are named in `params` become constants."""
-    function, frame = module["main"], _Frame(module, foreign, 0)
+    function = module["main"]
+    frame = _Frame(module, foreign, 0)
     with tracing() as graph:
         for variable in function.params:
             if variable.name in params:
@@ -168,7 +169,8 @@ class _Frame:
     def _loop(self, step: Any, arguments: Sequence[Any]) -> list[Value]:
         """The body's parameters are the outer sizes, the state and the captured values."""
         count = len(step.ret_ty.fields)
-        frame, state = self._entered(step, arguments[:1]), arguments[1 : 1 + count]
+        frame = self._entered(step, arguments[:1])
+        state = arguments[1 : 1 + count]
         frame.values |= zip(step.params[1 + count :], arguments[1 + count :], strict=False)
         outer = dims.symbols(*arguments[0])
         with tracing([frame.declare(variable) for variable in step.params[1 : 1 + count]], nested=True) as body:

@@ -182,11 +182,16 @@ def _read_take(call: Any, size: SizeReader, x: Value, indices: Value | None = No
 
 @writes("slice")
 def _write_slice(node: Node, size: SizeWriter, x: Any) -> Any:
-    axes, begins, ends, strides = [], [], [], []
+    axes = []
+    begins = []
+    ends = []
+    strides = []
     window = zip(node.params["starts"], node.params["steps"], node.output.shape, node.inputs[0].shape, strict=True)
     for axis, (start, step, count, length) in enumerate(window):
         if step < 0:  # a backward slice would end at -1, which Relax takes for the last element
-            x, start, step = op.flip(x, axis), length - 1 - start, -step
+            x = op.flip(x, axis)
+            start = length - 1 - start
+            step = -step
         if (start, step, count) != (0, 1, length):
             axes.append(axis)
             begins.append(size(start))
@@ -250,7 +255,8 @@ WRITERS["layer_norm"] = lambda node, size, *operands: op.nn.layer_norm(*operands
 
 @reads("sum", "prod", "max", "min", "mean")
 def _read_reduction(call: Any, size: SizeReader, x: Value) -> Value | None:
-    name, axes = call.op.name.removeprefix("relax."), None if call.attrs.axis is None else _ints(call.attrs.axis)
+    name = call.op.name.removeprefix("relax.")
+    axes = None if call.attrs.axis is None else _ints(call.attrs.axis)
     return ops.mean(x, axes, call.attrs.keepdims) if name == "mean" else ops.reduce(name, x, axes, call.attrs.keepdims)
 
 
@@ -297,7 +303,8 @@ def _window_attributes(node: Node, pads: Sequence[Sequence[int]]) -> dict[str, A
 
 def _geometry(call: Any, x: Value) -> dict[str, Any] | None:
     """The parameters of a window over [N, C, ...], if that is the call's layout."""
-    attrs, spatial = call.attrs, x.rank - 2
+    attrs = call.attrs
+    spatial = x.rank - 2
     layout = attrs.layout if "pool" in call.op.name else attrs.data_layout
     if not (layout == attrs.out_layout == "NC" + "DHW"[-spatial:] and str(call.ty.dtype) == x.dtype.name != "float16"):
         return None
@@ -314,7 +321,8 @@ def _write_conv(node: Node, size: SizeWriter, x: Any, w: Any) -> Any:
 
 def _transposed_padding(node: Node) -> tuple[list[tuple[int, int]], list[int]] | None:
     """The pads and the output padding, which is how Relax spells a small negative pad at the end."""
-    pads, strides = node.params["pads"], node.params["strides"]
+    pads = node.params["pads"]
+    strides = node.params["strides"]
     if any(before < 0 or -after >= stride for (before, after), stride in zip(pads, strides, strict=True)):
         return None
     if set(node.params["dilations"]) != {1} or node.output.rank > 4:  # TVM cannot compile these
@@ -331,7 +339,8 @@ def _write_conv_transpose(node: Node, size: SizeWriter, x: Any, w: Any) -> Any:
 
 @reads(*(f"nn.conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_transpose")))
 def _read_conv(call: Any, size: SizeReader, x: Value, w: Value) -> Value | None:
-    geometry, is_transposed = _geometry(call, x), call.op.name.endswith("transpose")
+    geometry = _geometry(call, x)
+    is_transposed = call.op.name.endswith("transpose")
     if not geometry or call.attrs.kernel_layout != ("IO" if is_transposed else "OI") + "DHW"[2 - x.rank :]:
         return None
     if is_transposed:
@@ -349,7 +358,8 @@ def _write_pool(node: Node, size: SizeWriter, x: Any) -> Any:
 
 @reads(*(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)))
 def _read_pool(call: Any, size: SizeReader, x: Value) -> Value | None:
-    geometry, kernel = _geometry(call, x), _ints(call.attrs.pool_size)
+    geometry = _geometry(call, x)
+    kernel = _ints(call.attrs.pool_size)
     if not geometry or call.attrs.ceil_mode:
         return None
     if "max" in call.op.name:

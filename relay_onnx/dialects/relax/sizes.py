@@ -96,7 +96,8 @@ class SizeReader:
         if isinstance(expr, tirx.Cast):
             return self(expr.value)
         if isinstance(expr, tirx.Select):
-            chosen, other = self(expr.true_value), self(expr.false_value)
+            chosen = self(expr.true_value)
+            other = self(expr.false_value)
             test = expr.condition
             if (
                 isinstance(test, tirx.EQ)

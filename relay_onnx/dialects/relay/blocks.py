@@ -15,8 +15,8 @@ from tvm import relay
 
 from relay_onnx.core import Graph, Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import INT32, INT64
-from relay_onnx.core.formulas import stored_messages
 from relay_onnx.dialects.relay.expressions import Expr, Finisher, constant, name_of, type_of, unfused
+from relay_onnx.dialects.relay.formulas import stored_messages
 from relay_onnx.dialects.relay.rules import RULES, Config, Site, is_static
 from relay_onnx.dialects.relay.sizes import Sizes
 from relay_onnx.errors import UnsupportedError
@@ -25,11 +25,12 @@ _LOOP_DEPTH = 63
 """Relay's VM has no tail calls. A loop recurses as a binary tree this deep, and so holds few states at a time."""
 
 
-class Program:
+class ModuleWriter:
     """What all the blocks of a module share."""
 
     def __init__(self, graph: Graph, config: Config) -> None:
-        self.config, self.finish = config, Finisher()
+        self.config = config
+        self.finish = Finisher()
         checks = [node for node in graph.walk() if node.op is ops.CHECK]
         self.numbers = {node: number for number, node in enumerate(checks)}
         self.messages = stored_messages(graph, checks)
@@ -54,10 +55,11 @@ def _has_checks(*graphs: Graph) -> bool:
 
 
 class Block:
-    def __init__(self, program: Program, outer: Block | None = None) -> None:
-        self._program, self._finish = program, program.finish
+    def __init__(self, writer: ModuleWriter, outer: Block | None = None) -> None:
+        self._writer = writer
+        self._finish = writer.finish
         self._values: ChainMap[Value, Expr] = outer._values.new_child() if outer else ChainMap()
-        self._sizes: Sizes = Sizes(program.finish, outer._sizes if outer else None)
+        self._sizes: Sizes = Sizes(writer.finish, outer._sizes if outer else None)
         self._status: Expr | None = None
         self._sizes_are_doubtful = False
         self._exits: list[Expr] = []
@@ -73,9 +75,9 @@ class Block:
             return self._sizes.tensor(value.dims, value.dtype)
         if value.const is None:
             return self._values[value]
-        if value not in self._program.constants:
-            self._program.constants[value] = constant(value.const, value.dtype)
-        return self._program.constants[value]
+        if value not in self._writer.constants:
+            self._writer.constants[value] = constant(value.const, value.dtype)
+        return self._writer.constants[value]
 
     def emit(self, graph: Graph, pack: Callable[[list[Expr], Expr], Expr]) -> Expr:
         """The block's expression. `pack` makes one value of the outputs and the status."""
@@ -83,11 +85,11 @@ class Block:
         for node in graph.nodes:
             self._finish.attribute_to(node.origin)
             self._node(node)
-        status = self._program.all_passed if self._status is None else self._status
+        status = self._writer.all_passed if self._status is None else self._status
         result = pack([self.read(value) for value in graph.outputs], status)
         for status in reversed(self._exits):
-            failure = pack([self._program.opened(_placeholder(value), value.type) for value in graph.outputs], status)
-            result = relay.If(relay.equal(status, self._program.all_passed), result, failure)
+            failure = pack([self._writer.opened(_placeholder(value), value.type) for value in graph.outputs], status)
+            result = relay.If(relay.equal(status, self._writer.all_passed), result, failure)
         return result
 
     def _node(self, node: Node) -> None:
@@ -113,7 +115,7 @@ class Block:
         if node.op.name not in RULES:
             raise UnsupportedError(f"node {node.origin!r}: Relay has no operator for {node.op.name}")
         read = self.read if is_static(node.output) else self._read_apart
-        site = Site(node, read, self._values, self._sizes, self._finish, self._program.config)
+        site = Site(node, read, self._values, self._sizes, self._finish, self._writer.config)
         return [self._finish(RULES[node.op.name](site, *node.inputs, **node.params))]
 
     def _read_apart(self, value: Value) -> Expr:
@@ -121,7 +123,7 @@ class Block:
         return unfused(self.read(value)) if is_static(value) else self.read(value)
 
     def _check(self, node: Node, ok: Expr) -> None:
-        self._report(relay.where(ok, self._program.all_passed, constant(self._program.numbers[node], INT32)))
+        self._report(relay.where(ok, self._writer.all_passed, constant(self._writer.numbers[node], INT32)))
 
     def _check_sizes(self, node: Node) -> None:
         del self._size_checks[node]
@@ -142,7 +144,8 @@ class Block:
             if all(map(self._sizes.is_bound, dims.symbols(*_truths(check)))):
                 self._check_sizes(check)
         self._exits.append(self._status)
-        self._status, self._sizes_are_doubtful = None, False
+        self._status = None
+        self._sizes_are_doubtful = False
 
     def _results(self, node: Node, packed: Expr) -> list[Expr]:
         """Take apart what `_packing` made."""
@@ -155,9 +158,9 @@ class Block:
     def _cond(self, node: Node) -> list[Expr]:
         def pack(outputs: list[Expr], status: Expr) -> Expr:
             pairs = zip(outputs, node.outputs, strict=True)
-            return _packing(node)([self._program.opened(expr, value.type) for expr, value in pairs], status)
+            return _packing(node)([self._writer.opened(expr, value.type) for expr, value in pairs], status)
 
-        branches = [Block(self._program, self).emit(graph, pack) for graph in node.subgraphs]
+        branches = [Block(self._writer, self).emit(graph, pack) for graph in node.subgraphs]
         return self._results(node, relay.If(self.read(node.inputs[0]), *branches))
 
     def _while(self, node: Node) -> list[Expr]:
@@ -171,27 +174,28 @@ class Block:
         captured = [relay.Var(f"outer_{slot}", type_of(value.type)) for slot, value in enumerate(captures)]
         sizes = [relay.var(f"size_{slot}", shape=(), dtype="int64") for slot in range(len(symbols))]
 
-        inner = Block(self._program)
+        inner = Block(self._writer)
         for symbol, size in zip(symbols, sizes, strict=True):
             inner._sizes.bind(symbol, size)
         inner.define([*captures, *body.inputs], [*captured, *state])
         result = inner.emit(body, _packing(node))
 
-        loop, carried = relay.GlobalVar(f"loop_{len(self._program.functions)}"), [*state, *status]
+        loop = relay.GlobalVar(f"loop_{len(self._writer.functions)}")
+        carried = [*state, *status]
         below = depth - constant(1, INT32)
         for _ in range(2):
             fields = [relay.TupleGetItem(result, position) for position in range(len(carried))]
             result = loop(below, *fields, *captured, *sizes)
         proceeds = relay.logical_and(state[0], constant(0, INT32) < depth)
         if status:
-            proceeds = relay.logical_and(proceeds, relay.equal(status[0], self._program.all_passed))
-        self._program.functions[loop] = relay.Function(
+            proceeds = relay.logical_and(proceeds, relay.equal(status[0], self._writer.all_passed))
+        self._writer.functions[loop] = relay.Function(
             [depth, *carried, *captured, *sizes],
             relay.If(proceeds, result, relay.Tuple(carried)),
             relay.TupleType([variable.type_annotation for variable in carried]),
         )
 
-        arguments = [*map(self.read, node.inputs), *[self._program.all_passed] * len(status), *map(self.read, captures)]
+        arguments = [*map(self.read, node.inputs), *[self._writer.all_passed] * len(status), *map(self.read, captures)]
         arguments += [self._sizes.scalar(symbol.dim) for symbol in symbols]
         return self._results(node, loop(constant(_LOOP_DEPTH, INT32), *arguments))
 

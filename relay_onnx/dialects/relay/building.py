@@ -100,9 +100,11 @@ def _runnable(mod: Any, signature: Signature, params: dict[str, Any], has_status
 
     The graph executor finds inputs by name, and calls its own constants p0, p1 and so on.
     """
-    main, count = mod["main"], len(signature.input_tensors)
+    main = mod["main"]
+    count = len(signature.input_tensors)
     ports = {port.name: port for port in signature.params}
-    names, expected = [old.name_hint for old in main.params], [port.name for port in signature.input_tensors]
+    names = [old.name_hint for old in main.params]
+    expected = [port.name for port in signature.input_tensors]
     if names[:count] != expected or not set(names[count:]) <= set(ports):
         raise InputError(f"main must take the inputs {expected}, then weights, but a pass has made it take {names}")
     if unknown := set(params) - set(ports):
@@ -149,7 +151,8 @@ def _may_nest_branches(function: Expr) -> bool:
     """Whether one `if` could lie in another that more code follows. Those that end the function do no harm."""
     found: list[bool] = []
     relay.analysis.post_order_visit(function, lambda expr: found.append(isinstance(expr, relay.If)))
-    count, tail = sum(found), function.body
+    count = sum(found)
+    tail = function.body
     while isinstance(tail, relay.If | relay.TupleGetItem):
         count -= isinstance(tail, relay.If)
         tail = tail.true_branch if isinstance(tail, relay.If) else tail.tuple_value

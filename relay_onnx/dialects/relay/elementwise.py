@@ -60,7 +60,8 @@ def _extreme(site: Site, a: Value, b: Value) -> Expr:
     if a.dtype.kind != "f":
         return (relay.maximum if is_max else relay.minimum)(site.read(a), site.read(b))
     a, b = (b, a) if b.const is not None else (a, b)
-    x, y = site.read(a), site.read(b)
+    x = site.read(a)
+    y = site.read(b)
     takes_x = y < x if is_max else x < y
     if a.const is None or np.isnan(a.const).any():
         takes_x = relay.bitwise_or(takes_x, relay.isnan(x))
@@ -94,7 +95,8 @@ def binary(site: Site, a: Value, b: Value) -> Expr:
         result = x + y * constant(-1, a.dtype)
     else:
         if a.dtype.kind == "f" and name in ("add", "mul"):
-            x, y = _in_order(name, x, a, b), _in_order(name, y, b, a)
+            x = _in_order(name, x, a, b)
+            y = _in_order(name, y, b, a)
         result = _arithmetic(name, a.dtype)(x, y)
     return relay.reshape(result, ()) if any(hidden) and not site.shape else result
 
@@ -180,7 +182,8 @@ def _wrapping_sub(a: Expr, b: Expr) -> Expr:
 
 
 def _wrapping_mul(a: Expr, b: Expr) -> Expr:
-    mask, half = constant(2**32 - 1, UINT64), constant(32, UINT64)
+    mask = constant(2**32 - 1, UINT64)
+    half = constant(32, UINT64)
     (a_low, a_high), (b_low, b_high) = ((_masked(x, 2**32 - 1), _high_half(x)) for x in (a, b))
     low = a_low * b_low
     high = relay.right_shift(low, half) + relay.bitwise_and(a_low * b_high, mask)

@@ -93,7 +93,8 @@ class Finisher:
         # Each place at which `take` reads its data repeats the expression of the indices.
         copies = operands[1][1] if name == "take" else _COPIES.get(name, 1)
         if name == "take" and copies > _INLINE_LIMIT // 10:
-            operands[1], copies = (unfused(operands[1][0]), 1), 1
+            operands[1] = (unfused(operands[1][0]), 1)
+            copies = 1
         for position, (operand, size) in enumerate(operands):
             inlined = size * copies if position == 0 or name == "take" else size
             if size > 1 and inlined > _INLINE_LIMIT and not isinstance(operand, relay.Tuple):

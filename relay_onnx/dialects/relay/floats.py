@@ -9,7 +9,8 @@ from relay_onnx.dialects.relay.expressions import Expr, constant
 
 def round_to_even(x: Expr, dtype: DType) -> Expr:
     """relay.round takes halves away from zero."""
-    half, away = constant(0.5, dtype), relay.round(x)
+    half = constant(0.5, dtype)
+    away = relay.round(x)
     is_tie = relay.equal(relay.abs(away - x), half)
     return relay.where(is_tie, relay.round(x * half) * constant(2, dtype), away)
 
@@ -22,7 +23,8 @@ class Order:
     """
 
     def __init__(self, dtype: DType, *, nan_is_least: bool = False) -> None:
-        self._float, self._int = dtype, np.dtype(f"int{8 * dtype.itemsize}")
+        self._float = dtype
+        self._int = np.dtype(f"int{8 * dtype.itemsize}")
         self._nan_is_least = nan_is_least
         self._infinity = int(np.array(np.inf, dtype).view(self._int))
         self._magnitude_mask = constant(np.iinfo(self._int).max, self._int)

@@ -15,7 +15,7 @@ from relay_onnx.core import TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT16, DType
 from relay_onnx.core.primitive import tracing
 from relay_onnx.core.rewrite import decompose
-from relay_onnx.dialects.relay.blocks import Block, Program
+from relay_onnx.dialects.relay.blocks import Block, ModuleWriter
 from relay_onnx.dialects.relay.expressions import Expr, constant, unfused
 from relay_onnx.dialects.relay.floats import Order
 from relay_onnx.dialects.relay.rules import Config
@@ -126,7 +126,9 @@ def _tanh(_attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | Non
     """tanh is built from exp, which loses small inputs. fast_tanh loses the last bits near 1, which GELU needs."""
     (x,) = args
     if types[0].dtype == "float32":
-        one, two, size = constant(1, FLOAT32), constant(2, FLOAT32), relay.abs(x)
+        one = constant(1, FLOAT32)
+        two = constant(2, FLOAT32)
+        size = relay.abs(x)
         tail = _clamped(x, FLOAT32, -1, 1) * (one - two / (_fast("exp", size * two) + one))
         return relay.where(size < one, _fast("tanh", x), tail)
     if types[0].dtype != "float64":
@@ -156,9 +158,9 @@ def _as_in_core(function: Callable[[Value], Value], x: Expr, tensor: Any) -> Exp
     with tracing([Value(TensorType(shape, np.dtype(tensor.dtype)))]) as graph:
         graph.outputs = [function(*graph.inputs)]
     graph = decompose(graph, keeps=lambda _: False)
-    program = Program(graph, Config())
-    block = Block(program)
-    block.define(graph.inputs, [program.finish.keep(x)])
+    writer = ModuleWriter(graph, Config())
+    block = Block(writer)
+    block.define(graph.inputs, [writer.finish.keep(x)])
     return block.emit(graph, lambda outputs, _: outputs[0])
 
 
@@ -176,7 +178,8 @@ def _quantize(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | 
     """QNN takes halves away from zero, and multiplies by the reciprocal of the scale."""
     if not _are_constant(args[1:]) or not types[0].shape or attrs.out_dtype not in ("int8", "uint8"):
         return None
-    scale, zero = ops.constant(args[1].data.numpy()), ops.constant(args[2].data.numpy(), np.dtype(attrs.out_dtype))
+    scale = ops.constant(args[1].data.numpy())
+    zero = ops.constant(args[2].data.numpy(), np.dtype(attrs.out_dtype))
     axis = attrs.axis % len(types[0].shape)
     return _as_in_core(lambda x: ops.quantize(x, scale, zero, axis=axis), args[0], types[0])
 

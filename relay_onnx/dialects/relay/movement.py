@@ -100,12 +100,14 @@ def _is_empty_without(length: Dim, shape: Shape) -> bool:
 @emits("scatter")
 def _scatter(site: Site, x: Value, rows: Value, updates: Value, *, op: str) -> Expr:
     def scatter(data: Expr, values: Expr) -> Expr:
-        mode, width = "update" if op == "set" else op, x.shape[1]
+        mode = "update" if op == "set" else op
+        width = x.shape[1]
         if not isinstance(width, int) or width > _NARROW_ROW:
             return relay.scatter_nd(data, _indices(site, rows, 0, 1), values, mode)
         return relay.scatter_elements(data, _indices(site, rows, 1, width), values, 0, mode)
 
-    data, values = site.read(x), site.read(updates)
+    data = site.read(x)
+    values = site.read(updates)
     if x.dtype == BOOL:
         return relay.cast(scatter(relay.cast(data, "int8"), relay.cast(values, "int8")), "bool")
     if x.dtype.kind == "f" and op in ("max", "min"):

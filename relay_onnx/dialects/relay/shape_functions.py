@@ -29,7 +29,8 @@ def _broadcast_shape(_attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[An
     rank = max((int(shape.shape[0]) for shape in shapes), default=1)
 
     def body(operands: Sequence[Any], results: Sequence[Any]) -> Any:
-        one, message = tir.const(1, "int64"), tir.StringImm("the shapes cannot be broadcast together")
+        one = tir.const(1, "int64")
+        message = tir.StringImm("the shapes cannot be broadcast together")
         steps = []
         for axis in range(rank):
             own_axes = [(operand, axis - rank + int(operand.shape[0])) for operand in operands]
@@ -47,7 +48,8 @@ def _broadcast_shape(_attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[An
 def _product_shape(attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[Any]:
     a, b = shapes
     batch = tir.Select(a[0] == 1, b[0], a[0])
-    rows, columns = a[2 if attrs.transpose_a else 1], b[1 if attrs.transpose_b else 2]
+    rows = a[2 if attrs.transpose_a else 1]
+    columns = b[1 if attrs.transpose_b else 2]
     return [te.compute((3,), lambda axis: tir.Select(axis == 0, batch, tir.Select(axis == 1, rows, columns)))]
 
 

@@ -62,7 +62,8 @@ class Sizes:
 
         def build() -> Expr:
             # The attributes repeat the operands, and would drag the graph that computes them into the kernel.
-            start, step = constant(0, INT64), constant(1, INT64)
+            start = constant(0, INT64)
+            step = constant(1, INT64)
             template = relay.arange(start, relay.Tuple([]), step, "int64")
             return relay.Call(template.op, [start, self.scalar(size), step], template.attrs)
 
@@ -137,7 +138,9 @@ _APPLY: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 def _with_other_ones(x: Expr, source: Shape, target: Shape) -> Expr:
     """A reshape that only drops and inserts axes of size 1."""
-    dropped, inserted, axis = [], [], 0
+    dropped = []
+    inserted = []
+    axis = 0
     for position, size in enumerate(target):
         while size != 1 and source[axis] == 1:
             dropped.append(axis)

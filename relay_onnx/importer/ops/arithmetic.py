@@ -40,7 +40,8 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     """By repeated squaring, which is exact where a float's pow is not. A fraction rounds towards zero."""
     limit = 1 << _EXPONENT_BITS
     bits = ops.where((exponent >= 0) & (exponent < limit), exponent, (exponent & 1) + (limit - 2))
-    result, square = ops.constant(1, base.dtype), base
+    result = ops.constant(1, base.dtype)
+    square = base
     for bit in range(_EXPONENT_BITS):
         result = ops.where((bits & (1 << bit)) > 0, result * square, result)
         square = square * square

@@ -31,7 +31,8 @@ def _arange(*arguments: Value) -> Value:
     dtype = dtypes.FLOAT32 if is_float else INT64
     if options and options[0] is not None:
         dtype = np.dtype(_SCALAR_TYPES[static_scalar(options[0], "the dtype")])
-    zero, one = ops.constant(0), ops.constant(1)
+    zero = ops.constant(0)
+    one = ops.constant(1)
     given = (zero, *bounds, one) if len(bounds) == 1 else (*bounds, one)[:3]
     return arange(*(bound.reshape().astype(FLOAT64 if is_float else INT64) for bound in given)).astype(dtype)
 
@@ -46,7 +47,8 @@ def _index_put(x: Value, *arguments: Value | None, accumulate: int | None = None
     if values is None or flag is None:
         raise ModelError("index_put needs its values, and whether to accumulate")
     positions = _positions_by_axis(x, indices)
-    indexed, others = list(positions), [axis for axis in range(x.rank) if axis not in positions]
+    indexed = list(positions)
+    others = [axis for axis in range(x.rank) if axis not in positions]
     if not indexed:
         raise ModelError("index_put needs an index")
     # The dims of the indices take the place of the indexed axes if those are adjacent, and otherwise come first.
@@ -91,8 +93,10 @@ def _embedding_bag(
 ) -> tuple[Value, ...]:
     """The bags, and for the backward pass: the bag of each index, the size of each bag, and the rows that won."""
     reduction = ("sum", "mean", "max")[0 if mode is None else static_scalar(mode, "the mode")]
-    indices, offsets = indices.reshape(indices.size).astype(INT64), offsets.astype(INT64)
-    length, (height, _) = indices.size, table.shape
+    indices = indices.reshape(indices.size).astype(INT64)
+    offsets = offsets.astype(INT64)
+    length = indices.size
+    (height, _) = table.shape
     ends = ops.concat([offsets[1:], ops.constant([length])])
     ops.check(
         ops.equal(offsets[:1], 0) & (offsets <= ends), "the offsets must rise from 0, and stay within the indices"
@@ -116,7 +120,8 @@ def _embedding_bag(
     if reduction != "max":
         divisor = ops.maximum(sizes, 1)[:, None].astype(rows.dtype) if reduction == "mean" else 1
         return per_bag("add", rows, 0) / divisor, bags, sizes, ops.full([count], 0, INT64)
-    peaks, is_filled = per_bag("max", rows, dtypes.extremes(rows.dtype)[0]), sizes[:, None] > 0
+    peaks = per_bag("max", rows, dtypes.extremes(rows.dtype)[0])
+    is_filled = sizes[:, None] > 0
     winners = per_bag("min", ops.where(ops.equal(rows, ops.take(peaks, slots)), indices[:, None], height), height)
     return ops.where(is_filled, peaks, 0), bags, sizes, ops.where(is_filled, winners, 0)
 

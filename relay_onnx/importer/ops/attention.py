@@ -75,7 +75,8 @@ def _given_bias(mask: Value, scores: Value, opset: int) -> Value:
 
 def _visible_keys(scores: Value, past: Dim, lengths: Value | None, left: int, right: int) -> Value | None:
     """The keys within `left` and `right` of each query, where -1 is any distance, and within their sample's length."""
-    queries, keys = ops.iota(scores.shape[2])[:, None], ops.iota(scores.shape[3])
+    queries = ops.iota(scores.shape[2])[:, None]
+    keys = ops.iota(scores.shape[3])
     limits = []
     if lengths is not None:
         lengths = lengths.astype(dtypes.INT64).reshape(scores.shape[0], 1, 1, 1)
@@ -119,10 +120,14 @@ def attention(
         raise ModelError("past_key and past_value must be given together, and not with nonpad_kv_seqlen")
     if qk_matmul_output_mode not in range(4) or min(left_window_size, right_window_size) < -1:
         raise ModelError("qk_matmul_output_mode must be between 0 and 3, and a window size must be -1 or more")
-    query, key, value = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+    query = split_heads(q, q_num_heads)
+    key = split_heads(k, kv_num_heads)
+    value = split_heads(v, kv_num_heads)
     past: Dim = 0
     if past_key is not None and past_value is not None:
-        key, value, past = ops.concat([past_key, key], 2), ops.concat([past_value, value], 2), past_key.shape[2]
+        key = ops.concat([past_key, key], 2)
+        value = ops.concat([past_value, value], 2)
+        past = past_key.shape[2]
 
     scores = attention_scores(query, key, scale)
     capped = softcap * ops.tanh(scores / softcap) if softcap else scores
@@ -136,7 +141,8 @@ def attention(
     if bias is not None and (mask is not None or nonpad_kv_seqlen is not None or left_window_size >= 0):
         # A query that sees no key gives zeros. Mending the result leaves the three steps above for a kernel to fuse.
         is_blind = ops.equal(ops.reduce("max", bias, range(bias.rank)[-1:], keepdims=True), -np.inf)
-        y, probabilities = ops.where(is_blind, 0, y), ops.where(is_blind, 0, probabilities)
+        y = ops.where(is_blind, 0, y)
+        probabilities = ops.where(is_blind, 0, probabilities)
     return [
         y if q.rank == 4 else merge_heads(y),
         key,
@@ -183,7 +189,8 @@ def rotary_embedding(
     heads = x if x.rank == 4 else unpack_heads(x, num_heads)
     features = heads.shape[3]
     rotated = rotary_embedding_dim or features
-    half, rest = rotated // 2, ops.as_size(features - rotated, "the number of features that are not rotated")
+    half = rotated // 2
+    rest = ops.as_size(features - rotated, "the number of features that are not rotated")
     ops.require_equal(2 * half, rotated, "the rotated features and twice their pairs")
 
     def per_token(cache: Value) -> Value:
@@ -191,9 +198,11 @@ def rotary_embedding(
         cache = cache if position_ids is None else ops.gather(cache, position_ids)
         return ops.conform(ops.expand_dims(cache, -3 if x.rank == 4 else -2), (*heads.shape[:3], half))
 
-    cos, sin = per_token(cos), per_token(sin)
+    cos = per_token(cos)
+    sin = per_token(sin)
     step, second = (2, 1) if interleaved else (1, half)
-    real, imaginary = ops.window(heads, 3, 0, half, step), ops.window(heads, 3, second, half, step)
+    real = ops.window(heads, 3, 0, half, step)
+    imaginary = ops.window(heads, 3, second, half, step)
     pairs = ops.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], 4 if interleaved else 3)
     return ops.concat([pairs.reshape(*heads.shape[:3], rotated), ops.window(heads, 3, rotated, rest)], 3).reshape(
         *x.shape

@@ -76,7 +76,8 @@ def _attend(
     if do_rotary:
         query, key = (_rotated(x, start, rotary_embedding_dim) for x in (query, key))
     if past is not None:
-        key, value = ops.concat([past[0], key], 2), ops.concat([past[1], value], 2)
+        key = ops.concat([past[0], key], 2)
+        value = ops.concat([past[1], value], 2)
 
     scores = attention_scores(query, key, scale or None)
     batch, _, length, total = scores.shape
@@ -124,7 +125,8 @@ def _rotated(x: Value, start: Dim, features: int) -> Value:
     pairs = (features or x.shape[3]) // 2
     frequencies = ops.power(_ROTARY_BASE, -ops.iota(pairs).astype(FLOAT64) / pairs)
     angles = (ops.iota(x.shape[2], 0, 2) + start).astype(FLOAT64) * frequencies
-    cos, sin = ops.cos(angles).astype(x.dtype), ops.sin(angles).astype(x.dtype)
+    cos = ops.cos(angles).astype(x.dtype)
+    sin = ops.sin(angles).astype(x.dtype)
     return rotary_embedding(x, cos, sin, interleaved=0, rotary_embedding_dim=features)
 
 

@@ -33,7 +33,8 @@ def conv_transpose(
     output_shape: list[int] | None = None,
     **placement: Any,
 ) -> Value:
-    sizes, kernel = spatial_sizes(x), w.shape[2:]
+    sizes = spatial_sizes(x)
+    kernel = w.shape[2:]
     strides, pads, dilations = place(sizes, kernel, auto_pad=auto_pad, **placement)
     extras = per_axis(output_padding, 0, len(sizes), "output_padding")
     if output_shape and len(output_shape) == x.rank:
@@ -76,8 +77,11 @@ def deform_conv(
     offset_group: int,
     **placement: Any,
 ) -> Value:
-    sizes, kernel = spatial_sizes(x), w.shape[2:]
-    batch, channels, rank = x.shape[0], x.shape[1], len(sizes)
+    sizes = spatial_sizes(x)
+    kernel = w.shape[2:]
+    batch = x.shape[0]
+    channels = x.shape[1]
+    rank = len(sizes)
     ops.require_equal(channels, w.shape[1] * group, "the channels of the input and of the weights")
     regular = _window_positions(x, kernel, place(sizes, kernel, **placement))
     windows = [position.shape[rank + axis] for axis, position in enumerate(regular)]
@@ -101,11 +105,15 @@ def deform_conv(
 
 @converter("Col2Im")
 def col2im(columns: Value, image_shape: Value, block_shape: Value, **placement: Any) -> Value:
-    image, block = operands.sizes(image_shape, "image_shape"), operands.sizes(block_shape, "block_shape")
+    image = operands.sizes(image_shape, "image_shape")
+    block = operands.sizes(block_shape, "block_shape")
     if columns.rank != 3:
         raise ModelError(f"the input must have rank 3, but is {columns.type}")
-    area, taps = dims.product(image), dims.product(block)
-    batch, channels, count = columns.shape[0], columns.shape[1] // taps, columns.shape[2]
+    area = dims.product(image)
+    taps = dims.product(block)
+    batch = columns.shape[0]
+    channels = columns.shape[1] // taps
+    count = columns.shape[2]
     pixels = ops.iota(area).reshape(1, 1, *image)
     targets = ops.patches(pixels, block, *place(image, block, **placement), fill=area)  # padding lands in a spare row
     ops.require_equal(count, dims.product(targets.shape[2 + len(image) :]), "the blocks given and those that fit")
@@ -123,7 +131,8 @@ def causal_conv_with_state(
     if x.rank != 3 or w.rank != 3 or dilation < 1:
         raise ModelError(f"cannot convolve {x.type} causally with the weights {w.type} and a dilation of {dilation}")
     w = ops.with_dim(ops.squeeze(w, 1), 0, x.shape[1], "the channels of the weights and of the input")
-    history, length = ops.as_size((w.shape[1] - 1) * dilation, "the length of the state"), x.shape[2]
+    history = ops.as_size((w.shape[1] - 1) * dilation, "the length of the state")
+    length = x.shape[2]
     if past is None:
         samples = ops.pad(x, [(history, 0)])
     else:

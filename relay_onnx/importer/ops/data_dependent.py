@@ -25,7 +25,8 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     if condition.rank != 1:
         raise ModelError(f"the condition must be a vector, but is {condition.type}")
     if axis is None:
-        x, axis = x.reshape(x.size), 0
+        x = x.reshape(x.size)
+        axis = 0
     length = x.shape[ops.axis_of(axis, x.rank)]
     return ops.take(x, ops.true_positions(condition.astype(BOOL)[:length]), axis)
 
@@ -33,11 +34,13 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 @converter("Unique", widen=False)
 def unique(x: Value, *, axis: int | None = None, sorted: int) -> tuple[Value, Value, Value, Value]:
     if axis is None:
-        x, axis = x.reshape(x.size), 0
+        x = x.reshape(x.size)
+        axis = 0
     count, *others = ops.moveaxis(x, axis, 0).shape
     rows = ops.moveaxis(x, axis, 0).reshape(count, dims.product(others))
     order = _lexicographic_order(rows)
-    current, previous = ops.take(rows, order), ops.take(rows, ops.take(order, ops.iota(count) - 1))
+    current = ops.take(rows, order)
+    previous = ops.take(rows, ops.take(order, ops.iota(count) - 1))
     same = ops.equal(current, previous)
     if dtypes.is_float(x.dtype):
         same |= ops.isnan(current) & ops.isnan(previous)
@@ -48,7 +51,8 @@ def unique(x: Value, *, axis: int | None = None, sorted: int) -> tuple[Value, Va
     inverse = ops.index_update(order, [order], ops.cumulative("sum", opens_run.astype(INT64), 0) - 1)
     if not sorted:
         arrival = ops.argsort(first)
-        first, counts = ops.take(first, arrival), ops.take(counts, arrival)
+        first = ops.take(first, arrival)
+        counts = ops.take(counts, arrival)
         inverse = ops.take(ops.index_update(arrival, [arrival], ops.iota(arrival.size)), inverse)
     return ops.take(x, first, axis), first, inverse, counts
 
@@ -87,8 +91,10 @@ def non_max_suppression(
     flat = scores.reshape(scores.size)
     places = ops.iota(flat.size) if score_threshold is None else ops.true_positions(flat > score_threshold.reshape())
     places = ops.take(places, ops.argsort(-ops.take(flat, places)))
-    classes, count = dims.maximum(classes, 1), dims.maximum(count, 1)
-    groups, box = places / count, ops.rem(places, count)
+    classes = dims.maximum(classes, 1)
+    count = dims.maximum(count, 1)
+    groups = places / count
+    box = ops.rem(places, count)
     corners = ops.index(_corners(boxes, bool(center_point_box)), [groups / classes, box])
     kept = ops.true_positions(_survivors(corners, groups, batch * classes, limit, threshold))
     kept = ops.take(kept, ops.argsort(ops.take(groups, kept)))
@@ -97,7 +103,8 @@ def non_max_suppression(
 
 def _corners(boxes: Value, is_centred: bool) -> Value:
     """Each box as its two lower bounds, then its two upper bounds."""
-    a, b = boxes[..., :2], boxes[..., 2:]
+    a = boxes[..., :2]
+    b = boxes[..., 2:]
     return ops.concat([a - b / 2, a + b / 2] if is_centred else [ops.minimum(a, b), ops.maximum(a, b)], -1)
 
 

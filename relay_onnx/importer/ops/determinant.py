@@ -9,9 +9,11 @@ from relay_onnx.importer.registry import converter
 def determinant(x: Value) -> Value:
     if x.rank < 2:
         raise ModelError(f"the input must be a square matrix or a batch of them, but is {x.type}")
-    count, order = dims.product(x.shape[:-2]), ops.common_dim(x.shape[-2:])
+    count = dims.product(x.shape[:-2])
+    order = ops.common_dim(x.shape[-2:])
     ops.require_equal(x.shape[-2], x.shape[-1], "the height and the width of the matrix")
-    matrix, row = ops.iota(count), ops.iota(order)
+    matrix = ops.iota(count)
+    row = ops.iota(order)
 
     def eliminate(k: Value, a: Value, product: Value) -> tuple[list[Value], list[Value]]:
         candidates = ops.where(row >= k, abs(ops.take(a, k, 2)), -1)

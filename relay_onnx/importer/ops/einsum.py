@@ -12,7 +12,7 @@ from relay_onnx.importer.registry import converter
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
-class _Term(NamedTuple):
+class _Labelled(NamedTuple):
     """A tensor with a different label on each axis. Those under an ellipsis are numbered, from the last one."""
 
     value: Value
@@ -21,9 +21,9 @@ class _Term(NamedTuple):
     def size(self, label: str) -> Dim:
         return self.value.shape[self.labels.index(label)]
 
-    def summed(self, kept: Collection[str]) -> "_Term":
+    def summed(self, kept: Collection[str]) -> "_Labelled":
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        return _Term(ops.reduce("sum", self.value, axes), [label for label in self.labels if label in kept])
+        return _Labelled(ops.reduce("sum", self.value, axes), [label for label in self.labels if label in kept])
 
     def arranged(self, *groups: Sequence[str]) -> Value:
         """With one axis for each group of labels."""
@@ -63,33 +63,35 @@ def _output_labels(term: str | None, inputs: list[list[str]]) -> list[str]:
     return labels
 
 
-def _diagonal(x: Value, labels: list[str]) -> _Term:
+def _diagonal(x: Value, labels: list[str]) -> _Labelled:
     distinct = list(dict.fromkeys(labels))
     if distinct == labels:
-        return _Term(x, labels)
+        return _Labelled(x, labels)
     sizes = [x.shape[labels.index(label)] for label in labels]
     for size, first, label in zip(x.shape, sizes, labels, strict=True):
         ops.require_equal(size, first, f"the dims labelled {label!r} in one operand")
     positions = [
         ops.iota(size, distinct.index(label), len(distinct)) for size, label in zip(sizes, labels, strict=True)
     ]
-    return _Term(ops.index(x, positions), distinct)
+    return _Labelled(ops.index(x, positions), distinct)
 
 
-def _contract(a: _Term, b: _Term, needed: set[str]) -> _Term:
+def _contract(a: _Labelled, b: _Labelled, needed: set[str]) -> _Labelled:
     a, b = a.summed(needed | set(b.labels)), b.summed(needed | set(a.labels))
     shared = {label: dims.broadcast(a.size(label), b.size(label)) for label in a.labels if label in b.labels}
-    batch, inner = [label for label in shared if label in needed], [label for label in shared if label not in needed]
+    batch = [label for label in shared if label in needed]
+    inner = [label for label in shared if label not in needed]
     rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
 
-    def stretched(term: _Term) -> _Term:
+    def broadcast(term: _Labelled) -> _Labelled:
         shape = [shared[label] if label in inner else term.size(label) for label in term.labels]
         return term._replace(value=ops.broadcast_to(term.value, shape))
 
     leading = [[label] for label in batch]
-    left, right = stretched(a).arranged(*leading, rows, inner), stretched(b).arranged(*leading, inner, columns)
+    left = broadcast(a).arranged(*leading, rows, inner)
+    right = broadcast(b).arranged(*leading, inner, columns)
     product = left @ right if inner else left * right
-    return _Term(
+    return _Labelled(
         product.reshape(*product.shape[:-2], *map(a.size, rows), *map(b.size, columns)), batch + rows + columns
     )
 

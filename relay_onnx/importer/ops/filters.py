@@ -38,7 +38,8 @@ def blackman_window(size: Value, *, periodic: int, output_datatype: int) -> Valu
 def mel_weight_matrix(
     num_mel_bins: Value, dft_length: Value, sample_rate: Value, lower: Value, upper: Value, *, output_datatype: int
 ) -> Value:
-    bands, length = ops.as_size(num_mel_bins, "num_mel_bins"), ops.as_size(dft_length, "dft_length")
+    bands = ops.as_size(num_mel_bins, "num_mel_bins")
+    length = ops.as_size(dft_length, "dft_length")
     rate, lower, upper = (value.reshape().astype(FLOAT64) for value in (sample_rate, lower, upper))
     ops.check((rate > 0) & (lower >= 0) & (lower <= upper), "the sample rate must be positive, and the edges in order")
     # Steps that are even in mels are even in log(1 + hertz / 700).

@@ -51,7 +51,8 @@ def _direct(z: Value, n: Dim, bins: Dim, sign: int) -> Value:
 
 def _two_stage(z: Value, rows: Dim, columns: Dim, sign: int) -> Value:
     """A Cooley-Tukey step for a length of rows * columns: transform down the columns, twiddle, then along the rows."""
-    batch, n = z.shape[:-2], rows * columns
+    batch = z.shape[:-2]
+    n = rows * columns
     grid = ops.shifted(z, z.rank - 2, 0, n).reshape(*batch, rows, columns, z.shape[-1])
     partial = _direct(ops.moveaxis(grid, -3, -2), rows, rows, sign)
     with folding_everything():
@@ -115,7 +116,8 @@ def dft(x: Value, dft_length: Value | None = None, axis: Value | None = None, *,
 
 
 def _along(x: Value, axis: int, dft_length: Value | None, inverse: int, onesided: int) -> Value:
-    z, length = ops.moveaxis(x, axis, -2), x.shape[axis]
+    z = ops.moveaxis(x, axis, -2)
+    length = x.shape[axis]
     default = 2 * (length - 1) if onesided and inverse else length
     n = ops.as_size(default if dft_length is None else dft_length, "dft_length")
     if not inverse:
@@ -139,7 +141,8 @@ def stft(
     _check_signal(signal)
     if signal.rank != 3 or (onesided and signal.shape[2] == 2):
         raise ModelError(f"the signal must have rank 3, and be real for a one-sided transform, but is {signal.type}")
-    step, length = ops.as_size(frame_step, "frame_step"), signal.shape[1]
+    step = ops.as_size(frame_step, "frame_step")
+    length = signal.shape[1]
     ops.require(dims.less(0, step), "frame_step must be positive")
     n = ops.as_size(frame_length if frame_length is not None else length, "frame_length")
     if window is not None:

@@ -62,7 +62,8 @@ def place(
         per_axis(kernel_shape, 0, rank, "kernel_shape") if kernel_shape else (), kernel, strict=False
     ):
         ops.require_equal(declared, taps, "kernel_shape and the size of the weights")
-    strides, dilations = per_axis(strides, 1, rank, "strides"), per_axis(dilations, 1, rank, "dilations")
+    strides = per_axis(strides, 1, rank, "strides")
+    dilations = per_axis(dilations, 1, rank, "dilations")
     if min(strides + dilations) < 1:
         raise ModelError("strides and dilations must be positive")
     if not is_same(auto_pad):

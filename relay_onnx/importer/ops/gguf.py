@@ -65,7 +65,8 @@ def _five_bits(data: Value) -> Value:
 
 
 def _q2_k(block: Value) -> Value:
-    scales, minima = _group_scales(block, 80, block[:, :16] & 15), _group_scales(block, 82, block[:, :16] >> 4)
+    scales = _group_scales(block, 80, block[:, :16] & 15)
+    minima = _group_scales(block, 82, block[:, :16] >> 4)
     return _scaled(_fields(block[:, 16:80], 2, 32), scales, -minima)
 
 
@@ -77,8 +78,10 @@ def _q3_k(block: Value) -> Value:
 
 def _with_six_bit_scales(block: Value, codes: Value) -> Value:
     """Four scales and four minima have a byte each. The other eight are nibbles, topped up by the spare bits."""
-    own, shared = block[:, 4:12], _fields(block[:, 12:16], 4, 4)
-    first, last = own & 63, shared | (own >> 6) << 4
+    own = block[:, 4:12]
+    shared = _fields(block[:, 12:16], 4, 4)
+    first = own & 63
+    last = shared | (own >> 6) << 4
     scales, minima = (ops.concat([first[:, at : at + 4], last[:, at : at + 4]], 1) for at in (0, 4))
     return _scaled(codes, _group_scales(block, 0, scales), -_group_scales(block, 2, minima))
 

@@ -21,7 +21,8 @@ def _taps(normalized: Value, size: Dim, mode: str, padding_mode: str, align_corn
     shifted = ops.where(ops.isnan(normalized), -1, normalized) + 1
     coordinates = bounded(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
     if mode == "nearest":
-        around, weights = ops.rint(coordinates)[..., None], ops.constant([1], coordinates.dtype)
+        around = ops.rint(coordinates)[..., None]
+        weights = ops.constant([1], coordinates.dtype)
     else:
         around, weights = ops.Filter(mode).neighbours(coordinates)
     if padding_mode == "reflection":

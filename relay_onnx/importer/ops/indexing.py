@@ -115,7 +115,8 @@ def tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, 
     axis = ops.axis_of(axis, cache.rank)
     if axis == 0 or mode not in ("linear", "circular"):
         raise ModelError(f"it needs an axis after the batch and the mode linear or circular, not {axis} and {mode!r}")
-    capacity, length = cache.shape[axis], update.shape[ops.axis_of(axis, update.rank)]
+    capacity = cache.shape[axis]
+    length = update.shape[ops.axis_of(axis, update.rank)]
     update = ops.with_shape(update, ops.replaced(cache.shape, axis, length), "the update and the cache")
     ops.require(dims.less(length, capacity + 1), "an update of ", length, " does not fit a cache of ", capacity)
     slots = ops.iota(length, axis, axis + 1)

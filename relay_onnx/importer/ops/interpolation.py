@@ -36,7 +36,8 @@ def weighted_pixels(images: Value, image: Value, taps: Sequence[Taps]) -> Value:
     `images` has its channels last. `image` says which one each point is in, and broadcasts with the points.
     """
     positions = [image.reshape(*image.shape, *[1] * len(taps))]
-    weight, is_inside = ops.constant(1, images.dtype), ops.constant(True)
+    weight = ops.constant(1, images.dtype)
+    is_inside = ops.constant(True)
     for axis, (coordinates, weights) in enumerate(taps):
         own: list[Dim] = [coordinates.shape[-1] if other == axis else 1 for other in range(len(taps))]
         position = coordinates.astype(INT64).reshape(*coordinates.shape[:-1], *own)

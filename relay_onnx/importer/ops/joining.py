@@ -52,7 +52,8 @@ def concat(*parts: Value, axis: int = 1) -> Value:
 def split(
     x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: int | None = None, node: NodeInfo
 ) -> list[Value]:
-    length, count = x.shape[ops.axis_of(axis, x.rank)], len(node.outputs)
+    length = x.shape[ops.axis_of(axis, x.rank)]
+    count = len(node.outputs)
     if split is not None and split.size != 0:
         parts = sizes(split, "the split")
     elif num_outputs is None:

@@ -99,7 +99,8 @@ def _softmax_of_nonzeros(y: Value) -> Value:
 
 def _probit(p: Value) -> Value:
     """The normal quantile by Winitzki's approximation, as in onnxruntime. Its relative error is about 2e-3."""
-    a, centred = 0.147, 2 * p.astype(FLOAT64) - 1
+    a = 0.147
+    centred = 2 * p.astype(FLOAT64) - 1
     logarithm = ops.log((1 - centred) * (1 + centred))
     middle = 2 / (math.pi * a) + logarithm / 2
     return (sign(centred) * ops.sqrt(2 * (ops.sqrt(middle * middle - logarithm / a) - middle))).astype(FLOAT32)

@@ -41,7 +41,8 @@ def linear_attention(
         x = ops.with_dim(ops.with_dim(x, 0, batch, "the batch sizes"), 1, length, "the sequence lengths")
         return unpack_heads(x.astype(FLOAT32), count)
 
-    k, v = repeat_heads(per_head(key, kv_num_heads), heads, 2), per_head(value, heads)
+    k = repeat_heads(per_head(key, kv_num_heads), heads, 2)
+    v = per_head(value, heads)
     q = ops.with_dim(per_head(query, q_num_heads), 3, k.shape[3], "the head sizes of queries and keys")
     q = repeat_heads(q, heads * readers, 2).reshape(batch, length, heads, readers, k.shape[3])
     gates = None if decay is None else ops.conform(ops.exp(per_head(decay, heads)), k.shape)
@@ -51,7 +52,8 @@ def linear_attention(
     initial = ops.with_shape(initial, shape, "past_state and what the heads imply")
 
     def step(token: Value, state: Value) -> tuple[list[Value], list[Value]]:
-        keys, update = ops.take(k, token, 1)[..., None], ops.take(v, token, 1)
+        keys = ops.take(k, token, 1)[..., None]
+        update = ops.take(v, token, 1)
         if gates is not None:
             state *= ops.take(gates, token, 1)[..., None]
         if rates is not None:

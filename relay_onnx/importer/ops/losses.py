@@ -12,7 +12,8 @@ def negative_log_likelihood(
 ) -> Value:
     if x.rank < 2 or target.rank != x.rank - 1:
         raise ModelError(f"the targets {target.type} must have the shape of {x.type} without its classes")
-    scores, classes = ops.moveaxis(x, 1, -1), x.shape[1]
+    scores = ops.moveaxis(x, 1, -1)
+    classes = x.shape[1]
     target = ops.with_shape(target, scores.shape[:-1], "the targets and the scores").astype(dtypes.INT64)
     is_ignored = ops.constant(False) if ignore_index is None else ops.equal(target, ignore_index)
     label = ops.position(ops.where(is_ignored, 0, target), classes)

@@ -78,7 +78,8 @@ def unpack(
     radix, group_size, width = _grouping(bits, radix, group_size)
     if x.dtype not in (UINT8, UINT32):
         raise ModelError(f"packed words are uint8 or uint32, not {x.dtype.name}")
-    length, word_bits = ops.as_size(count, "the count"), 8 * x.dtype.itemsize
+    length = ops.as_size(count, "the count")
+    word_bits = 8 * x.dtype.itemsize
     group_count = dims.ceildiv(length, group_size)
     words = ops.moveaxis(x, axis, -1).astype(UINT64)
     ops.require_equal(words.shape[-1], dims.ceildiv(group_count * width, word_bits), "the words given and needed")

@@ -30,7 +30,8 @@ def max_pool(
 def _peak_indices(x: Value, peaks: Value, kernel: list[int], where: Placement, is_column_major: int) -> Value:
     """The flat position in x of the first maximum of each window."""
     batch, channels, *image = x.shape
-    area, taps = dims.product(image), range(2, x.rank)
+    area = dims.product(image)
+    taps = range(2, x.rank)
     windows = ops.patches(x, kernel, *where)
     wins = ops.equal(windows, ops.expand_dims(peaks, taps))
     if dtypes.is_float(x.dtype):
@@ -57,7 +58,8 @@ def standard_average_pool(
 
     onnxruntime and PyTorch leave it out of an average. ONNX's own test data, which is for opset 22, counts it.
     """
-    where, given = _placed(x, kernel_shape, ceil_mode, placement), _placed(x, kernel_shape, 0, placement).pads
+    where = _placed(x, kernel_shape, ceil_mode, placement)
+    given = _placed(x, kernel_shape, 0, placement).pads
     pairs = list(zip(given, where.pads, strict=True))
     if count_include_pad and not all(dims.le(room, after) for (_, after), (_, room) in pairs):
         if node.opset < 22:
@@ -123,6 +125,7 @@ def max_unpool(
         shape = [*x.shape[:2], *image]
     else:
         shape = operands.sizes(output_shape, "output_shape")
-    total, indices = dims.product(shape), indices.reshape(x.size).astype(dtypes.INT64)
+    total = dims.product(shape)
+    indices = indices.reshape(x.size).astype(dtypes.INT64)
     ops.check((indices >= 0) & (indices < total), "an index is outside the output")
     return ops.index_update(ops.full([total], 0, x.dtype), [indices], x.reshape(x.size)).reshape(*shape)

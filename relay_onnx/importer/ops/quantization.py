@@ -72,7 +72,8 @@ def quantized(x: Value, scale: Value, zero: Value) -> Value:
 
 def dequantized(x: Value, scale: Value, zero: Value | None, axis: int = 0, block_size: int = 0) -> Value:
     """As float32."""
-    scale, zero = simplest(scale).astype(FLOAT32), zero_point(zero, x.dtype)
+    scale = simplest(scale).astype(FLOAT32)
+    zero = zero_point(zero, x.dtype)
     if ops.is_byte(x.dtype) and not (block_size and scale.rank):
         scale, zero, axis = _per_axis(x, scale, zero, axis)
         return ops.dequantize(x, scale, zero, axis=axis)
@@ -107,7 +108,8 @@ def quantize_linear(
     working = dtype_of(precision) if precision else scale.dtype if node.opset >= 23 else FLOAT32
     if working != FLOAT64 and not dtypes.is_half(working):
         working = FLOAT32
-    x, scale = x.astype(working), simplest(scale).astype(working)
+    x = x.astype(working)
+    scale = simplest(scale).astype(working)
     return _quantized(x, scale, zero_point(zero, dtype), axis, block_size, saturate)
 
 
@@ -122,7 +124,8 @@ def dequantize_linear(
 
 @converter("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
-    low, high = ops.minimum(ops.reduce("min", x), 0), ops.maximum(ops.reduce("max", x), 0)
+    low = ops.minimum(ops.reduce("min", x), 0)
+    high = ops.maximum(ops.reduce("max", x), 0)
     scale = ops.where(ops.equal(high, low), 1, (high - low) / 255)
     zero = ops.saturate(ops.rint(-low / scale), UINT8)
     return quantized(x, scale, zero), scale, zero
@@ -158,7 +161,8 @@ def qlinear_matmul(
 def conv_integer(
     x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, group: int, **placement: Any
 ) -> Value:
-    x_zero, w_zero = zero_point(x_zero, x.dtype), zero_point(w_zero, w.dtype)
+    x_zero = zero_point(x_zero, x.dtype)
+    w_zero = zero_point(w_zero, w.dtype)
     return ops.integer_conv(x, w, x_zero, w_zero, *place(spatial_sizes(x), w.shape[2:], **placement), group)
 
 

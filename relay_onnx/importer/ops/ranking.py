@@ -25,7 +25,8 @@ def arg_extreme(x: Value, *, axis: int, keepdims: int, select_last_index: int = 
 def top_k(x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
     """The result is always sorted, with NaN above every number. Of equal elements the first comes first."""
     axis = ops.axis_of(axis, x.rank)
-    length, count = x.shape[axis], ops.as_size(k, "k")
+    length = x.shape[axis]
+    count = ops.as_size(k, "k")
     ops.require(dims.less(count, length + 1), "k must not exceed the dim of ", length)
     if largest and count == 1:
         indices = ops.arg_reduce("max", x, axis, keepdims=True)

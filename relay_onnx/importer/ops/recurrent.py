@@ -137,8 +137,10 @@ def gru(
     def cell(direction: int, weights: Weights) -> tuple[Value, Step]:
         f, g = attributes.functions(["Sigmoid", "Tanh"])[direction]
         size = weights.r.shape[0]
-        r_gates, r_candidate = weights.r[:, : 2 * size], weights.r[:, 2 * size :]
-        bias, candidate_bias = weights.r_bias, weights.r_bias[2 * size :]
+        r_gates = weights.r[:, : 2 * size]
+        r_candidate = weights.r[:, 2 * size :]
+        bias = weights.r_bias
+        candidate_bias = weights.r_bias[2 * size :]
         if linear_before_reset:
             bias = ops.pad(bias[: 2 * size], [(0, size)])
 
@@ -203,7 +205,8 @@ def _gate(x: Value, position: int, size: Dim) -> Value:
 def split_weights(gates: int, x: Value, w: Value, r: Value, b: Value | None, attributes: Attributes) -> list[Weights]:
     if x.rank != 3:
         raise ModelError(f"X must have rank 3, but is {x.type}")
-    count, size = len(attributes.reversals), attributes.hidden_size or r.shape[-1]
+    count = len(attributes.reversals)
+    size = attributes.hidden_size or r.shape[-1]
     rows = gates * size
     w = ops.with_shape(w, (count, rows, ops.common_dim([w.shape[-1], x.shape[2]])), "W and what the node implies")
     r = ops.with_shape(r, (count, rows, size), "R and what the node implies")

@@ -39,7 +39,8 @@ _REDUCTIONS: dict[str, Reduction] = {
 
 def _along_run_time_axes(reduction: Reduction, x: Value, axes: Value) -> Value:
     """Split each axis into one that is kept and one that is reduced. Which of them has size 1 is decided late."""
-    is_reduced, shape = axis_mask(axes, x.rank), ops.shape_of(x)
+    is_reduced = axis_mask(axes, x.rank)
+    shape = ops.shape_of(x)
     kept, reduced = (
         [1 if size == 1 else ops.as_size(part) for size, part in zip(x.shape, parts, strict=True)]
         for parts in (ops.where(is_reduced, 1, shape), ops.where(is_reduced, shape, 1))

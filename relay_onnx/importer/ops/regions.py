@@ -57,9 +57,11 @@ def roi_align(
 ) -> Value:
     one_of(mode, "mode", "avg", "max")
     one_of(coordinate_transformation_mode, "coordinate_transformation_mode", "half_pixel", "output_half_pixel")
-    is_centred, bins = coordinate_transformation_mode == "half_pixel", [output_height, output_width]
+    is_centred = coordinate_transformation_mode == "half_pixel"
+    bins = [output_height, output_width]
     corners = _checked(x, rois, 4, bins) * spatial_scale - (0.5 if is_centred else 0)
-    images, indices = channels_last(x), _image_indices(batch_indices.reshape(rois.shape[0]), x)
+    images = channels_last(x)
+    indices = _image_indices(batch_indices.reshape(rois.shape[0]), x)
 
     def pool(corners: Value, indices: Value) -> Value:
         """The points are [regions, rows, columns, samples down, samples across]."""
@@ -102,7 +104,8 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: list[int], spatial_scal
     bins = per_axis(pooled_shape, 1, 2, "pooled_shape")
     scaled = bounded(_checked(x, rois, 5, bins)[:, 1:] * spatial_scale)
     corners = ops.where(scaled < 0, ops.ceil(scaled - 0.5), ops.floor(scaled + 0.5))
-    images, indices = channels_last(x), _image_indices(rois[:, 0], x)
+    images = channels_last(x)
+    indices = _image_indices(rois[:, 0], x)
 
     def pool(region: Value) -> Value:
         left, top, right, bottom = ops.take(corners, region)

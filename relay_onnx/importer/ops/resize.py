@@ -69,7 +69,8 @@ def _targets(
     x: Value, axes: list[int], roi: Value | None, scales: Value | None, sizes: Value | None, policy: str
 ) -> list[_Target]:
     """The axes that may change."""
-    lengths, count = [x.shape[axis] for axis in axes], len(axes)
+    lengths = [x.shape[axis] for axis in axes]
+    count = len(axes)
     bounds = None if roi is None else _scalars(roi, 2 * count, "roi")
     regions = [(bounds[at], bounds[count + at]) if bounds else None for at in range(count)]
     results: Sequence[Dim]
@@ -120,7 +121,9 @@ def _resampled(
     real = FLOAT32 if blend is None else y.dtype
     outside = ops.constant(False)
     for target in sorted(targets, key=lambda target: -target.axis):
-        axis, size, scale = target.axis, target.size, target.scale.astype(real)
+        axis = target.axis
+        size = target.size
+        scale = target.scale.astype(real)
         region = target.region and (target.region[0].astype(real), target.region[1].astype(real))
         coordinates = ops.source_coordinates(transform, x.shape[axis], size, scale, region)
         # An axis that turns out at run time to keep its size, as the channels do, must not mix in a NaN beside it.

@@ -123,7 +123,8 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 @converter("SpaceToDepth", widen=False)
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = _blocks(x, blocksize, mode)
-    rows, columns = _exact_quotient(height, blocksize), _exact_quotient(width, blocksize)
+    rows = _exact_quotient(height, blocksize)
+    columns = _exact_quotient(width, blocksize)
     x = x.reshape(batch, channels, rows, blocksize, columns, blocksize)
     x = x.transpose(0, 3, 5, 1, 2, 4) if mode == "DCR" else x.transpose(0, 1, 3, 5, 2, 4)
     return x.reshape(batch, channels * blocksize**2, rows, columns)

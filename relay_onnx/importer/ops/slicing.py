@@ -55,7 +55,8 @@ def _slice_at_run_time(x: Value, axis: int, start: Value, end: Value, step: Valu
     def clamped(bound: Value, low: Value | int) -> Value:
         return ops.minimum(ops.maximum(ops.where(bound < 0, bound + length, bound), low), length - backwards)
 
-    start, end = clamped(start, 0), clamped(end, -backwards)
+    start = clamped(start, 0)
+    end = clamped(end, -backwards)
     span = ops.maximum(ops.where(step < 0, start - end, end - start), 0)
     stride = ops.maximum(abs(step), 1)
     count = ops.as_size((span + (stride - 1)) / stride, "the size of the slice")
@@ -66,8 +67,10 @@ def _slice_at_run_time(x: Value, axis: int, start: Value, end: Value, step: Valu
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     if x.rank < 2 or {batch_axis, time_axis} != {0, 1}:
         raise ModelError(f"the batch and the time must be the first two axes of {x.type}, in either order")
-    batch, duration = x.shape[batch_axis], x.shape[time_axis]
+    batch = x.shape[batch_axis]
+    duration = x.shape[time_axis]
     lengths = ops.with_shape(lengths.astype(dtypes.INT64), [batch], "the lengths and the batch")
     ops.check((lengths >= 0) & (lengths <= duration), "a sequence's length must be between 0 and ", duration)
-    lengths, times = ops.expand_dims(lengths, time_axis), ops.iota(duration, time_axis, 2)
+    lengths = ops.expand_dims(lengths, time_axis)
+    times = ops.iota(duration, time_axis, 2)
     return ops.index(x, ops.positions_along(ops.where(times < lengths, lengths - 1 - times, times), time_axis))

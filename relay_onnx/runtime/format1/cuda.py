@@ -46,7 +46,8 @@ class CudaEngine:
             tensors = [
                 self._aligned(tvm_ffi.from_dlpack(x)) if isinstance(x, GpuTensor) else self._upload(x) for x in inputs
             ]
-            seen, outputs = {tensor.data_ptr() for tensor in tensors}, list[Any]()
+            seen = {tensor.data_ptr() for tensor in tensors}
+            outputs = list[Any]()
             for result, may_stay in zip(main(*tensors, self._weights), self._may_stay, strict=True):
                 if stays and may_stay:  # it may be an input or another output under a new name
                     own = self._placed(result) if result.data_ptr() in seen else result

@@ -1,9 +1,11 @@
 """Starting a module of TVM's, from a library or fresh from the compiler."""
 
+from __future__ import annotations
+
 import importlib
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,9 +15,11 @@ from relay_onnx.runtime import containers
 from relay_onnx.runtime.description import Description, Dialect
 from relay_onnx.runtime.header import ALIGNMENT
 from relay_onnx.runtime.installed import installed_dialect
-from relay_onnx.runtime.library import Library
 from relay_onnx.runtime.model import Engine
 from relay_onnx.runtime.private_copy import private_copy
+
+if TYPE_CHECKING:
+    from relay_onnx.runtime.library import Library
 
 _TVM_OF = {"relax": "Relax (TVM 0.20 and later)", "relay": "Relay (TVM 0.19 and earlier)"}
 

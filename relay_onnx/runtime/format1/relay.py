@@ -7,10 +7,10 @@ import tvm
 from tvm.contrib.graph_executor import GraphModule
 from tvm.runtime.vm import VirtualMachine
 
-from relay_onnx.core.formulas import StoredMessage, spelled_out
 from relay_onnx.elements import Array
 from relay_onnx.errors import InputError, ToolchainError
 from relay_onnx.runtime.description import Description
+from relay_onnx.runtime.format1.messages import StoredMessage, spelled_out
 from relay_onnx.runtime.tvm_pool import use_tvm_pool
 
 _Executor = Callable[[Sequence[Array]], list[Array]]

@@ -33,10 +33,12 @@ static inline bool check_tie(const RelayOnnxPort *ports, const PortDetails *deta
   int64_t size = inputs[position].shape[axis];
   for (int other = position; other >= 0; other--) {
     for (int k = 0; k < (other == position ? axis : ports[other].rank); k++) {
-      if (details[other].is_marked[k] || !ports[other].dim_names[k] || strcmp(ports[other].dim_names[k], name)) continue;
+      if (details[other].is_marked[k] || !ports[other].dim_names[k] || strcmp(ports[other].dim_names[k], name))
+        continue;
       return inputs[other].shape[k] == size ||
-             fail(failure, BAD_INPUT, "the dim '%s' is %" PRId64 " in the input '%s', but %" PRId64 " in the input '%s'",
-                  name, inputs[other].shape[k], ports[other].name, size, ports[position].name);
+             fail(failure, BAD_INPUT,
+                  "the dim '%s' is %" PRId64 " in the input '%s', but %" PRId64 " in the input '%s'", name,
+                  inputs[other].shape[k], ports[other].name, size, ports[position].name);
     }
   }
   return true;
@@ -48,7 +50,8 @@ static inline bool check_input(const RelayOnnxPort *ports, const PortDetails *de
   const RelayOnnxPort *port = &ports[position];
   const RelayOnnxTensor *input = &inputs[position];
   if (input->rank != port->rank) {
-    return fail(failure, BAD_INPUT, "the input '%s' must have rank %d, but has %d", port->name, port->rank, input->rank);
+    return fail(failure, BAD_INPUT, "the input '%s' must have rank %d, but has %d", port->name, port->rank,
+                input->rank);
   }
   if ((input->rank && !input->shape) || (input->size && !input->data)) {
     return fail(failure, BAD_INPUT, "the shape or the data of the input '%s' is NULL", port->name);
@@ -71,8 +74,9 @@ static inline bool check_input(const RelayOnnxPort *ports, const PortDetails *de
       return fail(failure, BAD_INPUT, "the input '%s' is too large", port->name);
     }
   }
-  return input->size == (size_t)bytes || fail(failure, BAD_INPUT, "the input '%s' has %zu bytes, but its shape in %s takes %td",
-                                              port->name, input->size, port->dtype, bytes);
+  return input->size == (size_t)bytes ||
+         fail(failure, BAD_INPUT, "the input '%s' has %zu bytes, but its shape in %s takes %td", port->name,
+              input->size, port->dtype, bytes);
 }
 
 static inline size_t byte_size(const RelayOnnxPort *port, const int64_t *shape) {

@@ -85,7 +85,9 @@ static inline bool find_tvm(Tvm *tvm) {
   return true TVM_FUNCTIONS(FIND_TVM_FUNCTION);
 }
 
-static inline const void *tvm_payload(TvmValue object) { return (const char *)object.pointer + TVM_OBJECT_HEADER_BYTES; }
+static inline const void *tvm_payload(TvmValue object) {
+  return (const char *)object.pointer + TVM_OBJECT_HEADER_BYTES;
+}
 
 static inline void tvm_release(const Tvm *tvm, TvmValue value) {
   if (value.type >= TVM_FIRST_OBJECT) tvm->ObjectDecRef(value.pointer);

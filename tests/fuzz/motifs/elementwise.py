@@ -98,7 +98,7 @@ def cast_like(g, y, x):
     return g.op("Cast", y, to=TensorProto.FLOAT16 if x.dtype == HALF else TensorProto.FLOAT)
 
 
-def float16_stretch(g, x):
+def float16_run(g, x):
     require(x.dtype == np.float32)
     y = g.op("Cast", x, to=TensorProto.FLOAT16)
     for _ in range(g.between(0, 3)):
@@ -120,5 +120,5 @@ MOTIFS = {
     with_earlier: 20,
     with_several: 2,
     select: 3,
-    float16_stretch: 3,
+    float16_run: 3,
 }

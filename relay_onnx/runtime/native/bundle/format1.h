@@ -82,8 +82,8 @@ static bool open_runtime(Format1 *model, const char *path) {
     bool ok = dlopen(name, RTLD_NOW | RTLD_GLOBAL) || (beside && dlopen(beside, RTLD_NOW | RTLD_GLOBAL));
     free(beside);
     if (!ok) {
-      return fail(model->failure, BAD_INPUT, "%s has format 1, and needs the folder lib of its own bundle beside it: %s",
-                  path, dlerror());
+      return fail(model->failure, BAD_INPUT,
+                  "%s has format 1, and needs the folder lib of its own bundle beside it: %s", path, dlerror());
     }
   }
   return find_tvm(&model->tvm) || fail(model->failure, BAD_INPUT, "this is not the runtime that came with %s", path);
@@ -173,7 +173,8 @@ static const char *text_field(Format1 *model, TvmValue map, const char *key) {
 static bool check_machine(Format1 *model, const char *path, TvmValue description) {
   const char *version = text_field(model, description, "tvm_version");
   if (strncmp(version, "0.27.", strlen("0.27.")) != 0) {
-    return fail(model->failure, BAD_INPUT, "%s was built with TVM %s, whose libraries only Python can load", path, version);
+    return fail(model->failure, BAD_INPUT, "%s was built with TVM %s, whose libraries only Python can load", path,
+                version);
   }
   if (strcmp(text_field(model, field(model, description, "target"), "kind"), "llvm") != 0) {
     return fail(model->failure, BAD_INPUT, "%s is for CUDA and has format 1; compile it again", path);
@@ -306,7 +307,8 @@ static void format1_unload(Format1 *model) {
 static bool call_main(Format1 *model, const RelayOnnxTensor *inputs, RelayOnnxTensor *outputs) {
   const Ports *ports = &model->ports;
   int count = 0;
-  for (; count < ports->input_count && check_input(ports->ports, model->details, inputs, count, model->failure); count++) {
+  for (; count < ports->input_count && check_input(ports->ports, model->details, inputs, count, model->failure);
+       count++) {
     const RelayOnnxTensor *input = &inputs[count];
     int status = tvm_tensor(&model->tvm, model->details[count].storage, input->rank, input->shape, input->data,
                             &input->size, &model->arguments[count]);

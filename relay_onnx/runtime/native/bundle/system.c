@@ -123,7 +123,8 @@ static bool has_word(const char *words, const char *word, size_t length) {
 
 bool relay_onnx_check_cpu(const char *path, const char *architecture, const char *features, Failure *failure) {
   if (strcmp(architecture, THIS_ARCHITECTURE) != 0) {
-    return fail(failure, BAD_INPUT, "%s was compiled for %s, and this machine is " THIS_ARCHITECTURE, path, architecture);
+    return fail(failure, BAD_INPUT, "%s was compiled for %s, and this machine is " THIS_ARCHITECTURE, path,
+                architecture);
   }
   char *listed = listed_features();
   bool ok = true;

@@ -92,7 +92,8 @@ static bool device_is_host(void) { return false; }
 static void *device_allocate(Context *context, size_t size) {
   const Driver *driver = &context->model->device->driver;
   Address address;
-  return ON_GPU(driver, driver->cuMemAlloc_v2(&address, size), "allocating", &context->failure) ? (void *)address : NULL;
+  return ON_GPU(driver, driver->cuMemAlloc_v2(&address, size), "allocating", &context->failure) ? (void *)address
+                                                                                                : NULL;
 }
 
 /* An output may outlive its model. */
@@ -116,8 +117,10 @@ static bool device_copy(Context *context, void *to, bool to_device, const void *
   const Driver *driver = &context->model->device->driver;
   Failure *failure = &context->failure;
   if (!flush(context)) return false;
-  if (!to_device) return ON_GPU(driver, driver->cuMemcpyDtoH_v2(to, (Address)from, size), "copying from the GPU", failure);
-  if (!from_device) return ON_GPU(driver, driver->cuMemcpyHtoD_v2((Address)to, from, size), "copying to the GPU", failure);
+  if (!to_device)
+    return ON_GPU(driver, driver->cuMemcpyDtoH_v2(to, (Address)from, size), "copying from the GPU", failure);
+  if (!from_device)
+    return ON_GPU(driver, driver->cuMemcpyHtoD_v2((Address)to, from, size), "copying to the GPU", failure);
   return ON_GPU(driver, driver->cuMemcpyDtoD_v2((Address)to, (Address)from, size), "copying", failure);
 }
 

@@ -1,4 +1,4 @@
-"""Bringing a slab of an operand, which is some depth of a tile's rows or columns, into shared memory."""
+"""Bringing a k-tile of an operand, which is some depth of a tile's rows or columns, into shared memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,13 +25,13 @@ class Operand:
     padded: tuple[int, ...] = ()
     """The axes on which the index may lie outside the value."""
 
-    def layout(self, lines: int, depth: int) -> "Layout":
-        return Layout(lines, depth, self.is_along_depth, self.value.dtype.itemsize)
+    def layout(self, lines: int, depth: int) -> "SharedLayout":
+        return SharedLayout(lines, depth, self.is_along_depth, self.value.dtype.itemsize)
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A slab keeps the order of its operand, with padding that spreads it over the banks."""
+class SharedLayout:
+    """A k-tile keeps the order of its operand, with padding that spreads it over the banks."""
 
     lines: int
     depth: int
@@ -65,16 +65,19 @@ class Panel:
 
     reader: Reader
     operand: Operand
-    layout: Layout
+    layout: SharedLayout
     batch: Index
     first_line: Dim
 
-    def fetch(self, slab: Memory, start: Dim) -> None:
-        """Start to copy a slab, which begins at a multiple of its depth."""
-        code, operand, layout = on_gpu(self.reader), self.operand, self.layout
+    def fetch(self, k_tile: Memory, start: Dim) -> None:
+        """Start to copy a k-tile, which begins at a multiple of its depth."""
+        code = on_gpu(self.reader)
+        operand = self.operand
+        layout = self.layout
         run = self._longest_run()
         across, along = (1, run) if layout.is_along_depth else (run, 1)
-        down, deep = layout.lines // across, layout.depth // along
+        down = layout.lines // across
+        deep = layout.depth // along
         with code.unrolled(-(-down * deep // code.threads)) as turn:
             number = turn * code.threads + code.thread
             i, j = (number // deep, number % deep) if layout.is_along_depth else (number % down, number // down)
@@ -88,12 +91,12 @@ class Panel:
                 exists = code.within([*runs, *edges[0]], [*counts, *edges[1]])
                 source = self.reader.locate(operand.value, index)
                 if source and run * layout.itemsize >= 4:
-                    code.start_copy(slab.shifted(place), source, run, exists)
+                    code.start_copy(k_tile.shifted(place), source, run, exists)
                 else:
-                    slab[place] = self.reader.guarded(operand.value, index, exists, code.literal(0, slab.dtype))
+                    k_tile[place] = self.reader.guarded(operand.value, index, exists, code.literal(0, k_tile.dtype))
 
     def _longest_run(self) -> int:
-        """How many neighbours in the slab are always one aligned vector in memory, and exist together."""
+        """How many neighbours in the k-tile are always one aligned vector in memory, and exist together."""
         operand = self.operand
         for run in (size // self.layout.itemsize for size in (16, 8, 4) if size > self.layout.itemsize):
             inner, outer = (operand.depth, operand.extent)[:: 1 if operand.is_along_depth else -1]
