@@ -1,23 +1,17 @@
 """A library's file."""
 
 import mmap
-import os
 import stat
 import struct
 from pathlib import Path
 from typing import Any
 
-from relay_onnx.errors import InputError, LibraryError
+from relay_onnx.errors import LibraryError
 from relay_onnx.runtime import elf, header
 from relay_onnx.runtime.description import Description
 from relay_onnx.runtime.format1 import note
+from relay_onnx.runtime.paths import as_path
 from relay_onnx.runtime.private_copy import Pieces
-
-
-def as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise InputError(f"the path of a library must be a str or a Path, not {path!r:.40}")
-    return Path(os.path.expanduser(os.fsdecode(path)))
 
 
 class Library:

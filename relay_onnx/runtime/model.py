@@ -9,7 +9,7 @@ from relay_onnx.elements import dtype_named, is_emulated
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers
 from relay_onnx.runtime.inputs import InputChecker
-from relay_onnx.runtime.library import as_path
+from relay_onnx.runtime.paths import as_path
 from relay_onnx.runtime.threads import thread_count
 from relay_onnx.signature import Port, Signature
 

@@ -18,7 +18,7 @@ from relay_onnx.importer import ModelSource
 from relay_onnx.runtime import cpu
 from relay_onnx.runtime.inputs import InputChecker
 from relay_onnx.runtime.installed import installed_dialect
-from relay_onnx.runtime.library import as_path
+from relay_onnx.runtime.paths import as_path
 from relay_onnx.seeding import seeded_inputs
 from relay_onnx.signature import ATTRIBUTE, Signature
 from relay_onnx.targets import parse_target, target_options
