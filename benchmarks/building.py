@@ -12,16 +12,22 @@ import onnx
 import relay_onnx
 from benchmarks.engines import Job
 from relay_onnx.core.dtypes import Array
+from relay_onnx.passes.precision import Precision
 from relay_onnx.testing.comparison import relative_error
 
 
 def build(
-    model: Path, library: Path, threads: int, like: Mapping[str, Array] | None = None, records: Path | None = None
+    model: Path,
+    library: Path,
+    threads: int,
+    like: Mapping[str, Array] | None = None,
+    records: Path | None = None,
+    precision: Precision = "float32",
 ) -> tuple[Job, float]:
     """Compile and export, for the shapes of the inputs `like` or else with open dims. Also gives the seconds taken."""
     shapes = {name: array.shape for name, array in (like or {}).items()}
     start = time.perf_counter()
-    relay_onnx.compile(model, shape=shapes, tuning_records=records).export(library)
+    relay_onnx.compile(model, shape=shapes, tuning_records=records, precision=precision).export(library)
     seconds = time.perf_counter() - start
     dims = {
         dim.dim_param: size
@@ -29,7 +35,7 @@ def build(
         for dim, size in zip(info.type.tensor_type.shape.dim, shapes.get(info.name, ()), strict=False)
         if dim.dim_param
     }
-    return Job(model, library, threads, shapes, dims), seconds
+    return Job(model, library, threads, shapes, dims, precision), seconds
 
 
 def worst_error(actual: Any, expected: Any) -> float:

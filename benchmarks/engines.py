@@ -22,6 +22,8 @@ class Job:
     """The shapes that inputs are fixed to."""
     dims: dict[str, int] = field(default_factory=dict)
     """The same, as the sizes of the model's open dims."""
+    precision: str = "float32"
+    """onnxruntime has only float32."""
 
 
 def ours(job: Job) -> Run:
@@ -50,7 +52,7 @@ def openvino(job: Job) -> Run:
     network = core.read_model(job.model)
     network.reshape({name: list(shape) for name, shape in job.shapes.items()})
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[job.precision],
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": job.threads,
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than the others

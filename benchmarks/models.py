@@ -64,9 +64,9 @@ def _export_python() -> Path:
     return python
 
 
-def tolerance(name: str) -> float:
+def tolerance(name: str, precision: str = "float32") -> float:
     """The relative L2 error allowed. Dynamic quantisation turns a last-bit difference into a whole step."""
-    return 5e-2 if name.endswith("int8") else 1e-4
+    return 5e-2 if name.endswith("int8") else 1e-4 if precision == "float32" else 2e-2
 
 
 def sentences(batch: int, length: int, seed: int = 0) -> dict[str, Array]:

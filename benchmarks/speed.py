@@ -27,9 +27,10 @@ def measure(name: str, args: argparse.Namespace) -> Measurement:
     feeds = sample_inputs(name)
     expected = OnnxRuntime(model).run(feeds)
     with tempfile.TemporaryDirectory() as folder:
-        job, seconds = build(model, Path(folder, "model.so"), 1, feeds)
+        job, seconds = build(model, Path(folder, "model.so"), 1, feeds, precision=args.precision)
         timings = {threads: _race(replace(job, threads=threads), feeds, expected, args) for threads in args.threads}
-    flops = None if name.endswith("int8") else floor.model_flops(model, feeds)  # the peak is that of float32
+    # The peak is that of float32.
+    flops = None if name.endswith("int8") or args.precision != "float32" else floor.model_flops(model, feeds)
     return Measurement(TITLES[name], seconds, flops, timings)
 
 
@@ -55,7 +56,7 @@ def _setting(args: argparse.Namespace) -> str:
     packages = [peer for peer in args.peers if peer in ("onnxruntime", "openvino")]
     versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
     versions.append(f"TVM {importlib.import_module('tvm').__version__}")
-    method = f"Batch 1; the median of {args.rounds} interleaved rounds."
+    method = f"Batch 1, {args.precision}; the median of {args.rounds} interleaved rounds."
     return f"{cpu[1] if cpu else platform.machine()}; {', '.join(versions)}. {method}"
 
 
@@ -65,6 +66,7 @@ def main() -> int:
     peers = [engine for engine in ENGINES if engine != OURS]
     parser.add_argument("--peers", nargs="+", choices=peers, default=["onnxruntime", "openvino"])
     parser.add_argument("--threads", nargs="+", type=int, default=[2, 1], help="the chart shows the first")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.25, help="how long each engine runs in a round")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="FOLDER")
@@ -81,7 +83,7 @@ def main() -> int:
             failures.append(f"{name} failed: {error}")
             continue
         measurements.append(measurement)
-        if not measurement.error <= tolerance(name):
+        if not measurement.error <= tolerance(name, args.precision):
             failures.append(f"{name} differs from onnxruntime by {measurement.error:.1e}")
         times = measurement.timings[args.threads[0]]
         print(name, *(f"{engine} {report.milliseconds(t.latency)} ms" for engine, t in times.items()), file=sys.stderr)

@@ -1,35 +1,19 @@
 """from_onnx, build and compile."""
 
 import gc
-import importlib
 import os
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
-from relay_onnx.backends.choices import Choice
-from relay_onnx.errors import InputError
+from relay_onnx import building
+from relay_onnx.building import BuildOptions, Kernels
 from relay_onnx.importer import ModelSource, import_model
 from relay_onnx.importer.renaming import export_renamed
-from relay_onnx.records import Paths, Records, RecordScope
+from relay_onnx.passes.precision import Precision
+from relay_onnx.records import Paths
 from relay_onnx.runtime import Model
-from relay_onnx.runtime.installed import installed_dialect
-from relay_onnx.targets import parse_target, target_options
 
 _LARGE_BYTES = 1 << 25
-
-
-def _dialect() -> ModuleType:
-    return importlib.import_module(f"relay_onnx.dialects.{installed_dialect()}")
-
-
-def records_for(target: Any) -> Records:
-    """None yet, but with the scope of this target and the installed TVM."""
-    return Records(RecordScope.of(_dialect().KERNELS, target_options(parse_target(target))))
-
-
-def tuned_choices(target: Any, paths: Paths | None) -> dict[str, Choice]:
-    return {} if paths is None else records_for(target).read(paths).chosen()
 
 
 def from_onnx(
@@ -50,7 +34,9 @@ def from_onnx(
     `export_node_renamed_model_path` is a folder for a copy of the model whose nodes are named as spans name them.
     """
     imported = import_model(model, shape, dtype, opset, freeze_params, constants)
-    module, params = _dialect().emit(imported.graph, imported.signature, imported.params, dict(convert_config or {}))
+    module, params = building.dialect().emit(
+        imported.graph, imported.signature, imported.params, dict(convert_config or {})
+    )
     if sum(x.const.nbytes for node in imported.graph.walk() for x in node.inputs if x.const is not None) > _LARGE_BYTES:
         del imported
         gc.collect()  # the module has its own copy of the weights, and a graph's cycles would keep the original
@@ -60,18 +46,20 @@ def from_onnx(
 
 
 def build(
-    mod: Any, target: Any = "llvm", params: Mapping[str, Any] | None = None, *, tuning_records: Paths | None = None
+    mod: Any,
+    target: Any = "llvm",
+    params: Mapping[str, Any] | None = None,
+    *,
+    tuning_records: Paths | None = None,
+    precision: Precision = "float32",
+    kernels: Kernels = "auto",
 ) -> Model:
-    """Compile a module from `from_onnx`, with the params that came with it, and with any files from `tune`."""
-    model: Model = _dialect().build(mod, target, dict(params or {}), tuned_choices(target, tuning_records))
-    return model
+    """Compile a module from `from_onnx`, with the params that came with it, and with any files from `tune`.
 
-
-def listing(mod: Any, target: Any, stage: str, tuning_records: Paths | None) -> str:
-    """What `build` makes of a module, as "tir", "asm" or "cuda"."""
-    if stage == "cuda" and parse_target(target).kind.name != "cuda":
-        raise InputError("there is CUDA source only for the target cuda")
-    return str(_dialect().listing(mod, target, tuned_choices(target, tuning_records), stage))
+    `precision` allows the factors of products to be rounded to "bfloat16" or "float16". `kernels` is "own", "tvm" for
+    the dialect's own pipeline and schedules, or "auto" for ours unless the module needs TVM's.
+    """
+    return building.build(mod, params or {}, BuildOptions(target, tuning_records, precision, kernels))
 
 
 def compile(
@@ -82,7 +70,10 @@ def compile(
     dtype: str | Mapping[str, str] | None = None,
     constants: Mapping[str, Any] | None = None,
     tuning_records: Paths | None = None,
+    precision: Precision = "float32",
+    kernels: Kernels = "auto",
 ) -> Model:
     """`from_onnx`, then `build`."""
+    options = BuildOptions(target, tuning_records, precision, kernels)
     mod, params = from_onnx(model, shape, dtype, constants=constants)
-    return build(mod, target, params, tuning_records=tuning_records)
+    return building.build(mod, params, options)

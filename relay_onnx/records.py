@@ -37,7 +37,7 @@ class RecordScope:
     """What records hold for."""
 
     kernels: str
-    """The dialect, and the version of its kernels."""
+    """Whose they are, and their version."""
     target: str
 
     @staticmethod
@@ -111,10 +111,8 @@ class Records:
         }
 
     def read(self, paths: Paths) -> "Records":
-        for path in [paths] if isinstance(paths, str | bytes) or not isinstance(paths, Iterable) else paths:
-            if not isinstance(path, str | os.PathLike):
-                raise InputError(f"tuning records are given as paths, not as {type(path).__name__}")
-            self._read(Path(path))
+        for path in as_paths(paths):
+            self._read(path)
         return self
 
     def append(self, path: Path, records: Sequence[Record]) -> None:
@@ -147,6 +145,21 @@ class Records:
         for reason, count in ignored.items():
             what = "1 tuning record that is" if count == 1 else f"{count} tuning records that are"
             warnings.warn(f"{path}: ignoring {what} {reason}", stacklevel=2)
+
+
+def as_paths(paths: Paths | None) -> list[Path]:
+    if paths is None:
+        return []
+    given = [paths] if isinstance(paths, str | bytes) or not isinstance(paths, Iterable) else list(paths)
+    for path in given:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"tuning records are given as paths, not as {type(path).__name__}")
+    return list(map(Path, given))
+
+
+def kernels_named_in(paths: Paths) -> set[str]:
+    lines = (_parsed(line) for path in as_paths(paths) for line in _lines(path))
+    return {line[0].kernels for line in lines if not isinstance(line, str)}
 
 
 def _encoding(head: bytes) -> str:

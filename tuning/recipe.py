@@ -11,7 +11,7 @@ from benchmarks.building import build, worst_error
 from benchmarks.engines import OURS
 from benchmarks.models import TITLES, model_path, sample_inputs
 from benchmarks.worker import Worker, interleave
-from relay_onnx.api import records_for
+from relay_onnx.building import records_for
 from relay_onnx.records import Record
 from relay_onnx.testing.oracle import OnnxRuntime
 

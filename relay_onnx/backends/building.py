@@ -10,15 +10,16 @@ import tvm
 from relay_onnx.backends.choices import Choices
 from relay_onnx.backends.cpu.device import CpuDevice
 from relay_onnx.backends.cuda.device import CudaDevice
+from relay_onnx.codegen import tir
 from relay_onnx.codegen.artifact import Artifact
 from relay_onnx.codegen.foreign import FOREIGN
 from relay_onnx.codegen.functions import Functions, compile_functions
-from relay_onnx.codegen.jit import JitEngine
 from relay_onnx.codegen.program import write_program
 from relay_onnx.codegen.timing import PROGRAM
 from relay_onnx.codegen.weights import WeightBlock
 from relay_onnx.core import Graph
 from relay_onnx.errors import UnsupportedError
+from relay_onnx.passes.precision import Precision
 from relay_onnx.passes.scalars import keep_scalars_on_host
 from relay_onnx.runtime.description import Dialect
 from relay_onnx.schedule.fusion import Kernel, Step
@@ -39,7 +40,7 @@ class Compilation:
     def listing(self, stage: str) -> str:
         """The kernels as "tir", the CPU's code as "asm", or the GPU's as "cuda"."""
         if stage == "asm":
-            return str(self.artifact.module.inspect_source("s"))
+            return tir.assembly(self.artifact.module)
         if stage == "cuda":
             assert isinstance(self.functions.device, CudaDevice)
             return self.functions.device.source()
@@ -47,9 +48,16 @@ class Compilation:
 
 
 def compile_graph(
-    graph: Graph, signature: Signature, dialect: Dialect, target: Any, choices: Choices, *, profile: bool = False
+    graph: Graph,
+    signature: Signature,
+    dialect: Dialect,
+    target: Any,
+    choices: Choices,
+    precision: Precision,
+    *,
+    profile: bool = False,
 ) -> Compilation:
-    device = CpuDevice(target, choices) if target.kind.name == "llvm" else CudaDevice(target)
+    device = CpuDevice(target, choices, precision) if target.kind.name == "llvm" else CudaDevice(target, precision)
     if isinstance(device, CudaDevice) and (profile or any(node.op is FOREIGN for node in graph.walk())):
         what = "profiling is" if profile else "the operators and functions that a pass has added to the module are"
         raise UnsupportedError(f"{what} supported only on the CPU")
@@ -69,6 +77,8 @@ def compile_graph(
     artifact = Artifact(dialect, module, signature, target_options(target), weights.block())
     if isinstance(device, CudaDevice):
         artifact = replace(artifact, fatbin=device.fatbin(), gpu_kernels=[kernel.name for kernel in device.kernels])
-    else:
+    elif dialect == "relax":
+        from relay_onnx.codegen.jit import JitEngine
+
         artifact = replace(artifact, in_memory=functools.partial(JitEngine, functions.by_name, device.host, signature))
     return Compilation(artifact, functions, schedule, timed)

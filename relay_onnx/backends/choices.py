@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 from relay_onnx.core import Value
 from relay_onnx.core.primitive import originating
 
-VERSION = 1
-"""Raise this when a change to the kernels outdates what has been measured."""
+OWN_KERNELS = "relax-1"
+"""What tuning records call our kernels, on either dialect. Raise the number when a change outdates the records."""
 
 Choice: TypeAlias = Mapping[str, Any]
 """Settings, as JSON, for the knobs that depart from their heuristics."""

@@ -61,16 +61,20 @@ def _describe(step: Step, is_nested: bool, milliseconds: float) -> KernelTime:
 
 def _multiply_adds(node: Node) -> Dim:
     match node.op.name:
-        case "gemm":
-            return node.output.size * node.inputs[0].shape[-1] * int(node.params["plan"].tile.group)
-        case "direct_conv":
-            return node.output.size * dims.product(node.inputs[1].shape[2:-1]) * int(node.params["plan"].tile.group)
+        case "gemm" | "amx_gemm":
+            return node.output.size * node.inputs[0].shape[-1] * int(node.params["plan"].tile.factors.per_word)
+        case "direct_conv" | "amx_conv":
+            return (
+                node.output.size
+                * dims.product(node.inputs[1].shape[2:-1])
+                * int(node.params["plan"].tile.factors.per_word)
+            )
         case "stencil" if node.inputs[1:]:
             return node.output.size * dims.product(node.params["kernel"])
         case "expansion":
             wide = dims.product(node.inputs[0].shape) * node.output.shape[-1]
             return wide + node.output.size * dims.product(node.params["kernel"])
         case "attention":
-            q, _, v, *_ = node.inputs
-            return dims.product(node.output.shape[:-1]) * v.shape[-2] * (q.shape[-1] + node.output.shape[-1])
+            keys: Dim = node.params["keys"] if "keys" in node.params else node.inputs[2].shape[-2]
+            return dims.product(node.output.shape[:-1]) * keys * (node.inputs[0].shape[-1] + node.output.shape[-1])
     return 0

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, options.MODEL_OR_LIBRARY)
     options.add_target(parser)
-    options.add_tuning_records(parser)
+    options.add_building(parser)
     options.add_running(parser)
     parser.add_argument("--compare", choices=["onnxruntime"], help="time it too, on the same inputs and threads")
     parser.add_argument("--profile", action="store_true", help="show each kernel's time, GFLOP/s and GB/s")
@@ -55,18 +55,14 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _profile(source: "Source", args: argparse.Namespace, inputs: dict[str, Any]) -> list["KernelTime"]:
-    from relay_onnx.runtime.installed import installed_dialect
-
-    if installed_dialect() != "relax":
-        raise UnsupportedError("--profile needs Relax; on Relay, TVM's debug executor profiles a module")
-    from relay_onnx.api import tuned_choices
-    from relay_onnx.backends.choices import Choices
     from relay_onnx.backends.profile import profile
-    from relay_onnx.dialects.relax.build import compile_module
+    from relay_onnx.building import BuildOptions, compile_as_built
 
-    target = args.target or "llvm"
-    choices = Choices(tuned_choices(target, source.records))
-    return profile(compile_module(source.module(), target, {}, choices, profile=True), inputs, args.threads)
+    module = source.module()
+    building = BuildOptions(args.target or "llvm", **source.building)
+    if building.are_for_tvm(module):
+        raise UnsupportedError("--profile is for our own kernels; TVM's debug executor profiles TVM's")
+    return profile(compile_as_built(module, building, profile=True), inputs, args.threads)
 
 
 def _print_profile(kernels: list["KernelTime"]) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from relay_onnx.testing.judgement import Difference, Judge
 
 _EXIT_STATUS = {"match": 0, "mismatch": 1, "error": 2}
+_ROUNDED_TOLERANCE = 2e-2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_target(what)
     what.add_argument("--targets", action=options.Several, nargs="+", metavar="TARGET", help="check several targets")
     what.add_argument("--library", type=options.path, metavar="FILE", help="check a library made from the model")
-    options.add_tuning_records(parser)
+    options.add_building(parser)
     options.add_running(parser)
     parser.add_argument(
         "--tolerance",
         type=_tolerance,
         metavar="ERROR",
         help="a fixed limit on the relative L2 error; by default 1e-4, or 1e-2 under 32 bits, and more where "
-        "onnxruntime is as far from itself",
+        "onnxruntime is as far from itself; 2e-2 with a half --precision",
     )
     parser.add_argument(
         "--absolute-tolerance",
@@ -133,7 +134,9 @@ class _Check:
             )
         if len(outputs) != len(reference.outputs):
             raise InputError(f"{target} has {len(outputs)} outputs, and {source.path} has {len(reference.outputs)}")
-        judging = partial(Judge, tolerance=args.tolerance, absolute_tolerance=args.absolute_tolerance)
+        is_rounded = args.precision in ("bfloat16", "float16")
+        tolerance = _ROUNDED_TOLERANCE if args.tolerance is None and is_rounded else args.tolerance
+        judging = partial(Judge, tolerance=tolerance, absolute_tolerance=args.absolute_tolerance)
         with terminal.progress("Comparing"):
             if self.judge is None:
                 proto, folder = load_model(source.path)

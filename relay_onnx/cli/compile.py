@@ -21,7 +21,7 @@ STAGES = ("core", "module", "tir", "asm", "cuda")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, options.MODEL)
     options.add_target(parser)
-    options.add_tuning_records(parser)
+    options.add_building(parser)
     parser.add_argument(
         "-o", "--output", type=options.path, metavar="FILE", help="by default the model's name with .so, in this folder"
     )
@@ -46,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
         raise InputError("--wheels is for --bundle")
     source = Source(args)
     output = args.output or (None if args.emit or args.bundle else Path(f"{source.path.stem}.so"))
-    for what, path in [("model", source.path), *(("tuning records", path) for path in source.records or ())]:
+    for what, path in [("model", source.path), *(("tuning records", path) for path in args.tuning_records or ())]:
         if output and os.path.exists(output) and os.path.exists(path) and output.samefile(path):
             raise InputError(f"the output would overwrite the {what} {path}; choose another with -o")
     if args.emit:
@@ -57,7 +57,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _emit(source: "Source", stage: str, target: Any, output: Path | None) -> None:
-    from relay_onnx.api import listing
+    from relay_onnx.building import BuildOptions, listing
     from relay_onnx.importer import import_model
 
     if stage == "core":
@@ -68,7 +68,9 @@ def _emit(source: "Source", stage: str, target: Any, output: Path | None) -> Non
     else:
         module = source.module()
         with terminal.progress(f"Compiling {source.path.name}"):
-            text = listing(module, target or ("cuda" if stage == "cuda" else "llvm"), stage, source.records)
+            text = listing(
+                module, stage, BuildOptions(target or ("cuda" if stage == "cuda" else "llvm"), **source.building)
+            )
     if output is None:
         terminal.say(text.expandtabs())
     else:

@@ -17,6 +17,7 @@ from relay_onnx.cli.sources import Source
 from relay_onnx.importer import load_model, ordering
 from relay_onnx.importer.stored import stored_tensors
 from relay_onnx.importer.tensors import code_of, embed
+from relay_onnx.runtime import Model
 from relay_onnx.testing.judgement import Difference, Judge
 from relay_onnx.testing.oracle import consult
 
@@ -59,7 +60,7 @@ class _Bisection:
     def __init__(self, source: Source, inputs: Mapping[str, Any], target: str, judging: Callable[..., Judge]) -> None:
         self.source = source
         self.inputs = inputs
-        self.compile = partial(relay_onnx.compile, target=target, tuning_records=source.records)
+        self.compile = partial[Model](relay_onnx.compile, target=target, **source.building)
         self.model, folder = load_model(source.path)
         graph = self.model.graph
         embed(stored_tensors(self.model), folder)

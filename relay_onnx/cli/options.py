@@ -90,9 +90,22 @@ def add_target(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def add_tuning_records(parser: argparse.ArgumentParser) -> None:
+def add_building(parser: argparse.ArgumentParser) -> None:
+    """`sources.Source` reads these too."""
     parser.add_argument(
         "--tuning-records", type=path, action="append", metavar="FILE", help="from `tune`; repeat it to merge files"
+    )
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "bfloat16", "float16"),
+        help="allow the factors of products to be rounded to this, where the hardware gains by it",
+    )
+    add_kernels(parser)
+
+
+def add_kernels(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kernels", choices=("auto", "own", "tvm"), help="whose kernels to use; auto takes ours where it can"
     )
 
 

@@ -39,7 +39,8 @@ class Source:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.path: Path = args.model
-        self.records: list[Path] | None = getattr(args, "tuning_records", None)
+        self.building = _build_options(args)
+        """Keywords for `build`."""
         self.shape: dict[str, Any] = {}
         self.dtype = dict(map(_dtype_entry, args.dtype))
         frozen = read_arrays(args.constant, list(self.declared)) if args.constant else {}
@@ -86,7 +87,12 @@ class Source:
     def compile(self, target: Any, threads: int | None = None) -> Model:
         module = self.module()
         with terminal.progress(f"Compiling {self.path.name}"):
-            return with_threads(relay_onnx.build(module, target or "llvm", tuning_records=self.records), threads)
+            return with_threads(relay_onnx.build(module, target or "llvm", **self.building), threads)
+
+
+def _build_options(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name, None) for name in ("tuning_records", "precision", "kernels")}
+    return {name: setting for name, setting in given.items() if setting}
 
 
 def _dtype_entry(text: str) -> tuple[str, str]:
@@ -98,10 +104,9 @@ def _dtype_entry(text: str) -> tuple[str, str]:
 
 def load_library(path: Path, args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
     """A library, and the inputs to run it on. Its shapes are settled, so --shape sizes the generated inputs."""
-    if args.dtype or args.constant or args.target or getattr(args, "tuning_records", None):
-        raise InputError(
-            f"{path} is compiled already; --target, --dtype, --constant and --tuning-records belong to `compile`"
-        )
+    if args.dtype or args.constant or args.target or _build_options(args):
+        flags = "--target, --dtype, --constant, --precision, --kernels and --tuning-records"
+        raise InputError(f"{path} is compiled already; {flags} belong to `compile`")
     model = relay_onnx.load(path, args.threads)
     names = [port.name for port in model.inputs]
     dims = dict.fromkeys(dim for port in model.inputs for dim in port.shape if isinstance(dim, str))

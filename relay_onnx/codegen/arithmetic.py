@@ -10,6 +10,7 @@ from relay_onnx.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, 
 
 # Minimax fits of the relative error, lowest power first. In float32 each function is within 5e-7 of the truth.
 _EXP = (1.0, 1.0, 0.499999934, 0.166665201, 0.0416683942, 0.00836878082, 0.00138144665)  # on [-ln 2 / 2, ln 2 / 2]
+_COARSE_EXP = (1.0, 1.0001959, 0.50413073, 0.1651792)  # within 1e-4, a fortieth of the rounding to bfloat16
 _ERF_LIMIT = 3.85
 _ERF_ODD = (1.12837911, 0.187900141, 0.0524800196, 0.00367403193, 0.000285676564, 2.10825533e-06)
 _ERF_EVEN = (1.0, 0.499855042, 0.113129959, 0.014785097, 0.00114552444, 3.87317523e-05)
@@ -19,7 +20,7 @@ _TANH_EVEN = (1.0, 0.467143416, 0.0258769803, 0.000328563387, 7.77655373e-07)
 
 _LN2_HIGH = 0.693359375  # few bits, so that a multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, with an exponent's bias, in the low bits
 
 
 def fma(a: Term, b: Number, c: Number) -> Term:
@@ -51,32 +52,33 @@ def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     return functools.reduce(lambda total, c: fma(x, total, c), coefficients[-3::-1], fma(x, *coefficients[:-3:-1]))
 
 
-def _reduced_exp(x: Term, ln2_parts: Sequence[float]) -> tuple[Term, Term]:
-    """exp(x) as (m, n), where it is m * 2**n."""
+def _reduced_exp(x: Term, ln2_parts: Sequence[float], series: Sequence[float]) -> tuple[Term, Term]:
+    """exp(x) as m and n, where it is m * 2**n. The second is a float that has n + 127 in its low bits."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     rest = functools.reduce(lambda rest, part: fma(whole, -part, rest), ln2_parts, x)
-    return _polynomial(rest, _EXP), shifted.view(INT32) - 0x4B400000
+    return _polynomial(rest, series), shifted
 
 
-def _power_of_two(exponent: Term) -> Term:
-    return ((exponent + 127).astype(UINT32) << 23).view(FLOAT32)
+def _power_of_two(biased_exponent: Term) -> Term:
+    return (biased_exponent.view(UINT32) << 23).view(FLOAT32)
 
 
 def exp(x: Term) -> Term:
     if x.dtype != FLOAT32:
         return x.code.function("exp", x)
-    mantissa, exponent = _reduced_exp(at_most(at_least(x, -104.0), 89.0), (_LN2_HIGH, _LN2_LOW))
-    half = exponent >> 1  # two steps reach infinity and the subnormals
-    return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
+    mantissa, shifted = _reduced_exp(at_most(at_least(x, -104.0), 89.0), (_LN2_HIGH, _LN2_LOW), _EXP)
+    twice_biased = shifted.view(INT32) - (0x4B400000 - 127)
+    half = twice_biased >> 1  # two steps reach infinity and the subnormals
+    return mantissa * _power_of_two(half) * _power_of_two(twice_biased - half)
 
 
-def exp_of_negative(x: Term) -> Term:
+def exp_of_negative(x: Term, *, is_for_bfloat16: bool = False) -> Term:
     """A shorter exp for x <= 0. It loses no more than rounding x did, and flushes most subnormals, which are slow."""
     if x.dtype != FLOAT32:
         return exp(x)
-    mantissa, exponent = _reduced_exp(at_least(x, -88.0), [math.log(2)])
-    return mantissa * _power_of_two(exponent)  # the bits of 2**-127 are those of 0
+    mantissa, shifted = _reduced_exp(at_least(x, -88.0), [math.log(2)], _COARSE_EXP if is_for_bfloat16 else _EXP)
+    return mantissa * _power_of_two(shifted)  # the bits of 2**-127 are those of 0
 
 
 def _saturating(x: Term, limit: float, odd: Sequence[float], even: Sequence[float]) -> Term:
@@ -148,6 +150,7 @@ RULES: dict[str, Callable[..., Term]] = {
     "where": Term.select,
     "cast": cast,
     "bitcast": Term.view,
+    "to_bfloat16": lambda x: x.code.to_bfloat16(x),
     "copy": lambda x: x,
     "relu": lambda x: at_least(x, 0),
     "clip": lambda x, low, high: at_most(at_least(x, low), high),

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tvm import tirx
-
-from relay_onnx.codegen import calls
+from relay_onnx.codegen import calls, tir
 from relay_onnx.codegen.code import Code
-from relay_onnx.codegen.terms import Term, int32, pointer_type
+from relay_onnx.codegen.terms import Term, int32
 from relay_onnx.core import Dim, Shape, dims, ops
 from relay_onnx.core.dtypes import FLOAT64, UINT64
 
@@ -23,8 +21,8 @@ class HeapBlock(NamedTuple):
 
     @staticmethod
     def at(handle: Term) -> "HeapBlock":
-        data = handle.code.memory(_pointer(handle), UINT64)[0]
-        return HeapBlock(handle, _pointer(data))
+        data = handle.code.memory(tir.as_address(handle.expr), UINT64)[0]
+        return HeapBlock(handle, tir.as_address(data.expr))
 
     def retain(self) -> None:
         self._call("retain")
@@ -34,11 +32,7 @@ class HeapBlock(NamedTuple):
 
     def _call(self, name: str) -> None:
         code = self.handle.code
-        code.emit(tirx.Evaluate(calls.runtime_call(code.context, name, "void", self.handle.expr)))
-
-
-def _pointer(number: Term) -> Any:
-    return tirx.reinterpret(pointer_type(None), number.expr)
+        code.emit(tir.Evaluate(calls.runtime_call(code.context, name, "void", self.handle.expr)))
 
 
 def allocate(code: Code, size: Dim, shapes: Iterable[Shape]) -> HeapBlock:

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import tvm
-from tvm import tirx
-
+from relay_onnx.codegen import tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.terms import Term
 from relay_onnx.core import ops
@@ -13,12 +11,12 @@ from relay_onnx.core.dtypes import INT32, INT64
 
 
 def runtime_call(context: Any, name: str, result: str, *arguments: Any) -> Any:
-    return tirx.call_extern(result, f"relay_onnx_{name}", context, *arguments)
+    return tir.call_extern(result, f"relay_onnx_{name}", context, *arguments)
 
 
 def give_up() -> Any:
     """Return -1 from the function. The context holds the reason."""
-    return tirx.Evaluate(tirx.tvm_throw_last_error())
+    return tir.Evaluate(tir.tvm_throw_last_error())
 
 
 def give_up_if(code: Code, has_failed: Term) -> None:
@@ -34,8 +32,8 @@ def succeed(code: Code, call: Any) -> None:
 def refusal(context: Any, pieces: Sequence[object], sizes: Any) -> Any:
     """Give up, with an error for the user. Each piece that is not text is the next of the int64s at `sizes`."""
     text = "".join(piece.replace("%", "%%") if isinstance(piece, str) else "%d" for piece in pieces)
-    call = runtime_call(context, "refuse", "void", tvm.ir.StringImm(text), sizes)
-    return tirx.SeqStmt([tirx.Evaluate(call), give_up()])
+    call = runtime_call(context, "refuse", "void", tir.StringImm(text), sizes)
+    return tir.SeqStmt([tir.Evaluate(call), give_up()])
 
 
 def require(code: Code, condition: Term, message: ops.Message) -> None:
@@ -49,8 +47,8 @@ def require(code: Code, condition: Term, message: ops.Message) -> None:
 
 def on_pool(context: Any, parallel_loop: Any) -> Any:
     """TVM gives the pool only a loop's variables, in the order of their first use. So this uses the context first."""
-    body = tirx.SeqStmt([tirx.Evaluate(tirx.reinterpret("uint64", context)), parallel_loop])
-    return tirx.AttrStmt(0, "pragma_parallel_launch_point", tirx.IntImm("int32", 1), body)
+    body = tir.SeqStmt([tir.Evaluate(tir.as_number(context)), parallel_loop])
+    return tir.AttrStmt(0, "pragma_parallel_launch_point", tir.IntImm("int32", 1), body)
 
 
 def outlined(name: str, body: Any) -> Any:
@@ -58,4 +56,9 @@ def outlined(name: str, body: Any) -> Any:
 
     TVM tells LLVM that different arrays never overlap, which holds within a kernel but not between kernels.
     """
-    return tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"{name}_body"), body)
+    return tir.AttrStmt(0, "compute_scope", tir.StringImm(f"{name}_body"), body)
+
+
+def importing(source: str, body: Any) -> Any:
+    """With the functions of some LLVM code linked into the module."""
+    return tir.AttrStmt(0, "pragma_import_llvm", tir.StringImm(source), body)

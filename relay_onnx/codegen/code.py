@@ -15,22 +15,20 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import tirx
 
-from relay_onnx.codegen.terms import Memory, Number, Term, Variable, int64, pointer_type, prim_type
+from relay_onnx.codegen import tir
+from relay_onnx.codegen.terms import Memory, Number, Term, Variable, int64, prim_type, type_name
 from relay_onnx.core import dims
 from relay_onnx.core.dims import Dim, Symbol
-from relay_onnx.core.dtypes import BOOL, INT64, UINT8, UINT64, DType
+from relay_onnx.core.dtypes import BOOL, INT64, UINT8, UINT16, UINT32, UINT64, DType
 
-
-@functools.cache
-def _cell_type(dtype: DType, lanes: int) -> Any:
-    return tirx.decl_buffer((int64(1),), prim_type(dtype, lanes), scope="local", layout=None).ty
-
-
-_new_buffer = tvm.get_global_func("tirx.BufferVar")
 _FIRST = tvm.runtime.convert([int64(0)])
 _MAX_REPEATED = 5
+
+
+def _stored(dtype: DType) -> str:
+    """A bool is a byte in memory."""
+    return type_name(UINT8 if dtype == BOOL else dtype)
 
 
 class Code:
@@ -40,7 +38,7 @@ class Code:
     """How many elements `vectors` handles at once."""
 
     def __init__(self) -> None:
-        self.context = tvm.ir.Var("context", pointer_type(None))
+        self.context = tir.variable("context", "handle")
         """Every function's first parameter."""
         self._statements: list[Any] = []
         self._symbols: ChainMap[Symbol, Term] = ChainMap()
@@ -68,9 +66,13 @@ class Code:
             return combine(a, b)
         a, b = self.alike(a, b)
         name = f"{'u' * (a.dtype.kind == 'u')}int{16 * a.dtype.itemsize}"
-        wide = tvm.ir.PrimType(name if a.lanes == 1 else f"{name}x{a.lanes}")
-        result = combine(*(replace(term, expr=tirx.Cast(wide, term.expr), nodes=0) for term in (a, b)))
-        return self.pure(tirx.Cast(prim_type(a.dtype, a.lanes), result.expr), a.dtype, a.lanes, a, b)
+        wide = tir.type_named(name if a.lanes == 1 else f"{name}x{a.lanes}")
+        result = combine(*(replace(term, expr=tir.Cast(wide, term.expr), nodes=0) for term in (a, b)))
+        return self.pure(tir.Cast(prim_type(a.dtype, a.lanes), result.expr), a.dtype, a.lanes, a, b)
+
+    def to_bfloat16(self, x: Term) -> Term:
+        bits = x.view(UINT32)
+        return x.equals(x).select((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).astype(UINT16)
 
     def kernel_scope(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Surrounds the whole body of a kernel."""
@@ -80,8 +82,8 @@ class Code:
         self._statements.append(statement)
 
     def body(self) -> Any:
-        statements = self._statements or [tirx.Evaluate(0)]
-        return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
+        statements = self._statements or [tir.Evaluate(0)]
+        return statements[0] if len(statements) == 1 else tir.SeqStmt(statements)
 
     @contextlib.contextmanager
     def block(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
@@ -103,9 +105,9 @@ class Code:
         """
         if dtype == BOOL:  # the code generator reads back something else from an array of bools
             return self.let(Term(self, expr, BOOL, lanes).astype(UINT8).expr, UINT8, lanes).astype(BOOL)
-        cell = _new_buffer("t", _cell_type(dtype, lanes), None)
-        self._statements += [tirx.AllocBuffer(cell), tirx.BufferStore(cell, expr, _FIRST)]
-        return Term(self, tirx.BufferLoad(cell, _FIRST), dtype, lanes)
+        cell, allocation = tir.cell(type_name(dtype, lanes))
+        self._statements += [allocation, tir.BufferStore(cell, expr, _FIRST)]
+        return Term(self, tir.BufferLoad(cell, _FIRST), dtype, lanes)
 
     def pure(self, expr: Any, dtype: DType, lanes: int, *operands: Term) -> Term:
         """An expression without loads or effects. A small one is repeated at each use, for LLVM to merge."""
@@ -121,12 +123,12 @@ class Code:
                 return (
                     self.literal(bits, bits.dtype).view(dtype)
                     if bits
-                    else Term(self, tirx.FloatImm(dtype.name, 0), dtype)
+                    else Term(self, tir.FloatImm(dtype.name, 0), dtype)
                 )
-            return Term(self, tirx.FloatImm(dtype.name, float(rounded)), dtype)
+            return Term(self, tir.FloatImm(dtype.name, float(rounded)), dtype)
         if dtype == UINT64 and int(number) >= 2**63:
             return self.literal(int(number) - 2**64, INT64).astype(UINT64)
-        return Term(self, tirx.IntImm(dtype.name, int(number)), dtype)
+        return Term(self, tir.IntImm(dtype.name, int(number)), dtype)
 
     def alike(self, *numbers: Number) -> list[Term]:
         """The numbers with one dtype and one width."""
@@ -170,8 +172,8 @@ class Code:
             for monomial, coefficient in dims.ordered_terms(dim):
                 factors = [self._atom(atom).expr for atom in monomial]
                 factors += [int64(coefficient)] if coefficient != 1 or not monomial else []
-                term = functools.reduce(tirx.Mul, factors)
-                total = term if total is None else tirx.Add(total, term)
+                term = functools.reduce(tir.Mul, factors)
+                total = term if total is None else tir.Add(total, term)
             self.computed[dim] = Term(self, total, INT64, nodes=len(dims.terms(dim)))
         return self.computed[dim]
 
@@ -206,21 +208,18 @@ class Code:
 
     def memory(self, address: Any, dtype: DType) -> Memory:
         """The array at a pointer. LLVM is told that what is written through one array never shows in another."""
-        stored = prim_type(UINT8 if dtype == BOOL else dtype)
-        buffer = tirx.decl_buffer((int64(1 << 60),), stored, "array", data_alignment=dtype.itemsize, layout=None)
-        self.emit(tirx.DeclBuffer(buffer, data=tirx.reinterpret(pointer_type(dtype), address)))
+        buffer, declaration = tir.array_at(address, _stored(dtype), dtype.itemsize)
+        self.emit(declaration)
         return Memory(self, buffer, dtype)
 
     def choose_address(self, condition: Term, a: Any, b: Any) -> Any:
-        a, b = (self.let(tirx.reinterpret("uint64", address), UINT64) for address in (a, b))
-        return tirx.reinterpret("handle", condition.select(a, b).expr)
+        a, b = (self.let(tir.as_number(address), UINT64) for address in (a, b))
+        return tir.as_address(condition.select(a, b).expr)
 
     def local(self, size: int, dtype: DType, scope: str = "local") -> Memory:
         """An array on this thread's stack."""
-        buffer = tirx.decl_buffer(
-            (int64(size),), prim_type(UINT8 if dtype == BOOL else dtype), "local", scope=scope, layout=None
-        )
-        self.emit(tirx.AllocBuffer(buffer))
+        buffer, allocation = tir.local_array(_stored(dtype), size, scope)
+        self.emit(allocation)
         return Memory(self, buffer, dtype)
 
     def variable(self, initial: Term, lanes: int | None = None) -> Variable:
@@ -235,15 +234,15 @@ class Code:
 
     @contextlib.contextmanager
     def loop(
-        self, stop: Dim, start: Dim = 0, *, below: Dim | None = None, kind: Any = tirx.ForKind.SERIAL
+        self, stop: Dim, start: Dim = 0, *, below: Dim | None = None, kind: Any = tir.ForKind.SERIAL
     ) -> Iterator[Dim]:
         """`below` is a bound on the index that is simpler than `stop`."""
         if stop - start == 1:
             yield start
             return
-        counter = tvm.ir.Var("i", prim_type(INT64))
+        counter = tir.variable("i", "int64")
         extent = self.index(stop - start).expr
-        with self.block(lambda body: tirx.For(counter, int64(0), extent, kind, body)):
+        with self.block(lambda body: tir.For(counter, int64(0), extent, kind, body)):
             position = Term(self, counter, INT64)
             yield self.define(
                 Symbol("i", stop if below is None else below), position if start == 0 else position + self.index(start)
@@ -256,15 +255,15 @@ class Code:
 
     @contextlib.contextmanager
     def while_(self, flag: Variable) -> Iterator[None]:
-        is_set = tirx.NE(tirx.BufferLoad(flag.memory.buffer, [int64(0)]), tirx.IntImm("uint8", 0))
-        with self.block(lambda body: tirx.While(is_set, body)):
+        is_set = tir.NE(tir.BufferLoad(flag.memory.buffer, [int64(0)]), tir.IntImm("uint8", 0))
+        with self.block(lambda body: tir.While(is_set, body)):
             yield
 
     def when(self, condition: Term | bool) -> contextlib.AbstractContextManager[None]:
         """The condition is a scalar."""
         if not isinstance(condition, Term):
-            return self.block(lambda body: body if condition else tirx.Evaluate(0))
-        return self.block(lambda body: tirx.IfThenElse(condition.expr, body, None))
+            return self.block(lambda body: body if condition else tir.Evaluate(0))
+        return self.block(lambda body: tir.IfThenElse(condition.expr, body, None))
 
     def within(self, index: Sequence[Dim], extents: Sequence[Dim]) -> Term | bool:
         """Whether 0 <= index < extents, comparing only what the algebra cannot prove."""

@@ -5,28 +5,26 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tvm
-from tvm import tirx
 
-from relay_onnx.codegen import foreign
+from relay_onnx.codegen import tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.device import Device
 from relay_onnx.codegen.elementwise import write_elementwise
 from relay_onnx.codegen.reader import Reader
-from relay_onnx.codegen.terms import Term, int32, pointer_type, prim_type
-from relay_onnx.core.dtypes import INT32, INT64
+from relay_onnx.codegen.terms import Term
+from relay_onnx.core.dtypes import INT64
 from relay_onnx.schedule.fusion import Kernel
 
 
 def prim_func(params: Sequence[Any], code: Code, **attributes: Any) -> Any:
     """A function that takes the context and these, and gives 0 unless it gives up."""
-    code.emit(tirx.Return(int32(0)))
-    return tirx.PrimFunc([code.context, *params], code.body(), prim_type(INT32)).with_attr(attributes)
+    function = tir.function([code.context, *params], code.body())
+    return function.with_attr(attributes) if attributes else function
 
 
 def compile_functions(functions: dict[Any, Any], host: Any) -> Any:
     """A runtime module. The functions are as low as TIR gets, so they go straight to the code generator."""
-    module = tvm.IRModule({name: function.with_attr("target", host) for name, function in functions.items()})
-    return tvm.get_global_func("target.build.llvm")(module, host)
+    return tir.compiled({name: function.with_attr("target", host) for name, function in functions.items()}, host)
 
 
 class Functions:
@@ -50,16 +48,18 @@ class Functions:
         return self._written[key]
 
     def of_foreign(self, function: Any) -> Any:
+        from relay_onnx.codegen import packed  # only Relax has them
+
         if function not in self._written:
             name = f"foreign_{next(self._numbers)}"
-            self._written[function] = self.add(name, foreign.lowered(function, name, self.device.host))
+            self._written[function] = self.add(name, packed.lowered(function, name, self.device.host))
         return self._written[function]
 
     def _write_kernel(self, name: str, kernel: Kernel) -> Any:
         code = self.device.new_code()
         values = [*kernel.inputs, kernel.root.output]
-        pointers = [tvm.ir.Var("address", pointer_type(None)) for _ in values]
-        sizes = [tvm.ir.Var("size", prim_type(INT64)) for _ in kernel.symbols]
+        pointers = [tir.variable("address", "handle") for _ in values]
+        sizes = [tir.variable("size", "int64") for _ in kernel.symbols]
         with code.kernel_scope(name):
             for symbol, size in zip(kernel.symbols, sizes, strict=True):
                 code.define(symbol, Term(code, size, INT64))
@@ -69,4 +69,4 @@ class Functions:
                 template.write(reader, kernel.anchor)
             else:
                 write_elementwise(reader)
-        return prim_func([*pointers, *sizes], code, **{"tirx.noalias": True})
+        return tir.without_aliasing(prim_func([*pointers, *sizes], code))

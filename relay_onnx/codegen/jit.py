@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm import tirx
 
-from relay_onnx.codegen import calls
+from relay_onnx.codegen import calls, tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.functions import compile_functions, prim_func
 from relay_onnx.codegen.program import MAIN
-from relay_onnx.codegen.terms import Term, int32, pointer_type, prim_type
+from relay_onnx.codegen.terms import Term, int32
 from relay_onnx.core.dtypes import INT32, INT64, UINT8, UINT64
 from relay_onnx.elements import Array, dtype_named, storage
 from relay_onnx.errors import InputError
@@ -25,10 +24,10 @@ from relay_onnx.runtime.tvm_pool import use_tvm_pool
 from relay_onnx.signature import Signature
 
 _SERVICES = {
-    "allocate": [prim_type(INT64), prim_type(INT32), pointer_type(None)],
-    "retain": [prim_type(UINT64)],
-    "release": [prim_type(UINT64)],
-    "refuse": [pointer_type(None), pointer_type(None)],
+    "allocate": ["int64", "int32", "handle"],
+    "retain": ["uint64"],
+    "release": ["uint64"],
+    "refuse": ["handle", "handle"],
 }
 """What the program calls, with the types of the arguments after the context."""
 
@@ -122,15 +121,15 @@ class _Services:
 
 def _forwarder(name: str) -> Any:
     code = Code()
-    params = [tvm.ir.Var("argument", kind) for kind in _SERVICES[name]]
+    params = [tir.variable("argument", kind) for kind in _SERVICES[name]]
     words = [int32(list(_SERVICES).index(name))]
-    words += [tirx.reinterpret("uint64", x) if isinstance(x.ty, tvm.ir.PointerType) else x for x in params]
+    words += [tir.as_number(x) if tir.type_name_of(x) == "handle" else x for x in params]
     packed = code.local(2 * len(words) + 2, INT64)
     for position, word in enumerate([*words, int32(0)]):  # the last is the result
         packed[2 * position] = _INTEGER
-        packed[2 * position + 1] = Term(code, tirx.Cast("int64", word), INT64)
+        packed[2 * position + 1] = Term(code, tir.Cast("int64", word), INT64)
     arguments = packed.address(), int32(len(words)), packed.address(2 * len(words))
-    code.let(tirx.call_extern("int32", "TVMFFIFunctionCall", code.context, *arguments), INT32)
+    code.let(tir.call_extern("int32", "TVMFFIFunctionCall", code.context, *arguments), INT32)
     calls.give_up_if(code, ~packed[2 * len(words) + 1].equals(0))
     return prim_func(params, code, global_symbol=f"relay_onnx_{name}")
 
@@ -138,8 +137,8 @@ def _forwarder(name: str) -> Any:
 def _packed_entry(main: Any) -> Any:
     """It takes the context and the program's other arguments as addresses. A failure is known to the `_Services`."""
     code = Code()
-    params = [tvm.ir.Var("parameter", kind) for kind in (pointer_type(None), prim_type(INT32), pointer_type(None))]
+    params = [tir.variable("parameter", kind) for kind in ("handle", "int32", "handle")]
     words = code.memory(params[0], UINT64)
-    arguments = [tirx.reinterpret(pointer_type(None), words[2 * position + 1].expr) for position in range(4)]
-    code.let(tvm.ir.Call(main, arguments, ret_ty=prim_type(INT32)), INT32)
+    arguments = [tir.as_address(words[2 * position + 1].expr) for position in range(4)]
+    code.let(tir.call(main, arguments), INT32)
     return prim_func(params, code, calling_conv=_PACKED_CALL, global_symbol="__tvm_ffi_run")

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import tvm
-from tvm import tirx
-
-from relay_onnx.codegen import blocks, calls, foreign
+from relay_onnx.codegen import blocks, calls, foreign, tir
 from relay_onnx.codegen.arithmetic import RULES
 from relay_onnx.codegen.blocks import HeapBlock
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.functions import Functions, prim_func
-from relay_onnx.codegen.terms import Term, Variable, pointer_type, prim_type
+from relay_onnx.codegen.terms import Term, Variable
 from relay_onnx.codegen.timing import PROGRAM, Stopwatch
 from relay_onnx.codegen.weights import WeightBlock
 from relay_onnx.core import Dim, Node, Value, dims, ops
@@ -67,7 +64,7 @@ class _ProgramWriter:
         self._code = Code()
         self._functions = functions
         self._weights = weights
-        self._weights_address = tvm.ir.Var("weights", pointer_type(None))
+        self._weights_address = tir.variable("weights", "handle")
         self._blocks: dict[Value, HeapBlock] = {}
         self._in_arena: dict[Value, Any] = {}
         self._owners: dict[Value, Value] = {}
@@ -77,7 +74,7 @@ class _ProgramWriter:
         code = self._code
         graph = schedule.graph
         self._owners = schedule.owners
-        pointers = [tvm.ir.Var(name, pointer_type(None)) for name in ("blocks", "shapes")]
+        pointers = [tir.variable(name, "handle") for name in ("blocks", "shapes")]
         handles = code.memory(pointers[0], UINT64)
         sizes = code.memory(pointers[1], INT64)
         given_sizes = [size for value in graph.inputs for size in value.shape]
@@ -136,7 +133,7 @@ class _ProgramWriter:
         if isinstance(step, Kernel):
             addresses = map(self._address, [*step.inputs, step.root.output])
             arguments = [code.context, *addresses, *(code.index(symbol.dim).expr for symbol in step.symbols)]
-            calls.succeed(code, tvm.ir.Call(self._functions.of_kernel(step), arguments, ret_ty=prim_type(INT32)))
+            calls.succeed(code, tir.call(self._functions.of_kernel(step), arguments))
             self._charge(step)
         elif step.op is foreign.FOREIGN:
             function = self._functions.of_foreign(step.params["function"])
@@ -196,7 +193,7 @@ class _ProgramWriter:
         size = code.index(seed.dtype.itemsize).expr
         has_own_memory = self._functions.device.has_own_memory
         address = code.local(1, seed.dtype).address() if has_own_memory else self._address(seed)
-        code.let(tirx.call_extern("int32", "getentropy", address, size), INT32)
+        code.let(tir.call_extern("int32", "getentropy", address, size), INT32)
         if has_own_memory:
             calls.succeed(code, calls.runtime_call(code.context, "upload", "int32", self._address(seed), address, size))
 
@@ -220,7 +217,7 @@ class _ProgramWriter:
         return self._in_arena[value] if value in self._in_arena else self._blocks[value].address
 
     def _shifted(self, address: Any, offset: Dim) -> Any:
-        return tirx.handle_add_byte_offset(address, self._code.index(offset).expr)
+        return tir.advanced(address, self._code.index(offset).expr)
 
     def _charge(self, slot: Hashable) -> None:
         if self._stopwatch:

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import tvm
-from tvm import tirx
-
+from relay_onnx.codegen import tir
 from relay_onnx.core.dims import Dim
 from relay_onnx.core.dtypes import BOOL, INT32, UINT8, DType
 
@@ -20,24 +18,21 @@ Number: TypeAlias = "Term | bool | int | float"
 
 
 @functools.cache
+def type_name(dtype: DType, lanes: int = 1) -> str:
+    return dtype.name if lanes == 1 else f"{dtype.name}x{lanes}"
+
+
 def prim_type(dtype: DType, lanes: int = 1) -> Any:
-    return tvm.ir.PrimType(dtype.name if lanes == 1 else f"{dtype.name}x{lanes}")
-
-
-@functools.cache
-def pointer_type(dtype: DType | None) -> Any:
-    """None is `void`. A bool is a byte in memory."""
-    element = tvm.ir.PrimType("void") if dtype is None else prim_type(UINT8 if dtype == BOOL else dtype)
-    return tvm.ir.PointerType(element, "global")
+    return tir.type_named(type_name(dtype, lanes))
 
 
 @functools.lru_cache(maxsize=4096)
 def int64(number: int) -> Any:
-    return tirx.IntImm("int64", number)
+    return tir.IntImm("int64", number)
 
 
 def int32(number: int) -> Any:
-    return tirx.IntImm(INT32.name, number)
+    return tir.IntImm(INT32.name, number)
 
 
 def _binary(node: Any, *, swap: bool = False, compares: bool = False) -> Callable[[Term, Number], Term]:
@@ -59,44 +54,44 @@ class Term:
     nodes: int = 0
     """How many operations the expression holds."""
 
-    __add__ = __radd__ = _binary(tirx.Add)
-    __mul__ = __rmul__ = _binary(tirx.Mul)
-    __sub__ = _binary(tirx.Sub)
-    __rsub__ = _binary(tirx.Sub, swap=True)
-    __truediv__ = _binary(tirx.Div)
-    __rtruediv__ = _binary(tirx.Div, swap=True)
-    __mod__ = _binary(tirx.Mod)
-    __lshift__ = _binary(tirx.LShift)
-    __rshift__ = _binary(tirx.RShift)
-    __lt__ = _binary(tirx.LT, compares=True)
-    __gt__ = _binary(tirx.GT, compares=True)
-    __le__ = _binary(tirx.LE, compares=True)
-    __ge__ = _binary(tirx.GE, compares=True)
+    __add__ = __radd__ = _binary(tir.Add)
+    __mul__ = __rmul__ = _binary(tir.Mul)
+    __sub__ = _binary(tir.Sub)
+    __rsub__ = _binary(tir.Sub, swap=True)
+    __truediv__ = _binary(tir.Div)
+    __rtruediv__ = _binary(tir.Div, swap=True)
+    __mod__ = _binary(tir.Mod)
+    __lshift__ = _binary(tir.LShift)
+    __rshift__ = _binary(tir.RShift)
+    __lt__ = _binary(tir.LT, compares=True)
+    __gt__ = _binary(tir.GT, compares=True)
+    __le__ = _binary(tir.LE, compares=True)
+    __ge__ = _binary(tir.GE, compares=True)
 
     def equals(self, other: Number) -> Term:
         a, b = self.code.alike(self, other)
         if a.dtype == BOOL:  # TVM compares booleans as if they were floats
             a = a.astype(UINT8)
             b = b.astype(UINT8)
-        return _binary(tirx.EQ, compares=True)(a, b)
+        return _binary(tir.EQ, compares=True)(a, b)
 
     def __and__(self, other: Number) -> Term:
-        return _binary(tirx.And if self.dtype == BOOL else tirx.BitwiseAnd)(self, other)
+        return _binary(tir.And if self.dtype == BOOL else tir.BitwiseAnd)(self, other)
 
     def __or__(self, other: Number) -> Term:
-        return _binary(tirx.Or if self.dtype == BOOL else tirx.BitwiseOr)(self, other)
+        return _binary(tir.Or if self.dtype == BOOL else tir.BitwiseOr)(self, other)
 
     def __xor__(self, other: Number) -> Term:
-        return ~self.equals(other) if self.dtype == BOOL else _binary(tirx.BitwiseXor)(self, other)
+        return ~self.equals(other) if self.dtype == BOOL else _binary(tir.BitwiseXor)(self, other)
 
     def __invert__(self) -> Term:
-        return self.code.pure(tirx.Not(self.expr), BOOL, self.lanes, self)
+        return self.code.pure(tir.Not(self.expr), BOOL, self.lanes, self)
 
     def select(self, a: Number, b: Number) -> Term:
         """`a` where this is true, and `b` elsewhere."""
         a, b = self.code.alike(a, b)
         lanes = max(self.lanes, a.lanes)
-        choice = tirx.Select(*(term.widened(lanes).expr for term in (self, a, b)))
+        choice = tir.Select(*(term.widened(lanes).expr for term in (self, a, b)))
         return self.code.pure(choice, a.dtype, lanes, self, a, b)
 
     def astype(self, dtype: DType) -> Term:
@@ -106,19 +101,21 @@ class Term:
             return ~self.equals(0)
         if self.dtype == BOOL:
             return self.select(self.code.literal(1, dtype), 0)
-        return self.code.pure(tirx.Cast(prim_type(dtype, self.lanes), self.expr), dtype, self.lanes, self)
+        return self.code.pure(tir.Cast(prim_type(dtype, self.lanes), self.expr), dtype, self.lanes, self)
 
     def view(self, dtype: DType) -> Term:
+        """The same bits. Elements of another size make another number of lanes."""
         if BOOL in (self.dtype, dtype):
             return self.astype(UINT8).view(dtype) if dtype != BOOL else self.astype(BOOL)
-        return self.code.pure(tirx.reinterpret(prim_type(dtype, self.lanes), self.expr), dtype, self.lanes, self)
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.code.pure(tir.reinterpret(prim_type(dtype, lanes), self.expr), dtype, lanes, self)
 
     def widened(self, lanes: int) -> Term:
-        return self if lanes == self.lanes else replace(self, expr=tirx.Broadcast(self.expr, lanes), lanes=lanes)
+        return self if lanes == self.lanes else replace(self, expr=tir.Broadcast(self.expr, lanes), lanes=lanes)
 
     def part(self, start: int, lanes: int) -> Term:
         """Some of a vector's lanes."""
-        return self.code.let(tirx.Shuffle([self.expr], list(range(start, start + lanes))), self.dtype, lanes)
+        return self.code.let(tir.Shuffle([self.expr], list(range(start, start + lanes))), self.dtype, lanes)
 
 
 @dataclass(frozen=True)
@@ -155,22 +152,20 @@ class Memory:
 
     def _position(self, start: Dim, lanes: int) -> list[Any]:
         first = self.code.index(self.base + start).expr
-        return [first if lanes == 1 else tirx.Ramp(first, int64(1), lanes)]
+        return [first if lanes == 1 else tir.Ramp(first, int64(1), lanes)]
 
     def load(self, start: Dim, lanes: int = 1) -> Term:
         stored = UINT8 if self.dtype == BOOL else self.dtype
-        return self.code.let(tirx.BufferLoad(self.buffer, self._position(start, lanes)), stored, lanes).astype(
+        return self.code.let(tir.BufferLoad(self.buffer, self._position(start, lanes)), stored, lanes).astype(
             self.dtype
         )
 
     def store(self, start: Dim, value: Term) -> None:
         value = value.astype(UINT8) if self.dtype == BOOL else value
-        self.code.emit(tirx.BufferStore(self.buffer, value.expr, self._position(start, value.lanes)))
+        self.code.emit(tir.BufferStore(self.buffer, value.expr, self._position(start, value.lanes)))
 
     def address(self, offset: Dim = 0) -> Any:
-        return tirx.handle_add_byte_offset(
-            tirx.buffer_data(self.buffer), self.code.index((self.base + offset) * self.dtype.itemsize).expr
-        )
+        return tir.advanced(tir.start_of(self.buffer), self.code.index((self.base + offset) * self.dtype.itemsize).expr)
 
 
 @dataclass(frozen=True)

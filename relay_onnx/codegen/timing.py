@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tvm import tirx
-
+from relay_onnx.codegen import tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.terms import Term, int32
 from relay_onnx.core.dtypes import INT32, INT64
@@ -33,5 +32,5 @@ class Stopwatch:
 
     def _now(self) -> Term:
         time = self._code.local(2, INT64)
-        self._code.let(tirx.call_extern("int32", "clock_gettime", int32(_MONOTONIC), time.address()), INT32)
+        self._code.let(tir.call_extern("int32", "clock_gettime", int32(_MONOTONIC), time.address()), INT32)
         return time[0] * 1_000_000_000 + time[1]

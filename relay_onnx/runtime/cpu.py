@@ -25,6 +25,8 @@ FEATURES = {
             "bmi": "bmi1",
             "lzcnt": "abm",
             "avxvnni": "avx_vnni",
+            "amx-tile": "amx_tile",
+            "amx-bf16": "amx_bf16",
             **{f"avx512{name}": f"avx512_{name}" for name in ("vbmi2", "vnni", "bitalg", "vpopcntdq", "bf16", "fp16")},
         },
     ),
@@ -45,7 +47,7 @@ FEATURES = {
         },
     ),
 }
-"""The optional instructions that LLVM may choose by itself: its name for each, and Linux's."""
+"""The optional instructions that LLVM or our kernels may choose: its name for each, and Linux's."""
 
 UNLISTED = frozenset({"avxifma", "avxneconvert", "avxvnniint8", "avxvnniint16", "avx10.2", "egpr", "push2pop2", "ppx",
                       "ndd", "ccmp", "nf", "cf", "zu"})  # fmt: skip

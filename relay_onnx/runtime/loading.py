@@ -16,7 +16,9 @@ class _Loaded:
         description = library.description
         self._library = library
         self.signature = description.signature
-        self.takes_gpu_tensors = description.target["kind"] == "cuda" and description.dialect == "relax"
+        self.takes_gpu_tensors = description.target["kind"] == "cuda" and (
+            library.format > 1 or description.dialect == "relax"
+        )
 
     def start(self, threads: int) -> Engine:
         library = self._library

@@ -11,6 +11,7 @@ from typing import Any
 import tvm
 
 from relay_onnx import api
+from relay_onnx.building import records_for
 from relay_onnx.codegen import linking
 from relay_onnx.core.dtypes import Array
 from relay_onnx.errors import InputError, UnsupportedError
@@ -57,7 +58,7 @@ def tune(
     if options["kind"] != "llvm":
         raise UnsupportedError("tuning is supported only for CPUs")
     compiler = linking.find_compiler(options, cc)
-    known = api.records_for(options)
+    known = records_for(options)
     if path.exists():
         known.read(path)
     with _machines(target, options, threads, rpc_tracker, rpc_key) as machines:

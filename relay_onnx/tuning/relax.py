@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from relay_onnx.backends.choices import Choice, Choices
+from relay_onnx.building import compile_module
 from relay_onnx.codegen.artifact import Artifact
 from relay_onnx.codegen.timing import PROGRAM
 from relay_onnx.core.dtypes import Array
-from relay_onnx.dialects.relax.build import compile_module
 from relay_onnx.dialects.relax.foreign import TRACE
 from relay_onnx.records import Record
 from relay_onnx.schedule.fusion import Kernel

@@ -68,7 +68,7 @@ def test_per_node_names_a_wrong_converter_and_saves_it_alone(cli, wrong_softsign
 
 
 def test_per_node_finds_a_fault_that_shows_only_when_values_are_not_outputs(cli, wrong_softsign, monkeypatch):
-    monkeypatch.setattr(culprit._Search, "first_to_depart", lambda self: None)
+    monkeypatch.setattr(culprit._Bisection, "first_to_depart", lambda self: None)
     onnx.save(parse(CHAIN), "chain.onnx")
     report = json.loads(cli("check", "chain.onnx", "--shape", "n=2", "--per-node", "--json", status=1))
     assert report["targets"][0]["first_wrong_node"]["node"] == "the_culprit"

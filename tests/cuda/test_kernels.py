@@ -2,6 +2,7 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -11,7 +12,7 @@ pytest.importorskip("tvm.tirx")
 from relay_onnx.backends.cuda import attention, grid, nvcc, tiling
 from relay_onnx.backends.cuda.tiling import BlockTile, Tiling
 from tests.cuda.checking import agrees
-from tests.support.checking import oracle, parse, random
+from tests.support.checking import assert_same, oracle, parse, random, runner
 from tests.support.releases import expected_if_old
 
 
@@ -230,3 +231,14 @@ def test_other_dtypes_and_axes(emulated):
     odd[0], odd[1, 45] = -np.inf, np.inf
     integers = [random(3, 40, 2, dtype=dtype) for dtype in ("int8", "int64")]
     agrees(model, [*integers, random(6, 300, dtype="float64"), random(9, 9, dtype="int32"), odd], tolerance=1e-12)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
+def test_a_half_precision_rounds_the_factors_for_tensor_cores(emulated, sources, precision, dtype):
+    model = parse("""
+        g (float[m, 40] a, float[40, 24] b, float[1, 8, 6, 6] x, float[16, 8, 3, 3] w)
+            => (float[m, 24] y, float[1, 16, 4, 4] z) { y = MatMul(a, b) z = Conv(x, w) }""")
+    inputs = [random(19, 40), random(40, 24), random(1, 8, 6, 6), random(16, 8, 3, 3)]
+    expected = oracle(model, [x.astype(dtype).astype(np.float32) for x in inputs])
+    assert_same(runner(model, "cuda", precision=precision)(inputs), expected, 1e-5, 1e-5)
+    assert "fmaf" not in sources[0].partition("__global__")[2]

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 import relay_onnx
-from relay_onnx.dialects.relax.build import compile_module
+from relay_onnx.building import compile_module
 from relay_onnx.runtime import Model
 from tests.fuzz.draft import Dice
 from tests.support.checking import assert_same
@@ -33,6 +33,7 @@ class Numbers(Dice):
 class Sweep:
     target: str
     numbers: Numbers
+    precision: str = "float32"
 
     def check(self, kernels, model, reference, ranges, *, weights=None, tolerance=0):
         """`ranges` has the least and the greatest size of each open dim.
@@ -67,7 +68,7 @@ class Sweep:
         }
 
     def _compile(self, model, fixed, kernels):
-        compilation = compile_module(relay_onnx.from_onnx(model, fixed)[0], self.target, {})
+        compilation = compile_module(relay_onnx.from_onnx(model, fixed)[0], self.target, {}, precision=self.precision)
         written = {function.name_hint.rpartition("_")[0] for function in compilation.functions.by_name}
         assert kernels <= written, f"the dims {fixed} do not reach the kernel"
         return Model(compilation.artifact)

@@ -16,7 +16,7 @@ import relay_onnx
 from relay_onnx.backends.choices import Knobs
 from relay_onnx.backends.cpu import expansion
 from relay_onnx.backends.cpu.isa import InstructionSet
-from relay_onnx.dialects.relax.build import compile_module
+from relay_onnx.building import compile_module
 from relay_onnx.runtime import Model, cpu
 from tests.support.checking import assert_same, oracle, parse, random
 

@@ -16,7 +16,7 @@ from tests.support.checking import parse, random
 
 
 def kernels(text, **weights):
-    model, device = parse(text), CpuDevice(parse_target("llvm"), Choices())
+    model, device = parse(text), CpuDevice(parse_target("llvm"), Choices(), "float32")
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(random(*shape), name) for name, shape in weights.items()
     )

@@ -9,7 +9,8 @@ pytest.importorskip("tvm.tirx")
 
 import relay_onnx
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
-from relay_onnx.dialects.relax.build import compile_module
+from relay_onnx.backends.cpu.microkernels import Factors
+from relay_onnx.building import compile_module
 from relay_onnx.targets import parse_target
 from tests.support.checking import assert_same, interpreter, parse, runner
 
@@ -33,18 +34,18 @@ OPERANDS = [("uint8", "int8", 0), ("int8", "int8", -9), ("uint8", "uint8", 7)]
 @pytest.fixture(params=["this-cpu", "portable", "vnni"])
 def groups(request, monkeypatch):
     """How many integers each multiply-add of a build takes. VNNI's instruction is spelled out, to run anywhere."""
-    machines = {"portable": InstructionSet(4, 32), "vnni": InstructionSet(16, 32, quad_product="any")}
+    machines = {"portable": InstructionSet(4, 32), "vnni": InstructionSet(16, 32, features=frozenset({"avx512vnni"}))}
     multiply_add, seen = CpuCode.multiply_add, set()
 
     def watched(code, *terms):
-        seen.add(terms[-1])
+        seen.add(terms[-1].per_word)
         with mock.patch.object(code, "isa", InstructionSet(16, 32) if request.param == "vnni" else code.isa):
             return multiply_add(code, *terms)
 
     monkeypatch.setattr(CpuCode, "multiply_add", watched)
     if request.param in machines:
         monkeypatch.setattr(InstructionSet, "of", lambda _: machines[request.param])
-    has_vnni = bool(InstructionSet.of(parse_target("llvm")).quad_product)
+    has_vnni = bool(InstructionSet.of(parse_target("llvm")).microkernel(Factors.INT8))
     return lambda vnni, otherwise: seen == (vnni if has_vnni else otherwise)
 
 

@@ -8,8 +8,8 @@ pytest.importorskip("tvm.tirx")
 
 from relay_onnx import from_onnx
 from relay_onnx.backends.cpu.isa import InstructionSet
+from relay_onnx.building import compile_module
 from relay_onnx.codegen.weights import have_same_bits
-from relay_onnx.dialects.relax.build import compile_module
 from relay_onnx.targets import parse_target
 from tests.support.checking import cross_check, parse, random
 

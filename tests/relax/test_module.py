@@ -137,7 +137,7 @@ COMPOSED_INPUTS = [random(2, 2, 5, 5), random(2, 7, dtype="uint8")]
 @pytest.mark.parametrize("name", ["json", "tidied"])
 def test_composites_and_the_names_of_nodes_come_back(name):
     module = PASSES[name](relay_onnx.from_onnx(COMPOSED)[0])
-    origins = {node.op.name: node.origin for node in lift(module, {}, None).nodes}
+    origins = {node.op.name: node.origin for node in lift(module, {}, None, None).nodes}
     assert origins.keys() >= {"quantize", "integer_matmul"}
     assert (origins["conv"], origins["top_k"]) == ("strided", "best_2")
     check_built(module, COMPOSED, COMPOSED_INPUTS)

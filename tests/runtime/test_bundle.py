@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -14,7 +15,7 @@ from relay_onnx.codegen import artifact
 from relay_onnx.runtime import cpu, header
 from relay_onnx.runtime.library import Library
 from tests.support.checking import oracle, parse, random
-from tests.support.deployed import LOOKUP, dense, lacking, relax_only
+from tests.support.deployed import LOOKUP, WEIGHTS, dense, lacking, relax_only
 
 pytestmark = relax_only
 
@@ -123,18 +124,36 @@ def test_bundling_again_replaces_the_model_and_keeps_an_edited_example(tmp_path)
     assert Library(folder / "model.so").description.signature.inputs[0].name == "new"
 
 
-def test_a_bundle_for_aarch64(tmp_path):
+@pytest.fixture
+def qemu():
     if cpu.host_architecture() == "aarch64":
         pytest.skip("this machine is aarch64 itself")
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         lacking("needs gcc-aarch64-linux-gnu and qemu-user")
+    return shutil.which("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu"
+
+
+def test_bfloat16_products_on_aarch64(tmp_path, qemu):
+    model = dense(weights=rounded_to_bfloat16(WEIGHTS))
+    folder = make_bundle(model, tmp_path, "--target", f"{AARCH64} -mattr=+neon,+bf16", "--precision", "bfloat16")
+    run(shutil.which("make"), "-C", folder, "CFLAGS=-O0")
+    expected = oracle(model, [rounded_to_bfloat16(generated(70, 64)), generated(70, 1)])
+    assert_prints(run(*qemu, folder / "example", "n=70"), ["y"], expected)
+    assert "bfdot" in run(shutil.which("aarch64-linux-gnu-objdump"), "-d", folder / "model.so")
+
+
+def rounded_to_bfloat16(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def test_a_bundle_for_aarch64(tmp_path, qemu):
     model = convolution()
     rest = dense()
     for group in ("input", "output", "node", "initializer"):
         getattr(model.graph, group).extend(getattr(onnx.compose.add_prefix(rest, "dense_").graph, group))
     folder = make_bundle(model, tmp_path, "--target", AARCH64, "--wheels", tmp_path)
     run(shutil.which("make"), "-C", folder, "CFLAGS=-O0")
-    printed = run(shutil.which("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", folder / "example", "n=70")
+    printed = run(*qemu, folder / "example", "n=70")
     expected = oracle(model, [generated(1, 3, 9, 9), generated(70, 64), generated(70, 1)])
     assert_prints(printed, ["y", 'é"*/%n\\x1b', "dense_y"], expected)
     listing = run(shutil.which("aarch64-linux-gnu-objdump"), "-d", folder / "model.so")

@@ -9,9 +9,9 @@ pytest.importorskip("tvm.tirx")
 from tvm import relax
 
 import relay_onnx
-from relay_onnx import api
 from relay_onnx.backends.choices import Knobs
 from relay_onnx.backends.cpu import stencil
+from relay_onnx.building import BuildOptions, listing, records_for
 from relay_onnx.records import Record
 from relay_onnx.tuning import race, run
 from relay_onnx.tuning import relax as trials
@@ -52,7 +52,7 @@ def pretend(monkeypatch):
 
 
 def chosen(path):
-    return {kernel.split()[0]: choice for kernel, choice in api.records_for("llvm").read(path).chosen().items()}
+    return {kernel.split()[0]: choice for kernel, choice in records_for("llvm").read(path).chosen().items()}
 
 
 def test_a_fast_candidate_with_wrong_numbers_is_singled_out_and_never_used(pretend, monkeypatch, tmp_path):
@@ -85,7 +85,7 @@ def test_a_record_that_cannot_apply_is_rejected_and_not_measured_for_ever(preten
     pretend(lambda choice: 1)
     relay_onnx.tune(POOLS, path := tmp_path / "records", budget=1000, shape={"n": 30})
     kernel = lines(path)[0]["kernel"]
-    api.records_for("llvm").append(path, [Record(kernel, {}, 2), *[Record(kernel, {"pixels": 99}, 3)] * 3])
+    records_for("llvm").append(path, [Record(kernel, {}, 2), *[Record(kernel, {"pixels": 99}, 3)] * 3])
     assert relay_onnx.tune(POOLS, path, budget=1000, shape={"n": 30}).improved == 0
     assert [line["choice"] for line in lines(path) if "rejected" in line] == [{"pixels": 99}, {}]
 
@@ -105,9 +105,9 @@ def test_what_a_pass_has_added_gets_schedules_from_metaschedule(pretend, dense, 
     pretend(lambda choice: 3)
     with pytest.raises(KeyboardInterrupt):
         relay_onnx.tune(module, path := tmp_path / "records", budget=1000, progress=interrupting_after(3))
-    records = api.records_for("llvm").read(path)
+    records = records_for("llvm").read(path)
     assert any("Split" in str(choice["trace"]) for choice in records.chosen().values())
-    assert api.listing(module, "llvm", "asm", path) != api.listing(module, "llvm", "asm", None)
+    assert listing(module, "asm", BuildOptions("llvm", path)) != listing(module, "asm", BuildOptions())
     x = random(13, 40)
     assert_same(relay_onnx.build(module, tuning_records=path).run({"x": x}), oracle(dense, [x]), atol=1e-5)
 

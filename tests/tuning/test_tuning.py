@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import relay_onnx
-from relay_onnx import api
+from relay_onnx.building import BuildOptions, listing, records_for
 from relay_onnx.cli import main
 from relay_onnx.records import Record
 from relay_onnx.tuning.run import Run
@@ -30,10 +30,10 @@ def test_an_interrupted_run_keeps_its_records_and_the_next_goes_on(dense, tmp_pa
     module, x, listings = relay_onnx.from_onnx(dense)[0], random(13, 40), set()
     for place, line in enumerate(line for line in (before[0], before[-1]) if "speedup" in line):
         winner = tmp_path / f"winner{place}"
-        api.records_for("llvm").append(winner, [Record(line["kernel"], line["choice"], 2)] * 3)
-        listings.add(api.listing(module, "llvm", "tir", winner))
+        records_for("llvm").append(winner, [Record(line["kernel"], line["choice"], 2)] * 3)
+        listings.add(listing(module, "tir", BuildOptions("llvm", winner)))
         assert_same(relay_onnx.compile(dense, tuning_records=winner).run({"x": x}), oracle(dense, [x]), atol=1e-5)
-    assert listings - {api.listing(module, "llvm", "tir", None)}
+    assert listings - {listing(module, "tir", BuildOptions())}
 
 
 def test_the_command_says_how_to_go_on_and_what_it_found(dense, tmp_path, monkeypatch, capsys):
@@ -62,7 +62,7 @@ def test_the_command_says_how_to_go_on_and_what_it_found(dense, tmp_path, monkey
 def test_commands_take_records_and_warn_of_those_for_another_cpu(dense, tmp_path, monkeypatch, capsys, command):
     monkeypatch.chdir(tmp_path)
     onnx.save(dense, "dense.onnx")
-    api.records_for("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53").append(tmp_path / "r", [Record("k", {}, 2)])
+    records_for("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53").append(tmp_path / "r", [Record("k", {}, 2)])
     assert main([command, "dense.onnx", "--tuning-records", "r"]) == 0
     assert "warning: r: ignoring 1 tuning record that is for aarch64 cortex-a53 asimd" in capsys.readouterr().err
 

@@ -4,6 +4,7 @@ A block of queries meets one span of keys after another. Each query keeps its hi
 scales down what it has summed.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,16 +13,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relay_onnx.backends.choices import Knobs
+from relay_onnx.backends.cpu import amx
 from relay_onnx.backends.cpu.isa import CACHE_BYTES, CpuCode
-from relay_onnx.backends.cpu.plans import CpuOptions, Planner, Tile, best_tiles
-from relay_onnx.backends.cpu.rows import exponentiate
-from relay_onnx.backends.cpu.tiles import Product, Steps, pack
+from relay_onnx.backends.cpu.microkernels import Factors
+from relay_onnx.backends.cpu.plans import AMX_TILE, CpuOptions, Planner, Tile
+from relay_onnx.backends.cpu.rows import store_and_find_peak
+from relay_onnx.backends.cpu.tiles import Product, Steps, pack, paired_rows
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader, broadcast_index, flatten
 from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.codegen.totals import is_deep
-from relay_onnx.core import Dim, Node, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT32, FLOAT64, DType
+from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT32, DType
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
@@ -38,6 +42,11 @@ class _Blocking:
     score_tile: Tile
     value_tile: Tile
 
+    @property
+    def step(self) -> int:
+        """How many elements of their depth the products take at a time."""
+        return self.score_tile.factors.per_word * (amx.EDGE if self.score_tile == AMX_TILE else 1)
+
 
 def has_fixed_heads(node: Node) -> bool:
     queries, width = node.output.shape[-2:]
@@ -51,27 +60,30 @@ def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
     queries, width = node.output.shape[-2:]
     depth, keys = k.shape[-2:]
     assert isinstance(depth, int) and isinstance(width, int)
-    with options.planning("attention", q, k, v) as planner:
-        plan = _plan(planner, queries, keys, depth, width)
-        with folding_everything():
-            packed = pack(k, plan.score_tile), pack(v, plan.value_tile)
-        return ATTENTION(q, *packed, *others, shape=node.output.shape, plan=plan, **node.params)
+    factors = Factors.BFLOAT16 if node.op is ops.half_attention else Factors.FLOAT32
+    with options.planning(node.op.name, q, k, v) as planner, folding_everything():
+        plan = _plan(planner, factors, queries, keys, depth, width)
+        if factors is Factors.BFLOAT16:
+            k, v = (paired_rows(ops.pad(x, [(0, -x.shape[-2] % plan.step), (0, 0)])) for x in (k, v))
+        packed = pack(k, plan.score_tile), pack(v, plan.value_tile)
+        return ATTENTION(q, *packed, *others, shape=node.output.shape, keys=keys, plan=plan, **node.params)
 
 
-def _plan(planner: Planner, queries: Dim, keys: Dim, depth: int, width: int) -> _Blocking:
+def _plan(planner: Planner, factors: Factors, queries: Dim, keys: Dim, depth: int, width: int) -> _Blocking:
     longest = planner.knobs.choose("keys", 256, (n for n in (512, 128, 1024) if not dims.le(keys, min(n, 256))))
     span = math.ceil(keys / math.ceil(keys / longest)) if isinstance(keys, int) else longest
-    tallest = planner.knobs.choose("queries", 96, (n for n in (48, 192, 24) if not dims.le(queries, min(n, 96))))
+    usual = AMX_TILE.rows if factors is Factors.BFLOAT16 and planner.isa.has_amx else 96
+    tallest = planner.knobs.choose("queries", usual, (n for n in (48, 192, 24) if not dims.le(queries, min(n, usual))))
     tallest = min(tallest, CACHE_BYTES // (4 * (span + depth + 2 * width)))
 
     def cost(block: int) -> float:
-        first, second = (best_tiles(planner.isa, block, size)[0].cost(block, size) for size in (span, width))
+        first, second = (Planner(planner.isa, Knobs()).tile(block, n, factors).cost(block, n) for n in (span, width))
         return (math.ceil(queries / block) if isinstance(queries, int) else 1 / block) * (first * depth + second * span)
 
     most = min(queries, tallest) if isinstance(queries, int) else tallest
     block = min(range(most, most // 3, -1), key=cost)
-    score_tile = planner.tile(block, span, knob="score_tile")
-    value_tile = planner.tile(block, width, knob="value_tile")
+    score_tile = planner.tile(block, span, factors, knob="score_tile")
+    value_tile = planner.tile(block, width, factors, knob="value_tile")
     return _Blocking(block, span + -span % score_tile.columns, score_tile, value_tile)
 
 
@@ -110,7 +122,8 @@ class _QueryBlock:
         assert isinstance(depth, int) and isinstance(width, int)
         self.depth = depth
         self.width = width
-        self.keys = self.v.shape[-2]
+        self.keys: Dim = node.params["keys"]
+        self.per_word = self.plan.score_tile.factors.per_word
         if isinstance(queries, int):  # the last block moves up to fit
             self.start = code.opaque(dims.minimum(number * block, queries - block), queries - block + 1)
             self.rows: Dim = block
@@ -118,12 +131,18 @@ class _QueryBlock:
             self.start = number * block
             self.rows = code.opaque(dims.minimum(queries - self.start, block), block + 1)
         self.sum_dtype = FLOAT64 if is_deep(self.keys, FLOAT32) else FLOAT32  # of what is carried between spans
-        self.queries = self._matrix(depth)
-        self.scores = self._matrix(self.plan.span)
+        self.queries = self._matrix(depth + -depth % self.plan.step, self.q.dtype)
+        self.granule = max(self.plan.step, code.vector_lanes)
+        """A span's scores are filled up to a multiple of this."""
+        self.scores = self._matrix(self.plan.span + self.granule)
+        self.weights = self.scores if self.q.dtype == FLOAT32 else self._matrix(self.plan.span, self.q.dtype)
         self.sums = self._matrix(width, self.sum_dtype)
         self.peaks = code.local(block, FLOAT32)
         self.decays = code.local(block, FLOAT32)
-        self.totals = code.local(block, self.sum_dtype)
+        self.highest = code.local(block, FLOAT32)
+        """Within the current span."""
+        self.totals = self._matrix(code.vector_lanes, self.sum_dtype)
+        """Of the weights in each lane."""
 
     def write(self) -> None:
         code = self.code
@@ -135,7 +154,10 @@ class _QueryBlock:
             length = span if is_even else code.opaque(dims.minimum(self.keys - number * span, span), span + 1)
             self._score(number, length)
             with code.loop(self.rows) as row:
-                self._weigh(row, number * span, length)
+                self._apply_steps(row, number * span, length)
+            self._raise_peaks()
+            with code.loop(self.rows) as row:
+                self._weigh(row, length)
             self._sum(number * span, length)
         with code.loop(self.rows) as row:
             self._finish(row)
@@ -145,41 +167,62 @@ class _QueryBlock:
         matrix = broadcast_index(self.batch, self.q.shape[:-2])
         for column in code.vectors(self.depth):
             self.queries[row][column] = self.reader.at(self.q, (*matrix, self.start + row, column))
+        for column in code.vectors(self.queries.columns - self.depth):
+            self.queries[row][self.depth + column] = 0
         for column in code.vectors(self.width):
             self.sums[row][column] = 0
         self.peaks[row] = float(np.finfo(FLOAT32).min)  # -inf would make NaN of a span that is masked entirely
-        self.totals[row] = code.index(self.keys).equals(0).astype(self.sum_dtype)  # no keys give 0, not 0 / 0
+        for lane in code.vectors(code.vector_lanes):
+            self.totals[row][lane] = code.index(self.keys).equals(0).astype(self.sum_dtype)  # no keys give 0, not 0 / 0
 
     def _score(self, number: Dim, length: Dim) -> None:
         span = self.plan.span
         tile = self.plan.score_tile
-        panels = self._panels(self.k).shifted(number * span * self.depth)
+        words = self.k.shape[-2]
+        panels = self._panels(self.k).shifted(number * span * words)
         columns = dims.ceildiv(length, tile.columns) * tile.columns
-        self._multiply(tile, self.queries, self.depth, _Panels(panels, self.depth, columns), self.scores)
+        self._multiply(tile, self.queries, words, _Panels(panels, words, columns), self.scores)
 
-    def _weigh(self, row: Dim, first_key: Dim, length: Dim) -> None:
+    def _apply_steps(self, row: Dim, first_key: Dim, length: Dim) -> None:
         line = self.scores[row]
-        old_peak = self.peaks[row]
 
         def score(column: Dim) -> Term:
             index = (*self.batch, self.start + row, first_key + column)
             others = [self.reader.at(x, broadcast_index(index, x.shape)) for x in self.others]
             return ops.apply_steps(self.node.params["steps"], arithmetic.apply, line[column], others)
 
-        peak, total = exponentiate(self.code, line, length, score, old_peak)
+        self.highest[row] = store_and_find_peak(self.code, line, length, score)
+        if length % self.granule != 0:
+            for column in self.code.vectors(self.granule):
+                line[length + column] = -math.inf
+
+    def _raise_peaks(self) -> None:
         is_only_span = dims.le(self.keys, self.plan.span)
-        decay = self.code.literal(1, FLOAT32) if is_only_span else arithmetic.exp_of_negative(old_peak - peak)
-        self.peaks[row] = peak
-        self.decays[row] = decay
-        self.totals[row] = self._carried(self.totals[row], decay, total)
+        for row in self.code.vectors(self.rows):
+            old = self.peaks[row]
+            peak = arithmetic.at_least(self.highest[row], old)
+            self.peaks[row] = peak
+            self.decays[row] = 1 if is_only_span else arithmetic.exp_of_negative(old - peak)
+
+    def _weigh(self, row: Dim, length: Dim) -> None:
+        code = self.code
+        peak = self.peaks[row]
+        total = code.variable(code.literal(0, FLOAT32), code.vector_lanes)
+        for column in code.vectors(dims.ceildiv(length, self.granule) * self.granule):
+            weight = arithmetic.exp_of_negative(self.scores[row][column] - peak, is_for_bfloat16=self.per_word == 2)
+            self.weights[row][column] = weight if self.per_word == 1 else code.to_bfloat16(weight)
+            total.set(total.get() + weight)
+        for lane in code.vectors(code.vector_lanes):
+            self.totals[row][lane] = self._carried(self.totals[row][lane], self.decays[row], total.get())
 
     def _sum(self, first_key: Dim, length: Dim) -> None:
         code = self.code
         tile = self.plan.value_tile
         width = self.width
-        terms = self._matrix(width)
-        panels = self._panels(self.v).shifted(first_key * tile.columns)
-        self._multiply(tile, self.scores, length, _Panels(panels, self.keys, width), terms)
+        terms = self._matrix(width + -width % tile.columns)
+        panels = self._panels(self.v).shifted(first_key * tile.columns // self.per_word)
+        words = dims.ceildiv(length, self.plan.step) * self.plan.step // self.per_word
+        self._multiply(tile, self.weights, words, _Panels(panels, self.v.shape[-2], width), terms)
         with code.loop(self.rows) as row:
             for column in code.vectors(width):
                 self.sums[row][column] = self._carried(self.sums[row][column], self.decays[row], terms[row][column])
@@ -188,7 +231,7 @@ class _QueryBlock:
         return arithmetic.fma(earlier, decay.astype(self.sum_dtype), added.astype(self.sum_dtype))
 
     def _finish(self, row: Dim) -> None:
-        total = self.totals[row].astype(FLOAT32)
+        total = arithmetic.across_lanes(Term.__add__, self.totals[row].load(0, self.code.vector_lanes)).astype(FLOAT32)
         clears_nan = self.node.params["clears_nan"]
         scale = 1 / (total.equals(0).select(1, total) if clears_nan else total)
         for column in self.code.vectors(self.width):
@@ -204,30 +247,48 @@ class _QueryBlock:
         return _Matrix(self.code.scratch(self.plan.block * columns, dtype), columns)
 
     def _multiply(self, tile: Tile, left: _Matrix, depth: Dim, right: _Panels, result: _Matrix) -> None:
+        """The depth is in words."""
+
+        def word(row: Dim, position: Dim) -> Term:
+            elements = left[row].load(position * self.per_word, self.per_word)
+            return elements if self.per_word == 1 else elements.view(INT32)
+
         def steps(_: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
             with self.code.loop(depth) as position:
-                yield position, [partial(left[row].load, position) for row in rows]
+                yield position, [partial(word, row, position) for row in rows]
+
+        def taps(_: Sequence[Dim]) -> amx.Taps:
+            yield 0, self.code.memory(left.memory.address(), INT32)
 
         def keep(_: Sequence[Dim], row: Dim, column: Dim, term: Term) -> None:
             result[row][column] = term
 
-        product = Product(
-            self.code, tile, self.rows, right.columns, right.depth, right.memory, lambda _: 0, steps, keep, depth
-        )
-        product.write_serially(())
+        common = (self.code, tile, self.rows, right.columns, right.depth, right.memory, lambda _: 0, keep)
+        if tile == AMX_TILE:
+            amx.AmxProduct(
+                *common, taps, left.columns // self.per_word, depth, (result.memory, result.columns)
+            ).write_serially(())
+        else:
+            Product(*common, steps, depth).write_serially(())
 
 
 def _write(reader: Reader, node: Node) -> None:
+    code = reader.code
+    assert isinstance(code, CpuCode)
     (*batch, queries, width) = node.output.shape
-    block = node.params["plan"].block
-    work = block * node.inputs[2].shape[-2] * width
-    with reader.code.parallel((*batch, dims.ceildiv(queries, block)), work) as (*index, number):
-        _QueryBlock(reader, node, index, number).write()
+    plan = node.params["plan"]
+    work = plan.block * node.params["keys"] * width
+    if plan.score_tile == AMX_TILE:
+        amx.ask_permission(code)
+    with code.parallel((*batch, dims.ceildiv(queries, plan.block)), work) as (*index, number):
+        block = _QueryBlock(reader, node, index, number)
+        with amx.configured(code, block.rows, amx.EDGE) if plan.score_tile == AMX_TILE else contextlib.nullcontext():
+            block.write()
 
 
 ATTENTION = KernelPrimitive(
     "attention",
-    ops.shaped_type,
+    lambda *_, shape, **_params: TensorType(shape, FLOAT32),
     template=Template(_write, (Need.STRIDED, Need.DENSE, Need.DENSE, Need.STRIDED), has_epilogue=True),
 )
-"""(Q, packed K, packed V, *others), with the parameters of `ops.attention`."""
+"""(Q, packed K, packed V, *others), with the parameters of `ops.attention` and the number of `keys`."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from relay_onnx.backends.cpu.gemm import gemm
 from relay_onnx.backends.cpu.isa import CpuCode
-from relay_onnx.backends.cpu.plans import Planner
+from relay_onnx.backends.cpu.microkernels import Factors
+from relay_onnx.backends.cpu.plans import Plan, Planner
 from relay_onnx.backends.cpu.tiles import Product, Steps, at_own_width, pack
 from relay_onnx.codegen.reader import Reader, flatten, unflatten
 from relay_onnx.codegen.terms import Memory, Term
@@ -20,8 +21,8 @@ from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 _FEW_CHANNELS = 16
 
 
-def _type(x: Value, *_: Value, shape: Shape, **_params: Any) -> TensorType:
-    return TensorType((dims.product(shape[:-1]), shape[-1]), x.dtype)
+def _type(*_: Value, shape: Shape, plan: Plan, **_params: Any) -> TensorType:
+    return TensorType((dims.product(shape[:-1]), shape[-1]), plan.tile.factors.sum_dtype)
 
 
 def conv(
@@ -29,7 +30,7 @@ def conv(
     w: Value,
     shape: Shape,
     planner: Planner,
-    group: int = 1,
+    factors: Factors = Factors.FLOAT32,
     fill: Operand = 0,
     *,
     groups: int,
@@ -40,14 +41,14 @@ def conv(
     """x and `shape` are channels-last, and the weights are as ONNX has them. The padding holds `fill`."""
     outputs, channels, *kernel = w.shape
     if groups == 1 and set(kernel) == set(strides) == {1} and set(pads) == {(0, 0)}:
-        return gemm(x, w.reshape(outputs, channels).T, planner, group)
+        return gemm(x, w.reshape(outputs, channels).T, planner, factors)
     if groups == 1 and dims.le(channels, _FEW_CHANNELS - 1):
         # Once it is padded, a row of the window is contiguous, which gives the innermost loop some length.
         x = ops.pad(x, [pads[-1], (0, 0)], fill)
         pads = (*pads[:-1], (0, 0))
     depth = channels * dims.product(kernel)
     row_bytes = 4 * channels * dims.product(strides)
-    plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, group)
+    plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, factors)
     with folding_everything():
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
         panels = pack(at_own_width(w, planner.isa), plan.tile, len(kernel) + 1)

@@ -1,19 +1,22 @@
 """The CPU's table, and the passes around it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from relay_onnx.backends import portable, ranking
 from relay_onnx.backends.choices import Choices
-from relay_onnx.backends.cpu import attention, integer, products, rows
+from relay_onnx.backends.cpu import attention, bfloat16, integer, products, rows
 from relay_onnx.backends.cpu.expansion import fuse_expansions
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
+from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions
 from relay_onnx.backends.cpu.tied import share_tied_weights
 from relay_onnx.backends.table import Row, Table, is_along_last_axis
 from relay_onnx.core import Graph, ops
 from relay_onnx.passes.attention import form_attention
 from relay_onnx.passes.halves import has_halves, keep_wide
+from relay_onnx.passes.precision import Precision, round_products
 from relay_onnx.passes.quantized import form_integer_products
 
 TABLE = Table[CpuOptions](
@@ -26,6 +29,9 @@ TABLE = Table[CpuOptions](
         ops.INTEGER_MATMUL: Row(integer.lower_matmul, accepts=products.is_worth_packing),
         ops.INTEGER_CONV: Row(integer.lower_conv, accepts=products.has_fixed_filters),
         ops.attention: Row(attention.lower, accepts=attention.has_fixed_heads),
+        ops.half_matmul: Row(bfloat16.lower_matmul),
+        ops.half_conv: Row(bfloat16.lower_conv),
+        ops.half_attention: Row(attention.lower),
         ops.softmax: Row(template=rows.SOFTMAX, accepts=is_along_last_axis),
         ops.layer_norm: Row(template=rows.LAYER_NORM),
         ops.top_k: Row(template=ranking.BY_HEAP),
@@ -44,22 +50,25 @@ class CpuDevice:
 
     has_own_memory = False
 
-    def __init__(self, target: Any, choices: Choices) -> None:
+    def __init__(self, target: Any, choices: Choices, precision: Precision) -> None:
         self.host = target
         self.template_of = TABLE.template_of
         self._isa = InstructionSet.of(target)
         self._choices = choices
+        self._precision = precision
 
     def lower(self, graph: Graph) -> Graph:
         # Weights may fit float16 in any model, but widening them costs a large product a few percent.
         isa = self._isa if has_halves(graph) else replace(self._isa, widens_halves=False)
         options = CpuOptions(isa, self._choices)
         graph = keep_wide(graph)
-        if isa.quad_product:  # without it, floats are as fast and have Winograd's method
+        if isa.microkernel(Factors.INT8):  # without it, floats are as fast and have Winograd's method
             graph = form_integer_products(graph)
         graph = TABLE.spell_out(form_attention(graph))
-        graph = TABLE.lower(fuse_expansions(graph, options), options)
-        return share_tied_weights(graph)
+        graph = fuse_expansions(graph, options)
+        if self._precision == "bfloat16" and isa.microkernel(Factors.BFLOAT16):
+            graph = round_products(graph, self._precision, partial(bfloat16.gains, isa))
+        return share_tied_weights(TABLE.lower(graph, options))
 
     def new_code(self) -> CpuCode:
         return CpuCode(self._isa)

@@ -187,7 +187,7 @@ def _write(reader: Reader, node: Node) -> None:
                 yield first + vector * tile.lanes + lane
 
         packed = reader.dense(panels).shifted(first * depth)
-        product = Product(code, tile, rows * width, vectors * tile.lanes, depth, packed, lambda _: 0, steps, keep)
+        product = Product(code, tile, rows * width, vectors * tile.lanes, depth, packed, lambda _: 0, keep, steps)
         product.write_serially(())
         windows = Windows(reader, node, (height, width), read, own_channels, taps)
         with code.loop(dims.minimum((number + 1) * band, result_height), number * band, below=result_height) as row:

@@ -1,32 +1,37 @@
-"""Matrix products of float32s, or of narrow integers packed into words."""
+"""Matrix products of float32s, or of narrow numbers packed into words."""
 
 from collections.abc import Sequence
 from functools import partial
 
+from relay_onnx.backends.cpu.amx import AmxProduct, Taps
 from relay_onnx.backends.cpu.isa import CpuCode
-from relay_onnx.backends.cpu.plans import Plan, Planner
+from relay_onnx.backends.cpu.microkernels import Factors
+from relay_onnx.backends.cpu.plans import AMX_TILE, Plan, Planner
 from relay_onnx.backends.cpu.tiles import Product, Steps, at_own_width, pack
 from relay_onnx.codegen.reader import Reader, broadcast_index, flatten
+from relay_onnx.codegen.terms import Term
 from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
 
 def _type(a: Value, panels: Value, *, columns: Dim, plan: Plan) -> TensorType:
-    return TensorType((*ops.broadcast_shapes(a.shape[:-2], panels.shape[:-3]), a.shape[-2], columns), a.dtype)
+    batch = ops.broadcast_shapes(a.shape[:-2], panels.shape[:-3])
+    return TensorType((*batch, a.shape[-2], columns), plan.tile.factors.sum_dtype)
 
 
-def gemm(a: Value, b: Value, planner: Planner, group: int = 1) -> Value:
+def gemm(a: Value, b: Value, planner: Planner, factors: Factors = Factors.FLOAT32) -> Value:
     shape = ops.MATMUL.result_type(a, b).shape
     if dims.product(b.shape[:-2]) == 1:
         a = a.reshape(dims.product(a.shape[:-1]), a.shape[-1])
         b = b.reshape(*b.shape[-2:])
     batch = dims.product(ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     (rows, depth) = a.shape[-2:]
-    plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, group)
+    plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, factors)
     with folding_everything():
         panels = pack(at_own_width(b, planner.isa), plan.tile)
-    return GEMM(a, panels, columns=b.shape[-1], plan=plan).reshape(*shape)
+    kernel = AMX_GEMM if plan.tile == AMX_TILE else GEMM
+    return kernel(a, panels, columns=b.shape[-1], plan=plan).reshape(*shape)
 
 
 def _write(reader: Reader, node: Node) -> None:
@@ -41,18 +46,22 @@ def _write(reader: Reader, node: Node) -> None:
         with code.loop(depth) as position:
             yield position, [partial(reader.at, a, (*matrix, row, position)) for row in tile_rows]
 
-    Product(
-        code,
-        node.params["plan"].tile,
-        rows,
-        columns,
-        depth,
-        panels=reader.dense(panels),
-        first_panel=lambda index: flatten((*broadcast_index(index, panels.shape[:-3]), 0), panels.shape[:-2]),
-        steps=steps,
-        finish=lambda index, row, column, result: reader.finish((*index, row, column), result),
-    ).write(batch, node.params["plan"])
+    def taps(index: Sequence[Dim]) -> Taps:
+        yield 0, reader.dense(a).shifted(flatten((*broadcast_index(index, a.shape[:-2]), 0, 0), a.shape))
+
+    def first_panel(index: Sequence[Dim]) -> Dim:
+        return flatten((*broadcast_index(index, panels.shape[:-3]), 0), panels.shape[:-2])
+
+    def finish(index: Sequence[Dim], row: Dim, column: Dim, result: Term) -> None:
+        reader.finish((*index, row, column), result)
+
+    plan = node.params["plan"]
+    common = (code, plan.tile, rows, columns, depth, reader.dense(panels), first_panel, finish)
+    product = AmxProduct(*common, taps, stride=depth, run=depth) if node.op is AMX_GEMM else Product(*common, steps)
+    product.write(batch, plan)
 
 
 GEMM = KernelPrimitive("gemm", _type, template=Template(_write, (Need.STRIDED, Need.DENSE), has_epilogue=True))
 """MATMUL, with the right operand packed."""
+
+AMX_GEMM = KernelPrimitive("amx_gemm", _type, template=Template(_write, (Need.DENSE,), has_epilogue=True))

@@ -1,7 +1,6 @@
 """Products of 8-bit integers, exact in int32.
 
-Neighbours along the depth share a word, so that the float32 kernels serve with another multiply-add: four bytes to a
-word on a CPU with VNNI, and otherwise two int16s, which cannot saturate as the byte instructions of AVX2 do.
+A word holds four bytes on a CPU with VNNI, and otherwise two int16s, which cannot saturate as AVX2's bytes do.
 """
 
 from collections.abc import Sequence
@@ -11,14 +10,14 @@ import numpy as np
 
 from relay_onnx.backends.cpu import conv
 from relay_onnx.backends.cpu.gemm import gemm
+from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions, Planner
 from relay_onnx.backends.cpu.products import depthwise
+from relay_onnx.backends.cpu.tiles import as_words
 from relay_onnx.core import Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT32, DType
-from relay_onnx.core.primitive import folding_everything
 from relay_onnx.core.rewrite import as_constant
 from relay_onnx.passes.layout import channels_first, channels_last, channels_last_shape
-from relay_onnx.schedule.fusion import WORDS
 
 
 def lower_matmul(options: CpuOptions, _node: Node, inputs: Sequence[Value]) -> Value:
@@ -26,12 +25,12 @@ def lower_matmul(options: CpuOptions, _node: Node, inputs: Sequence[Value]) -> V
     left = ops.centred(a, a_zero)
     right = as_constant(ops.centred(b, b_zero))
     with options.planning("matmul", left, right) as planner:
-        shift = _shift_to_int8(right) if planner.isa.quad_product and a_zero.size == 1 else None
+        shift = _shift_to_int8(right) if planner.isa.microkernel(Factors.INT8) and a_zero.size == 1 else None
         if shift is None:
-            return gemm(_words(left, -1, INT16), _words(right, -2, INT16), planner, 2)
+            return gemm(as_words(left, -1, INT16), as_words(right, -2, INT16), planner, Factors.INT16)
         # The instruction takes uint8 by int8, so both are shifted into range and the product is corrected afterwards.
         stored = _unsigned(a)
-        product = gemm(_words(stored, -1, UINT8), _words(right - shift, -2, INT8), planner, 4)
+        product = gemm(as_words(stored, -1, UINT8), as_words(right - shift, -2, INT8), planner, Factors.INT8)
         product -= _unsigned(a_zero).reshape().astype(INT32) * ops.reduce("sum", right, -2, keepdims=True)
         return product + shift * ops.reduce("sum", stored.astype(INT32), -1, keepdims=True) if shift else product
 
@@ -50,7 +49,7 @@ def _convolve(
     """x and `shape` are channels-last, and the weights are centred."""
 
     def pixels(x: Value, dtype: DType) -> Value:
-        words = _words(x.reshape(*x.shape[:-1], groups, w.shape[1]), -1, dtype)
+        words = as_words(x.reshape(*x.shape[:-1], groups, w.shape[1]), -1, dtype)
         return words.reshape(*x.shape[:-1], groups * words.shape[-1])
 
     if w.shape[:2] == (groups, 1):
@@ -58,20 +57,16 @@ def _convolve(
         dtype = FLOAT32 if dims.le(dims.product(w.shape[2:]) * 255**2, 2**24) else INT32
         return depthwise(ops.centred(x, zero).astype(dtype), w.astype(dtype), shape, planner, **geometry).astype(INT32)
     geometry["groups"] = groups
-    if not planner.isa.quad_product or _shift_to_int8(w) != 0:
-        return conv.conv(pixels(ops.centred(x, zero), INT16), _words(w, 1, INT16), shape, planner, 2, **geometry)
+    if not planner.isa.microkernel(Factors.INT8) or _shift_to_int8(w) != 0:
+        return conv.conv(
+            pixels(ops.centred(x, zero), INT16), as_words(w, 1, INT16), shape, planner, Factors.INT16, **geometry
+        )
     zero = _unsigned(zero)
     four_zeros = ops.bitcast(zero.astype(UINT32) * 0x01010101, INT32)
-    product = conv.conv(pixels(_unsigned(x), UINT8), _words(w, 1, INT8), shape, planner, 4, four_zeros, **geometry)
+    product = conv.conv(
+        pixels(_unsigned(x), UINT8), as_words(w, 1, INT8), shape, planner, Factors.INT8, four_zeros, **geometry
+    )
     return product - zero.astype(INT32) * ops.reduce("sum", w, range(1, w.rank))
-
-
-def _words(x: Value, axis: int, dtype: DType) -> Value:
-    """The axis, padded with zeros, in words of `dtype`s."""
-    group = 4 // dtype.itemsize
-    with folding_everything():
-        narrow = ops.pad(ops.moveaxis(x, axis, -1).astype(dtype), [(0, -x.shape[axis] % group)])
-        return ops.moveaxis(WORDS(narrow), -1, axis)
 
 
 def _unsigned(x: Value) -> Value:

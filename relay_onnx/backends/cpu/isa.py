@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import tvm
-from tvm import tirx
 
-from relay_onnx.codegen import calls
+from relay_onnx.backends.cpu.microkernels import MICROKERNELS, Factors, MultiplyAdd, by_shifts, fused
+from relay_onnx.codegen import calls, tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import unflatten
-from relay_onnx.codegen.terms import Memory, Term, int32, prim_type
+from relay_onnx.codegen.terms import Memory, Term, int32, prim_type, type_name
 from relay_onnx.core import Dim, dims
-from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT32, UINT64, DType
+from relay_onnx.core.dtypes import FLOAT32, INT32, INT64, UINT16, UINT64, DType
 from relay_onnx.schedule.fusion import estimate
 
 CACHE_LINE = 64
@@ -26,6 +26,7 @@ CACHE_BYTES = 256 << 10
 WORTH_THREADS = 16_000
 """Below this many operations, waking the other threads costs more than they save."""
 
+_LLVM_TYPES = {FLOAT32: "float", INT32: "i32", UINT16: "i16"}
 _INTRINSICS = {"fma": "fmuladd", **{name: name for name in ("fabs", "sqrt", "floor", "ceil", "rint")}}
 
 
@@ -35,31 +36,40 @@ class InstructionSet:
     """float32 elements in a vector register."""
     registers: int
     has_fma: bool = True
-    pair_product: str = ""
-    """The intrinsic that multiplies int16s and adds neighbouring products, if there is one."""
-    quad_product: str = ""
-    """The intrinsic that multiplies uint8s by int8s and adds each four products to a total, if there is one."""
+    features: frozenset[str] = frozenset()
+    """Those that give it a microkernel for vectors of its width."""
     widens_halves: bool = False
     """One instruction loads float16s as float32s."""
+    has_amx: bool = False
+
+    def microkernel(self, factors: Factors) -> MultiplyAdd | None:
+        """None where it has no instruction for the factors."""
+        if factors is Factors.FLOAT32:
+            return fused
+        return next((step for feature, step in MICROKERNELS[factors].items() if feature in self.features), None)
 
     @staticmethod
     def of(target: Any) -> InstructionSet:
         def has(feature: str) -> bool:
             return bool(tvm.target.codegen.target_has_features(feature, target))
 
+        def among(*features: str) -> frozenset[str]:
+            return frozenset(filter(has, features))
+
         triple = str(target.attrs.get("mtriple", None) or tvm.target.codegen.llvm_get_system_triple())
+        if triple.startswith(("aarch64", "arm64")):
+            return InstructionSet(4, 32, True, among("bf16"), widens_halves=True)
         if not triple.startswith("x86"):
-            is_arm64 = triple.startswith(("aarch64", "arm64"))
-            return InstructionSet(4, 32 if is_arm64 else 16, widens_halves=is_arm64)
+            return InstructionSet(4, 16)
         if has("avx512bw"):
-            quads = "llvm.x86.avx512.vpdpbusd.512" if has("avx512vnni") else ""
-            return InstructionSet(16, 32, True, "llvm.x86.avx512.pmaddw.d.512", quads, has("f16c"))
+            has_amx = has("amx-bf16") and has("avx512bf16")
+            # Intel's vector instruction for bfloat16 is slower than two of those for float32. AMD's is not.
+            gains = has_amx or str(target.attrs.get("mcpu", "")).startswith("znver")
+            features = among("avx512bw", "avx512vnni", *["avx512bf16"] * gains)
+            return InstructionSet(16, 32, True, features, has("f16c"), has_amx)
         if has("avx2"):
-            quads = "llvm.x86.avx512.vpdpbusd.256" if has("avxvnni") else ""
-            return InstructionSet(8, 16, has("fma"), "llvm.x86.avx2.pmadd.wd", quads, has("f16c"))
-        return (
-            InstructionSet(8, 16, has("fma")) if has("avx") else InstructionSet(4, 16, False, "llvm.x86.sse2.pmadd.wd")
-        )
+            return InstructionSet(8, 16, has("fma"), among("avx2", "avxvnni"), has("f16c"))
+        return InstructionSet(8, 16, has("fma")) if has("avx") else InstructionSet(4, 16, False, frozenset({"sse2"}))
 
 
 class CpuCode(Code):
@@ -67,29 +77,44 @@ class CpuCode(Code):
         super().__init__()
         self.isa = isa
         self.vector_lanes = isa.lanes
+        self._imports: dict[str, str] = {}
 
     def kernel_scope(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return self.block(partial(calls.outlined, name))
+        def wrap(body: Any) -> Any:
+            for source in self._imports.values():
+                body = calls.importing(source, body)
+            return calls.outlined(name, body)
+
+        return self.block(wrap)
 
     def parallel(self, extents: Sequence[Dim], work: Dim) -> contextlib.AbstractContextManager[tuple[Dim, ...]]:
         return self.tasks(extents, estimate(dims.product(extents) * work) >= WORTH_THREADS)
 
     @contextlib.contextmanager
-    def tasks(self, extents: Sequence[Dim], threads: bool) -> Iterator[tuple[Dim, ...]]:
-        """A loop nest. With `threads`, each takes one range of its iterations."""
+    def tasks(
+        self,
+        extents: Sequence[Dim],
+        threads: bool,
+        around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> Iterator[tuple[Dim, ...]]:
+        """A loop nest. With `threads`, each takes one range of its iterations. What is `around` surrounds a range."""
         if threads and dims.product(extents) != 1:
             count = dims.product(extents)
             self.index(count)  # whatever this computes stays outside the tasks
-            with self.block(partial(calls.on_pool, self.context)), self.loop(count, kind=tirx.ForKind.PARALLEL) as task:
+            with (
+                self.block(partial(calls.on_pool, self.context)),
+                around(),
+                self.loop(count, kind=tir.ForKind.PARALLEL) as task,
+            ):
                 yield tuple(map(self.opaque, unflatten(task, extents), extents))
         else:
-            with self.loops(extents) as index:
+            with around(), self.loops(extents) as index:
                 yield index
 
     def scratch(self, size: int, dtype: DType) -> Memory:
         """A `local` array that cannot live in registers. TVM aligns to 16 bytes, so vectors would straddle lines."""
         roomy = self.local(size + CACHE_LINE // dtype.itemsize, dtype)
-        address = self.let(tirx.reinterpret("uint64", roomy.address()), UINT64)
+        address = self.let(tir.as_number(roomy.address()), UINT64)
         return roomy.shifted(self.opaque(((CACHE_LINE - address % CACHE_LINE) / dtype.itemsize).astype(INT64)))
 
     def function(self, name: str, *operands: Term) -> Term:
@@ -101,43 +126,43 @@ class CpuCode(Code):
             spilled = [self.spill(operand) for operand in operands]
             return self.per_lane(lambda: self.function(name, *(array[self.lane] for array in spilled)))
         symbol = name + "f" * (dtype == FLOAT32)
-        return self.let(tirx.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
+        return self.let(tir.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
 
     def intrinsic(self, name: str, like: Term, *operands: Term) -> Term:
-        call = tirx.call_llvm_pure_intrin(prim_type(like.dtype, like.lanes), name, *(term.expr for term in operands))
+        call = tir.intrinsic(type_name(like.dtype, like.lanes), name, *(term.expr for term in operands))
         return self.pure(call, like.dtype, like.lanes, *operands)
 
-    def multiply_add(self, left: Term, right: Term, total: Term, group: int) -> Term:
-        """total + left * right, where an int32 stands for a `group` of narrow integers whose products are added up."""
-        if group == 1:
-            return self.function("fma", *self.alike(left, right, total))
-        narrow = INT16 if group == 2 else INT8
-        if name := self.isa.pair_product if group == 2 else self.isa.quad_product:
-            parts = [
-                Term(
-                    self,
-                    tirx.reinterpret(prim_type(narrow, group * total.lanes), word.expr),
-                    narrow,
-                    group * total.lanes,
-                )
-                for word in self.alike(left, right)
-            ]
-            return (
-                total + self.intrinsic(name, total, *parts)
-                if group == 2
-                else self.intrinsic(name, total, total, *parts)
-            )
-        bits = 32 // group
-        for shift in range(0, 32, bits):
-            a, b = (word.astype(UINT32) << shift for word in (left, right))
-            a = (a >> 32 - bits).astype(INT32) if group == 4 else a.astype(INT32) >> 32 - bits
-            total += a * (b.astype(INT32) >> 32 - bits)
-        return total
+    def effect(self, intrinsic: str, *arguments: Any) -> None:
+        self.emit(tir.Evaluate(tir.intrinsic("void", intrinsic, *arguments)))
+
+    def llvm_function(self, name: str, body: str, dtype: DType, *operands: Term) -> Term:
+        """A call of LLVM code, for the types that TVM cannot write. It takes vectors, from %0 on, and sets %result."""
+        lanes = operands[0].lanes
+        result = f"<{lanes} x {_LLVM_TYPES[dtype]}>"
+        parameters = ", ".join(f"<{lanes} x {_LLVM_TYPES[operand.dtype]}>" for operand in operands)
+        name = f"{name}_x{lanes}"
+        self._imports[name] = (
+            f"define linkonce_odr hidden {result} @{name}({parameters}) {{{body}\nret {result} %result\n}}"
+        )
+        call = tir.call_pure_extern(prim_type(dtype, lanes), name, *(operand.expr for operand in operands))
+        return self.let(call, dtype, lanes)
+
+    def to_bfloat16(self, x: Term) -> Term:
+        if "avx512bf16" not in self.isa.features or x.lanes != 16:
+            return super().to_bfloat16(x)
+        body = """
+            %rounded = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %0)
+            %result = bitcast <16 x bfloat> %rounded to <16 x i16>"""
+        return self.llvm_function("to_bfloat16", body, UINT16, x)
+
+    def multiply_add(self, left: Term, right: Term, total: Term, factors: Factors) -> Term:
+        """total + left * right, where those are words of `factors`."""
+        step = self.isa.microkernel(factors) or by_shifts(factors)
+        return step(self, left.widened(total.lanes), right, total)
 
     def prefetch(self, memory: Memory, offset: Dim) -> None:
         """Start fetching an element into the L2 cache. It need not exist."""
         read = 0
         second_level = 2
         data = 1
-        arguments = memory.address(offset), int32(read), int32(second_level), int32(data)
-        self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *arguments)))
+        self.effect("llvm.prefetch", memory.address(offset), int32(read), int32(second_level), int32(data))

@@ -8,6 +8,7 @@ from typing import Any
 
 from relay_onnx.backends.choices import Choices, Knobs
 from relay_onnx.backends.cpu.isa import CACHE_BYTES, WORTH_THREADS, InstructionSet
+from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.core import Dim, Value, dims
 from relay_onnx.schedule.fusion import estimate
 
@@ -26,8 +27,7 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
-    group: int = 1
-    """How many steps along the depth one element holds: 1 for float32, and 2 or 4 for integers packed in an int32."""
+    factors: Factors = Factors.FLOAT32
 
     @property
     def columns(self) -> int:
@@ -39,6 +39,10 @@ class Tile:
         loads = self.rows + self.vectors
         step = max(products, loads, _LATENCY) + 0.3 * loads
         return math.ceil(rows / self.rows) * math.ceil(columns / self.columns) * step
+
+
+AMX_TILE = Tile(32, 2, 16, Factors.BFLOAT16)
+"""Four of the matrix unit's registers. No tile of vectors is so tall."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +60,14 @@ class Plan:
     threads: bool
 
 
-def best_tiles(isa: InstructionSet, rows: Dim, columns: Dim, group: int = 1) -> list[Tile]:
+def best_tiles(isa: InstructionSet, rows: Dim, columns: Dim, factors: Factors = Factors.FLOAT32) -> list[Tile]:
     """Those that fit the registers, cheapest first."""
     height, width = (max(size, 1) if isinstance(size, int) else _DIVISIBLE for size in (rows, columns))
-    spare = 1 if group == 2 or (group == 1 and not isa.has_fma) else 0  # holds a product until it is added
+    # A spare register holds a product until it is added.
+    spare = 1 if factors is Factors.INT16 or (factors is Factors.FLOAT32 and not isa.has_fma) else 0
     # One row uses each vector of the panel once, so it needs no registers for them.
     shapes = [(r, v) for r in range(1, min(height, 14) + 1) for v in range(1, 9 if r == 1 else 5)]
-    tiles = [Tile(r, v, isa.lanes, group) for r, v in shapes if (r + (r > 1)) * v + spare < isa.registers]
+    tiles = [Tile(r, v, isa.lanes, factors) for r, v in shapes if (r + (r > 1)) * v + spare < isa.registers]
     return sorted(tiles, key=lambda tile: tile.cost(height, width))[:_TILE_OPTIONS]
 
 
@@ -73,9 +78,13 @@ class Planner:
     isa: InstructionSet
     knobs: Knobs
 
-    def tile(self, rows: Dim, columns: Dim, group: int = 1, knob: str = "tile", multiple: int = 1) -> Tile:
+    def tile(
+        self, rows: Dim, columns: Dim, factors: Factors = Factors.FLOAT32, knob: str = "tile", multiple: int = 1
+    ) -> Tile:
         """The default is the cheapest one whose columns are a `multiple`, if there is one."""
-        tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(self.isa, rows, columns, group)}
+        if factors is Factors.BFLOAT16 and self.isa.has_amx:
+            return AMX_TILE
+        tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(self.isa, rows, columns, factors)}
         usual = min(tiles, key=lambda name: tiles[name].columns % multiple != 0)
         return tiles[self.knobs.choose(knob, usual, tiles)]
 
@@ -84,10 +93,10 @@ class Planner:
         work = estimate(operations)
         return work >= 8 * WORTH_THREADS or self.knobs.switch("threads", work >= WORTH_THREADS)
 
-    def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, group: int) -> Plan:
+    def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, factors: Factors) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
         knobs = self.knobs
-        tile = self.tile(rows, columns, group)
+        tile = self.tile(rows, columns, factors)
         tiles = dims.ceildiv(rows, tile.rows)
         panels = dims.ceildiv(columns, tile.columns)
         threads = self.threads(batch * tiles * panels * depth * tile.rows * tile.vectors)

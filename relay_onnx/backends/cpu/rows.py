@@ -1,6 +1,5 @@
 """Softmax and layer norm over the last axis. A row is computed into the output, and finished there in the cache."""
 
-import math
 from collections.abc import Callable
 
 from relay_onnx.backends.portable import fold_row
@@ -21,14 +20,9 @@ def _output_row(reader: Reader, node: Node, line: Index) -> Memory:
     return reader.output.shifted(flatten((*line, 0), node.output.shape))
 
 
-def exponentiate(code: Code, row: Memory, length: Dim, score: Callable[[Dim], Term], least: Term) -> tuple[Term, Term]:
-    """Fill a row with exp(score - peak), where the peak is the highest score or `least`. Gives that, and the sum."""
-    # The maximum may skip a NaN, which reaches the sum anyway.
-    peak = fold_row(code, "max", row.dtype, (), length, lambda at: _stored(row, at, score(at[0])), arithmetic.at_least)
-    peak = arithmetic.at_least(peak, least)
-    return peak, fold_row(
-        code, "sum", row.dtype, (), length, lambda at: _stored(row, at, arithmetic.exp_of_negative(row[at[0]] - peak))
-    )
+def store_and_find_peak(code: Code, row: Memory, length: Dim, score: Callable[[Dim], Term]) -> Term:
+    """The maximum may skip a NaN, which reaches a softmax's sum anyway."""
+    return fold_row(code, "max", row.dtype, (), length, lambda at: _stored(row, at, score(at[0])), arithmetic.at_least)
 
 
 def _write_softmax(reader: Reader, node: Node) -> None:
@@ -37,8 +31,12 @@ def _write_softmax(reader: Reader, node: Node) -> None:
     length = x.shape[-1]
     with code.parallel(x.shape[:-1], 4 * length) as line:
         row = _output_row(reader, node, line)
-        least = code.literal(-math.inf, x.dtype)
-        scale = 1 / exponentiate(code, row, length, lambda position: reader.at(x, (*line, position)), least)[1]
+        peak = store_and_find_peak(code, row, length, lambda position: reader.at(x, (*line, position)))
+
+        def weight(at: Index) -> Term:
+            return _stored(row, at, arithmetic.exp_of_negative(row[at[0]] - peak))
+
+        scale = 1 / fold_row(code, "sum", x.dtype, (), length, weight)
         for position in code.vectors(length):
             row[position] *= scale
 

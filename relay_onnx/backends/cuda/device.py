@@ -9,10 +9,11 @@ from relay_onnx.backends.cuda import attention, gemm, nvcc, ordered, rows, windo
 from relay_onnx.backends.cuda.grid import CudaCode
 from relay_onnx.backends.cuda.source import KernelSource, translation_unit
 from relay_onnx.backends.table import Row, Table, is_along_last_axis
-from relay_onnx.core import Graph, ops
+from relay_onnx.core import Graph, Node, ops
 from relay_onnx.passes.attention import form_attention
 from relay_onnx.passes.half_products import form_half_products
 from relay_onnx.passes.halves import round_halves
+from relay_onnx.passes.precision import Precision, round_products
 
 TABLE = Table[None](
     {
@@ -35,21 +36,28 @@ TABLE = Table[None](
 )
 
 
+def _suits_tensor_cores(node: Node) -> bool:
+    if node.op is ops.MATMUL:
+        return not gemm.is_thin(*node.inputs)
+    return node.op is ops.CONV and windows.suits_tensor_cores(node)
+
+
 class CudaDevice:
     """See `device.Device`."""
 
     has_own_memory = True
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Any, precision: Precision) -> None:
         self.host = target.host or tvm.target.Target("llvm")
         self.template_of = TABLE.template_of
         self.kernels: dict[KernelSource, int] = {}
+        self._precision = precision
         self._architectures = nvcc.architectures(str(target.attrs["arch"]))
 
     def lower(self, graph: Graph) -> Graph:
         graph = form_attention(round_halves(graph))
         if nvcc.generation(self._architectures[0]) >= 80:
-            graph = form_half_products(TABLE.spell_out(graph))
+            graph = round_products(form_half_products(TABLE.spell_out(graph)), self._precision, _suits_tensor_cores)
         return TABLE.lower(TABLE.spell_out(graph), None)
 
     def new_code(self) -> CudaCode:

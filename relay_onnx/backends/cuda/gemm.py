@@ -21,6 +21,11 @@ def _shape(a: Value, b: Value) -> Shape:
     return (*ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
+def is_thin(a: Value, b: Value) -> bool:
+    rows = dims.product(a.shape[:-1]) if dims.product(b.shape[:-2]) == 1 else a.shape[-2]
+    return any(dims.le(size, THIN) for size in (rows, *b.shape[-2:]))
+
+
 def lower(_: None, node: Node, inputs: Sequence[Value]) -> Value:
     return gemm(inputs[0], as_constant(inputs[1]), are_halves=node.op is ops.half_matmul)
 
@@ -31,7 +36,7 @@ def gemm(a: Value, b: Value, are_halves: bool) -> Value:
         a = a.reshape(dims.product(a.shape[:-1]), a.shape[-1])
         b = b.reshape(*b.shape[-2:])
     *batch, rows, columns = _shape(a, b)
-    if any(dims.le(size, THIN) for size in (rows, columns, a.shape[-1])):
+    if is_thin(a, b):
         if are_halves:
             a, b = map(ops.from_half, (a, b))
         transposed = ops.moveaxis(b, -1, -2)

@@ -4,10 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tvm import tirx
-
-from relay_onnx.backends.cuda.source import KernelSource, is_pointer, print_kernel
-from relay_onnx.codegen import arithmetic, calls
+from relay_onnx.backends.cuda.source import KernelSource, print_kernel
+from relay_onnx.codegen import arithmetic, calls, tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import Index, Reader, unflatten
 from relay_onnx.codegen.terms import Memory, Number, Term, int32, prim_type
@@ -70,7 +68,7 @@ class CudaCode(Code):
     def _launch(self, number: int, blocks: Term, variables: Sequence[Any]) -> None:
         arguments = self.local(max(len(variables), 1), UINT64)
         for position, variable in enumerate(variables):
-            word = tirx.reinterpret("uint64", variable) if is_pointer(variable) else tirx.Cast("uint64", variable)
+            word = tir.as_number(variable) if tir.type_name_of(variable) == "handle" else tir.Cast("uint64", variable)
             arguments[position] = Term(self, word, UINT64)
         launch = int32(number), blocks.expr, int32(self.threads), arguments.address(), int32(len(variables))
         calls.succeed(self, calls.runtime_call(self.context, "launch", "int32", *launch))
@@ -103,7 +101,7 @@ class CudaCode(Code):
 
     def unrolled(self, extent: int) -> contextlib.AbstractContextManager[Dim]:
         """Arrays stay in registers only if every loop over them is unrolled."""
-        return self.loop(extent, kind=tirx.ForKind.UNROLLED)
+        return self.loop(extent, kind=tir.ForKind.UNROLLED)
 
     def registers(self, size: int, dtype: DType, initial: Number) -> Memory:
         array = self.local(size, dtype)
@@ -113,7 +111,7 @@ class CudaCode(Code):
 
     def call(self, name: str, *arguments: Any) -> None:
         """A function of CUDA or of intrinsics.cuh, for its effect."""
-        self.emit(tirx.Evaluate(tirx.call_extern("void", name, *arguments)))
+        self.emit(tir.Evaluate(tir.call_extern("void", name, *arguments)))
 
     def barrier(self) -> None:
         """Every thread of the block must get here."""
@@ -131,7 +129,7 @@ class CudaCode(Code):
     def exchanged(self, value: Term, distance: int) -> Term:
         """The value in the lane whose number differs by this bit. Every thread of the warp must get here."""
         arguments = self.literal(2**WARP - 1, UINT32).expr, value.expr, int32(distance)
-        return self.let(tirx.call_extern(prim_type(value.dtype), "__shfl_xor_sync", *arguments), value.dtype)
+        return self.let(tir.call_extern(prim_type(value.dtype), "__shfl_xor_sync", *arguments), value.dtype)
 
     def across_lanes(self, combine: Callable[[Term, Term], Term], value: Term, count: int, step: int = 1) -> Term:
         """Combine the values of `count` lanes that are `step` apart, and give each of them the result."""
@@ -156,7 +154,7 @@ class CudaCode(Code):
     def function(self, name: str, *operands: Term) -> Term:
         dtype = operands[0].dtype
         symbol = name + "f" * (dtype == FLOAT32)
-        return self.let(tirx.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
+        return self.let(tir.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
 
     def wrapping(self, combine: Callable[[Term, Term], Term], a: Term, b: Term) -> Term:
         """C defines overflow for unsigned types only."""
@@ -164,7 +162,7 @@ class CudaCode(Code):
         return combine(a.astype(unsigned), b.astype(unsigned)).astype(a.dtype)
 
     def _builtin(self, name: str) -> Term:
-        return Term(self, tirx.call_pure_extern("uint32", name), UINT32).astype(INT64)
+        return Term(self, tir.call_pure_extern("uint32", name), UINT32).astype(INT64)
 
     def _atom(self, atom: dims.Atom) -> Term:
         """A GPU divides 64-bit numbers in software, so use 32 bits where the bounds allow."""

@@ -6,6 +6,10 @@ template <class To, class From> static __device__ __forceinline__ To bit_cast(Fr
   return to;
 }
 
+static __device__ __forceinline__ void raise_atomically(char *place, long long value) {
+  atomicMax((long long *)place, value);
+}
+
 #ifdef __CUDACC__
 #define INTRINSIC static __device__ __forceinline__ void
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-from tvm import tirx
-
 from relay_onnx.backends import portable, ranking
 from relay_onnx.backends.cuda.grid import THREADS, WARP, on_gpu
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader, flatten
-from relay_onnx.codegen.terms import Term, pointer_type
+from relay_onnx.codegen.terms import Term
 from relay_onnx.codegen.totals import Total
 from relay_onnx.core import Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import INT64
@@ -35,8 +33,7 @@ def _write_last_update(reader: Reader, node: Node) -> None:
     with code.parallel(rows.shape, 1) as (update,):
         row = reader.at(rows, (update,))
         with code.when((row >= 0) & (row < code.index(height))):
-            address = tirx.reinterpret(pointer_type(INT64), reader.output.address(code.opaque(row, height)))
-            code.call("atomicMax", address, code.index(update).expr)
+            code.call("raise_atomically", reader.output.address(code.opaque(row, height)), code.index(update).expr)
 
 
 def _write_cumulative(reader: Reader, node: Node) -> None:

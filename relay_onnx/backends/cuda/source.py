@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tvm import tirx
+
+from relay_onnx.codegen import tir
 
 _TYPES = {
     "bool": "bool",
@@ -27,6 +28,7 @@ _TYPES = {
     "float16": "unsigned short",  # only ever stored and converted, so its bits will do
     "float32": "float",
     "float64": "double",
+    "handle": "char *",
 }
 _SUFFIXES = {"int32": "", "int64": "LL", "uint32": "U", "uint64": "ULL"}
 _WRAPPING = {"Add": "+", "Sub": "-", "Mul": "*", "LShift": "<<"}
@@ -46,13 +48,10 @@ class KernelSource:
 
 def print_kernel(prefix: str, statements: Sequence[Any], threads: int) -> tuple[KernelSource, list[Any]]:
     """A kernel, and the variables that it takes: all that the statements use without defining them."""
-    printer = _KernelPrinter(statement for statement in statements if isinstance(statement, tirx.DeclBuffer))
-    work = [line for part in statements if not isinstance(part, tirx.DeclBuffer) for line in printer.lines(part)]
+    printer = _KernelPrinter(filter(_declares_tensor, statements))
+    work = [line for part in statements if not _declares_tensor(part) for line in printer.lines(part)]
     body = "".join(f"  {line}\n" for line in ("await_earlier_kernels();", *printer.declarations, *work))
-    parameters = ", ".join(
-        f"{'char *' if is_pointer(variable) else 'long long'} {printer.expression(variable)}"
-        for variable in printer.free
-    )
+    parameters = ", ".join(f"{_c_type(variable)} {printer.expression(variable)}" for variable in printer.free)
     rest = f"({parameters}) {{\n{body}}}\n"
     name = f"{prefix}_{hashlib.sha256(f'{threads}{rest}'.encode()).hexdigest()[:16]}"
     return KernelSource(name, f'extern "C" __global__ void __launch_bounds__({threads}) {name}{rest}'), printer.free
@@ -63,12 +62,12 @@ def translation_unit(kernels: Iterable[KernelSource]) -> str:
     return "\n".join(["#include <cuda_fp16.h>" * ("half" in text), _INTRINSICS.read_text(), text])
 
 
-def is_pointer(expr: Any) -> bool:
-    return hasattr(expr.ty, "element_type")
+def _declares_tensor(statement: Any) -> bool:
+    return bool(tir.parts(statement)[0] == "array_at")
 
 
-def _dtype(expr: Any) -> str:
-    return str(expr.ty.dtype)
+def _c_type(expr: Any) -> str:
+    return _TYPES[tir.type_name_of(expr)]
 
 
 class _KernelPrinter:
@@ -76,30 +75,32 @@ class _KernelPrinter:
         """Only those tensors are declared that are used: a concat may have more than a launch can take."""
         self.free: list[Any] = []
         self.declarations: list[str] = []
-        self._unused = {tensor.buffer.__chandle__(): tensor for tensor in tensors}
+        self._unused = {tir.identity(tir.parts(tensor)[1][0]): tensor for tensor in tensors}
         self._names: dict[int, str] = {}
         self._scalars: set[str] = set()
 
     def _declare(self, variable: Any, letter: str) -> str:
-        return self._names.setdefault(variable.__chandle__(), f"{letter}{len(self._names)}")
+        return self._names.setdefault(tir.identity(variable), f"{letter}{len(self._names)}")
 
     def lines(self, statement: Any) -> Iterator[str]:
-        match type(statement).__name__:
+        kind, parts = tir.parts(statement)
+        match kind:
             case "SeqStmt":
                 for part in statement.seq:
                     yield from self.lines(part)
-            case "AllocBuffer":
-                yield self._allocation(statement.buffer)
-            case "DeclBuffer":
-                element = _TYPES[str(statement.buffer.ty.dtype.dtype)]
-                address = self.expression(statement.data)
-                yield f"{element} *{self._declare(statement.buffer, 'a')} = {address};"
+            case "local_array":
+                yield self._allocation(*parts)
+            case "array_at":
+                buffer, dtype, start = parts
+                address = self.expression(start)
+                yield f"{_TYPES[dtype]} *{self._declare(buffer, 'a')} = ({_TYPES[dtype]} *){address};"
             case "BufferStore":
-                yield f"{self._element(statement.buffer, statement.indices)} = {self.expression(statement.value)};"
+                buffer, index, value = parts
+                yield f"{self._element(buffer, index)} = {self.expression(value)};"
             case "For":
                 counter = self._declare(statement.loop_var, "i")
                 extent = self.expression(statement.extent)
-                if statement.kind == tirx.ForKind.UNROLLED:
+                if statement.kind == tir.ForKind.UNROLLED:
                     yield "#pragma unroll"
                 yield from self._block(
                     f"for (long long {counter} = 0; {counter} < {extent}; {counter}++)", statement.body
@@ -109,9 +110,9 @@ class _KernelPrinter:
             case "IfThenElse" if statement.else_case is None:
                 yield from self._block(f"if ({self.expression(statement.condition)})", statement.then_case)
             case "Evaluate":
-                if not isinstance(statement.value, tirx.IntImm):
+                if not isinstance(statement.value, tir.IntImm):
                     yield f"{self.expression(statement.value)};"
-            case kind:
+            case _:
                 raise NotImplementedError(f"the statement {kind} has no CUDA form")
 
     def _block(self, head: str, body: Any) -> Iterator[str]:
@@ -119,11 +120,10 @@ class _KernelPrinter:
         yield from (f"  {line}" for line in self.lines(body))
         yield "}"
 
-    def _allocation(self, buffer: Any) -> str:
-        element = _TYPES[str(buffer.ty.dtype.dtype)]
-        size = buffer.ty.shape[0].value
+    def _allocation(self, buffer: Any, dtype: str, size: int, scope: str) -> str:
+        element = _TYPES[dtype]
         name = self._declare(buffer, "t")
-        if buffer.ty.storage_scope == "shared":
+        if scope == "shared":
             return f"__shared__ __align__(16) {element} {name}[{size}];"
         if size == 1:
             self._scalars.add(name)
@@ -131,46 +131,57 @@ class _KernelPrinter:
         return f"{element} {name}[{size}];"
 
     def _array(self, buffer: Any) -> str:
-        if (declaration := self._unused.pop(buffer.__chandle__(), None)) is not None:
+        if (declaration := self._unused.pop(tir.identity(buffer), None)) is not None:
             self.declarations += self.lines(declaration)
-        return self._names[buffer.__chandle__()]
+        return self._names[tir.identity(buffer)]
 
-    def _element(self, buffer: Any, indices: Any) -> str:
+    def _element(self, buffer: Any, index: Any) -> str:
         name = self._array(buffer)
-        return name if name in self._scalars else f"{name}[{self.expression(indices[0])}]"
+        return name if name in self._scalars else f"{name}[{self.expression(index)}]"
 
     def expression(self, expr: Any) -> str:
         """Its text needs no parentheses around it."""
-        kind = type(expr).__name__
+        kind, parts = tir.parts(expr)
         if kind in _TESTS:
             return f"({self._number(expr.a)} {_TESTS[kind]} {self._number(expr.b)})"
         if kind in _ARITHMETIC:
-            return self._arithmetic(kind, _dtype(expr), self.expression(expr.a), self.expression(expr.b))
+            return self._arithmetic(kind, tir.type_name_of(expr), *map(self.expression, parts))
         match kind:
-            case "TensorLoad":
-                return self._element(expr.source, expr.indices)
+            case "BufferLoad":
+                return self._element(*parts)
             case "Var":
-                if expr.__chandle__() not in self._names:
+                if tir.identity(expr) not in self._names:
                     self.free.append(expr)
                 return self._declare(expr, "p")
             case "IntImm" | "FloatImm":
-                return _literal(expr.value, _dtype(expr))
+                return _literal(expr.value, tir.type_name_of(expr))
             case "Not":
                 return f"!{self.expression(expr.a)}"
             case "Select":
                 condition, a, b = map(self.expression, (expr.condition, expr.true_value, expr.false_value))
                 return f"({condition} ? {a} : {b})"
-            case "Cast" if _dtype(expr) == "float16":
+            case "Cast" if tir.type_name_of(expr) == "float16":
                 return f"__half_as_ushort(__float2half_rn({self._number(expr.value)}))"
             case "Cast":
-                return f"({_TYPES[_dtype(expr)]}){self._number(expr.value)}"
-            case "Call":
-                return self._call(expr)
+                return f"({_c_type(expr)}){self._number(expr.value)}"
+            case "call_extern":
+                name, *arguments = parts
+                is_variable = "." in name.value  # such as threadIdx.x
+                return str(name.value) + ("" if is_variable else f"({', '.join(map(self.expression, arguments))})")
+            case "start_of":
+                array = self._array(*parts)
+                return f"&{array}" if array in self._scalars else array
+            case "advanced":
+                return f"((char *){self.expression(parts[0])} + {self.expression(parts[1])})"
+            case "reinterpret" if tir.type_name_of(expr) == "handle":
+                return f"(char *){self.expression(*parts)}"
+            case "reinterpret":
+                return f"bit_cast<{_c_type(expr)}, {_c_type(*parts)}>({self.expression(*parts)})"
         raise NotImplementedError(f"the expression {kind} has no CUDA form")
 
     def _number(self, expr: Any) -> str:
         text = self.expression(expr)
-        return f"__half2float(__ushort_as_half({text}))" if _dtype(expr) == "float16" else text
+        return f"__half2float(__ushort_as_half({text}))" if tir.type_name_of(expr) == "float16" else text
 
     def _arithmetic(self, kind: str, dtype: str, a: str, b: str) -> str:
         """int64 is left signed, as it is on a CPU: indices are of that type, and nvcc folds them better."""
@@ -179,24 +190,6 @@ class _KernelPrinter:
             return f"({a} {_ARITHMETIC[kind]} {b})"
         widen = "(unsigned)" if kind in _WRAPPING else ""
         return f"({_TYPES[dtype]})({widen}{a} {_ARITHMETIC[kind]} {b})"
-
-    def _call(self, call: Any) -> str:
-        first, *rest = call.args
-        match call.op.name:
-            case "tirx.call_extern" | "tirx.call_pure_extern":
-                is_variable = "." in first.value  # such as threadIdx.x
-                return str(first.value) + ("" if is_variable else f"({', '.join(map(self.expression, rest))})")
-            case "tirx.buffer_data":
-                name = self._array(first)
-                return f"&{name}" if name in self._scalars else name
-            case "tirx.handle_add_byte_offset":
-                return f"((char *){self.expression(first)} + {self.expression(rest[0])})"
-            case "tirx.reinterpret" if is_pointer(call):
-                return f"({_TYPES.get(str(call.ty.element_type.dtype), 'char')} *){self.expression(first)}"
-            case "tirx.reinterpret":
-                source = "char *" if is_pointer(first) else _TYPES[_dtype(first)]
-                return f"bit_cast<{_TYPES[_dtype(call)]}, {source}>({self.expression(first)})"
-        raise NotImplementedError(f"{call.op.name} has no CUDA form")
 
 
 def _literal(value: Any, dtype: str) -> str:

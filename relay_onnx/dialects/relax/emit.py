@@ -13,9 +13,9 @@ from tvm import relax
 
 from relay_onnx.core import Graph, Node, Value, dims, dtypes, ops
 from relay_onnx.core.dtypes import Array
-from relay_onnx.core.primitive import tracing
-from relay_onnx.core.rewrite import decompose, prune
-from relay_onnx.dialects.relax import assertions, composites, intrinsics
+from relay_onnx.core.rewrite import decompose
+from relay_onnx.dialects import composites
+from relay_onnx.dialects.relax import assertions, intrinsics
 from relay_onnx.dialects.relax.operators import WRITERS, is_standard
 from relay_onnx.dialects.relax.sizes import SizeWriter
 from relay_onnx.signature import ATTRIBUTE, Signature
@@ -153,10 +153,9 @@ class _Function:
     def _composite(self, node: Node, operands: Sequence[Any]) -> Any:
         description, sizes = composites.describe(node)
         types = [value.type for value in node.inputs]
-        sizes += [symbol.dim for symbol in dims.symbols(*sizes, *(size for tensor in types for size in tensor.shape))]
         key = (description, *sizes, *types)
         if key not in self.module.composites:
-            body = _decomposition(node)
+            body = composites.decomposition(node, is_standard)
             function = _Function(self.module)
             if sizes:
                 function.params.append(relax.Var("sizes", relax.ShapeType(list(map(function.size, sizes)))))
@@ -218,15 +217,6 @@ class _Function:
 
 def _span(name: str) -> Any:
     return tvm.ir.Span(tvm.ir.SourceName(name), 0, 0, 0, 0)
-
-
-def _decomposition(node: Node) -> Graph:
-    """Without checks, which are its caller's business."""
-    assert node.op.decompose
-    with tracing([Value(value.type, name="operand") for value in node.inputs]) as graph:
-        graph.outputs = [node.op.decompose(*graph.inputs, **node.params).reshape(*node.output.shape)]
-    graph = decompose(graph, is_standard)
-    return prune(Graph(graph.inputs, [inner for inner in graph.nodes if inner.op is not ops.CHECK], graph.outputs))
 
 
 def _is_pure(graph: Graph) -> bool:

@@ -10,24 +10,25 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from relay_onnx.backends.choices import Choices
 from relay_onnx.core import Dim, Graph, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import INT64, Array
-from relay_onnx.core.primitive import Primitive, originating, tracing
+from relay_onnx.core.primitive import COMPOSITES, Primitive, originating, tracing
 from relay_onnx.core.rewrite import prune
-from relay_onnx.dialects.relax import assertions, composites, intrinsics
+from relay_onnx.dialects import composites
+from relay_onnx.dialects.modules import MAX_CALL_DEPTH, NeedsTvm
+from relay_onnx.dialects.relax import assertions, intrinsics
 from relay_onnx.dialects.relax.emit import LOOP_BODY
-from relay_onnx.dialects.relax.foreign import ForeignKernels, NeedsTvm
+from relay_onnx.dialects.relax.foreign import ForeignKernels
 from relay_onnx.dialects.relax.operators import READERS
 from relay_onnx.dialects.relax.sizes import SizeReader
 from relay_onnx.errors import UnsupportedError
 
-MAX_CALL_DEPTH = 100
 
-
-def lift(module: Any, params: Mapping[str, Array], foreign: ForeignKernels) -> Graph:
+def lift(module: Any, params: Mapping[str, Array], target: Any, choices: Choices) -> Graph:
     """Parameters of the main function that are named in `params` become constants."""
     function = module["main"]
-    frame = _Frame(module, foreign, 0)
+    frame = _Frame(module, ForeignKernels(target, choices), 0)
     with tracing() as graph:
         for variable in function.params:
             if variable.name in params:
@@ -133,8 +134,7 @@ class _Frame:
                 return self._loop(self.module[str(function.attrs[LOOP_BODY])], arguments)
             if composites.is_intact(function):
                 sizes = arguments.pop(0) if arguments and isinstance(arguments[0], tuple) else ()
-                composite, params = composites.restore(function, sizes)
-                return composite(*arguments, **params)
+                return COMPOSITES[composites.name_of(function)](*arguments, **composites.parameters_of(function, sizes))
             return self._entered(function, arguments).read(function.body)
         name = call.op.name if isinstance(call.op, tvm.ir.Op) else ""
         items = [self.read(argument) for argument in call.args]

@@ -8,18 +8,23 @@ early, with placeholders for results, before it would use a size that a failed c
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 from tvm import relay
 
 from relay_onnx.core import Graph, Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import INT32, INT64
+from relay_onnx.dialects import composites
 from relay_onnx.dialects.relay.expressions import Expr, Finisher, constant, name_of, type_of, unfused
 from relay_onnx.dialects.relay.formulas import stored_messages
-from relay_onnx.dialects.relay.rules import RULES, Config, Site, is_static
-from relay_onnx.dialects.relay.sizes import Sizes
+from relay_onnx.dialects.relay.lowering import is_function, lower
+from relay_onnx.dialects.relay.rules import RULES, Config, Site, has_rule, is_static
+from relay_onnx.dialects.relay.sizes import Sizes, as_new_size
 from relay_onnx.errors import UnsupportedError
+
+LOOP = "relay_onnx.loop"
+"""The attribute of a loop's function. It tells how many of the parameters after the depth are carried."""
 
 _LOOP_DEPTH = 63
 """Relay's VM has no tail calls. A loop recurses as a binary tree this deep, and so holds few states at a time."""
@@ -37,6 +42,7 @@ class ModuleWriter:
         self.all_passed = constant(len(checks), INT32)
         self.constants: dict[Value, Expr] = {}
         self.functions: dict[Expr, Expr] = {}
+        self.composites: dict[Hashable, Expr] = {}
         self._openers: dict[str, Expr] = {}
 
     def opened(self, expr: Expr, tensor: TensorType) -> Expr:
@@ -102,7 +108,7 @@ class Block:
             self._check(node, relay.all(self.read(ok), list(range(ok.rank))) if ok.rank else self.read(ok))
         elif node.op is ops.BIND_DIM:
             self._guard(node)
-            self._sizes.bind(dims.symbols(node.params["dim"])[0], self.read(node.inputs[0]))
+            self._sizes.bind(dims.symbols(node.params["dim"])[0], self._finish(as_new_size(self.read(node.inputs[0]))))
             self._sizes_are_doubtful = self._status is not None
         else:
             self._guard(node)
@@ -112,11 +118,33 @@ class Block:
     def _operator(self, node: Node) -> list[Expr]:
         if node.output.size == 0:
             return [self._finish(self._sizes.zeros(node.output.shape, node.output.dtype))]
+        if is_function(node):
+            return [self._composite(node)]
         if node.op.name not in RULES:
             raise UnsupportedError(f"node {node.origin!r}: Relay has no operator for {node.op.name}")
         read = self.read if is_static(node.output) else self._read_apart
         site = Site(node, read, self._values, self._sizes, self._finish, self._writer.config)
         return [self._finish(RULES[node.op.name](site, *node.inputs, **node.params))]
+
+    def _composite(self, node: Node) -> Expr:
+        writer = self._writer
+        span = self._finish.span
+        description, sizes = composites.describe(node)
+        key = (description, *sizes, *(value.type for value in node.inputs))
+        if key not in writer.composites:
+            body = lower(composites.decomposition(node, has_rule))
+            scalars = [relay.var("size", shape=(), dtype="int64") for _ in sizes]
+            operands = [relay.Var("operand", type_of(value.type)) for value in node.inputs]
+            inner = Block(writer)
+            for symbol, scalar in zip(map(dims.as_symbol, sizes), scalars, strict=True):
+                if symbol:
+                    inner._sizes.bind(symbol, scalar)
+            inner.define(body.inputs, operands)
+            function = relay.Function([*scalars, *operands], inner.emit(body, lambda outputs, _: outputs[0]))
+            name = writer.composites[key] = relay.GlobalVar(f"{node.op.name}_{len(writer.functions)}")
+            writer.functions[name] = composites.tagged(function, description).with_attr("Inline", 1)
+        arguments = [*map(self._sizes.scalar, sizes), *map(self.read, node.inputs)]
+        return self._finish.keep(relay.Call(writer.composites[key], arguments, span=span))
 
     def _read_apart(self, value: Value) -> Expr:
         """Keep static work out of a dynamic kernel, where it would need shape functions, some wrong for scalars."""
@@ -137,6 +165,7 @@ class Block:
     def _guard(self, node: Node) -> None:
         """Leave here if a check has failed and the node could then crash or run without end."""
         uses_sizes = bool(node.subgraphs) or not is_static(*node.inputs, *node.outputs)
+        uses_sizes |= node.op is ops.SLICE and not dims.is_static(node.params["starts"])
         if self._status is None or not (node.op is ops.WHILE or (uses_sizes and self._sizes_are_doubtful)):
             return
         # Later checks on sizes that are known by now share this exit, which keeps the nesting shallow.
@@ -193,7 +222,7 @@ class Block:
             [depth, *carried, *captured, *sizes],
             relay.If(proceeds, result, relay.Tuple(carried)),
             relay.TupleType([variable.type_annotation for variable in carried]),
-        )
+        ).with_attr(LOOP, len(carried))
 
         arguments = [*map(self.read, node.inputs), *[self._writer.all_passed] * len(status), *map(self.read, captures)]
         arguments += [self._sizes.scalar(symbol.dim) for symbol in symbols]

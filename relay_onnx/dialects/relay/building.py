@@ -1,27 +1,25 @@
-"""Compiling a Relay module: with the graph executor if it is static, otherwise with the VM."""
+"""Compiling a Relay module with TVM's own pipeline: with the graph executor if it is static, otherwise with the VM."""
 
-import json
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tvm
-from tvm import relay
+from tvm import autotvm, relay
 
 from relay_onnx.backends.choices import Choice
+from relay_onnx.codegen import linking
 from relay_onnx.codegen.artifact import TvmArtifact
-from relay_onnx.core import dtypes
+from relay_onnx.dialects.modules import checked_params
 from relay_onnx.dialects.relay import session
 from relay_onnx.dialects.relay.configs import configured
 from relay_onnx.dialects.relay.expressions import Expr, constant
 from relay_onnx.dialects.relay.legalize import legalize
-from relay_onnx.dialects.relay.module import CHECKS_ATTRIBUTE, typed
+from relay_onnx.dialects.relay.module import check_parameters, reported_checks, typed
 from relay_onnx.dialects.relay.shape_functions import register_shape_functions
-from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
+from relay_onnx.errors import ToolchainError, UnsupportedError
 from relay_onnx.runtime import Model
 from relay_onnx.runtime.format1.relay import input_name
-from relay_onnx.signature import ATTRIBUTE, Port, Signature
+from relay_onnx.signature import Signature
 from relay_onnx.targets import parse_target, target_options
 
 register_shape_functions()
@@ -39,6 +37,23 @@ _DISABLED_PASSES = [
     # This only labels kernels for TVM's profiler, and takes a twentieth of a build.
     "LabelOps",
 ]
+
+
+def can_build(target: Any) -> bool:
+    return bool(tvm.get_global_func(f"target.build.{target.kind.name}", allow_missing=True))
+
+
+def is_set_up_for_tvm(mod: Any, target: Any) -> bool:
+    """Whether there are partitions, libraries or tuning logs that only Relay's build uses, or no linker for ours."""
+    if any("Compiler" in (function.attrs or ()) for function in mod.functions.values()) or target.libs:
+        return True
+    if not isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext):
+        return True
+    try:
+        linking.find_compiler(target_options(target))
+    except ToolchainError:
+        return can_build(target)
+    return False
 
 
 def build(mod: Any, target: Any, params: dict[str, Any], tuned: Mapping[str, Choice]) -> Model:
@@ -67,32 +82,22 @@ def listing(mod: Any, target: Any, tuned: Mapping[str, Choice], stage: str) -> s
 def compile_module(
     mod: Any, target: Any, params: dict[str, Any], tuned: Mapping[str, Choice], instruments: Sequence[Any] = ()
 ) -> TvmArtifact:
-    attributes = mod.attrs if isinstance(mod, tvm.IRModule) else None
-    if not attributes or ATTRIBUTE not in attributes:
-        raise InputError("`build` takes an IRModule from relay_onnx.from_onnx, with the attributes that it was given")
+    check_parameters(mod)
+    weights = checked_params(mod, params)
     signature = Signature.of(mod)
-    messages = json.loads(str(attributes[CHECKS_ATTRIBUTE]))
     mod = typed(mod)
-    if messages and not _has_status(mod["main"].body):
-        warnings.warn("a pass has removed the module's run-time checks, so bad inputs go unreported", stacklevel=4)
-        messages = []
+    messages = reported_checks(mod)
     target = parse_target(target)
-    if not tvm.get_global_func(f"target.build.{target.kind.name}", allow_missing=True):
+    if not can_build(target):
         raise ToolchainError(f"the installed TVM was built without a code generator for {target.kind.name}")
     config = dict(tvm.transform.PassContext.current().config)
 
     def work() -> tuple[Any, str]:
-        return compile_runnable(_runnable(mod, signature, params, bool(messages)), target, tuned, config, instruments)
+        return compile_runnable(_runnable(mod, signature, weights, bool(messages)), target, tuned, config, instruments)
 
     module, executor = session.on_deep_stack(work)
     details = {"executor": executor, "checks": messages}
     return TvmArtifact("relay", module, signature, target_options(target), details=details)
-
-
-def _has_status(body: Expr) -> bool:
-    if not isinstance(body, relay.TupleGetItem) or body.index != 0:
-        return False
-    return list(body.tuple_value.checked_type.fields)[1:] == [relay.TensorType((), "int32")]
 
 
 def _runnable(mod: Any, signature: Signature, params: dict[str, Any], has_status: bool) -> Any:
@@ -102,34 +107,15 @@ def _runnable(mod: Any, signature: Signature, params: dict[str, Any], has_status
     """
     main = mod["main"]
     count = len(signature.input_tensors)
-    ports = {port.name: port for port in signature.params}
-    names = [old.name_hint for old in main.params]
-    expected = [port.name for port in signature.input_tensors]
-    if names[:count] != expected or not set(names[count:]) <= set(ports):
-        raise InputError(f"main must take the inputs {expected}, then weights, but a pass has made it take {names}")
-    if unknown := set(params) - set(ports):
-        raise InputError(f"`params` holds {min(unknown)!r}, which is not one of the module's weights")
     inputs = [relay.Var(input_name(position), old.type_annotation) for position, old in enumerate(main.params[:count])]
-    weights = [_weight(ports[old.name_hint], params) for old in main.params[count:]]
+    weights = [constant(params[old.name_hint], params[old.name_hint].dtype) for old in main.params[count:]]
     body = main.body.tuple_value if has_status else main.body
     if has_status and isinstance(body, relay.Tuple) and isinstance(body.fields[0], relay.Tuple):
         body = relay.Tuple([*body.fields[0].fields, body.fields[1]])
     body = relay.bind(body, dict(zip(main.params, [*inputs, *weights], strict=True)))
     copy = tvm.IRModule(dict(mod.functions.items()), dict(mod.type_definitions.items()), mod.attrs)
     copy["main"] = relay.Function(inputs, body, attrs=main.attrs)
-    return relay.transform.InferType()(copy)
-
-
-def _weight(port: Port, params: dict[str, Any]) -> Expr:
-    if port.name not in params:
-        raise InputError(f"`params` lacks the weight {port.name!r}; pass the params that from_onnx returned")
-    given = params[port.name]
-    array = given.numpy() if isinstance(given, tvm.nd.NDArray) else np.asarray(given)
-    dtype = np.dtype(port.dtype)
-    if array.shape != port.shape or array.dtype not in (dtype, dtypes.storage(dtype)):
-        actual = f"{array.dtype.name}{list(array.shape)}"
-        raise InputError(f"the weight {port.name!r} must be {port.dtype}{list(port.shape)}, not {actual}")
-    return constant(array, array.dtype)
+    return relay.transform.InferType()(relay.transform.Inline()(relay.transform.InferType()(copy)))
 
 
 def _needs_vm(mod: Any) -> bool:

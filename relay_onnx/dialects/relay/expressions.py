@@ -36,6 +36,11 @@ def type_of(tensor: TensorType) -> Any:
     return relay.TensorType(shape, name_of(tensor.dtype))
 
 
+def operator_name(expr: Expr) -> str:
+    """Empty unless it is a call of an operator."""
+    return str(expr.op.name) if isinstance(expr, relay.Call) and isinstance(expr.op, tvm.ir.Op) else ""
+
+
 def unfused(expr: Expr) -> Expr:
     """Make the value end a kernel. The annotation costs no copy."""
     can_fuse = isinstance(expr, relay.Call) and getattr(expr.op, "name", "") != "annotation.stop_fusion"

@@ -6,12 +6,44 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from relay_onnx.core import Graph, Node, Value, dims, dtypes, ops
+from relay_onnx.core import Dim, Graph, Node, Shape, Value, dims, dtypes, ops
+from relay_onnx.core.primitive import Primitive, same_type
 from relay_onnx.core.rewrite import decompose, rewrite
+from relay_onnx.dialects.composites import travels_whole
 from relay_onnx.dialects.relay.rules import has_rule, is_static
 from relay_onnx.passes.halves import keep_wide
 
 _EPILOGUES = ("add", "sub", "mul", "div", "relu", "clip", "sigmoid", "tanh", "erf")
+
+
+ZEROS = Primitive(
+    "allocate",
+    ops.shaped_type,
+    decompose=lambda zero, shape: ops.broadcast_to(zero, shape),
+    is_repeatable=False,
+)
+"""Relay cannot write in place, so this and the next stand in for primitives. An operand keeps it from being folded."""
+
+WITH_ROW = Primitive(
+    "write_row",
+    same_type,
+    decompose=lambda buffer, position, row: ops.where(
+        ops.equal(ops.iota(buffer.shape[0], 0, buffer.rank), position), row, buffer
+    ),
+    is_repeatable=False,
+)
+
+
+_TAKE_OR_ZEROS = Primitive("take_or_zeros", ops.TAKE.infer)
+GUARDED_TAKE = Primitive("guarded_take", ops.TAKE.infer, decompose=_TAKE_OR_ZEROS)
+"""Clamping cannot keep Relay's read within an axis that turns out to be empty."""
+
+
+def is_function(node: Node) -> bool:
+    """Whether a composite becomes a function of its own. An elementwise one stays where kernels can fuse with it."""
+    if node.op.decompose is None or node.op.is_elementwise or has_rule(node):
+        return False
+    return node.op in (ZEROS, WITH_ROW, GUARDED_TAKE) or (travels_whole(node) and all(x.size != 0 for x in node.inputs))
 
 
 def lower(graph: Graph) -> Graph:
@@ -25,18 +57,26 @@ def lower(graph: Graph) -> Graph:
                 return result
             case "erf" if inputs[0].dtype == dtypes.FLOAT64:
                 return _erf(*inputs)
+            case "take" if not _stays_within(inputs[0].shape[node.params["axis"]], node.output.shape):
+                return GUARDED_TAKE(*inputs, **node.params)
             case "allocate":
-                return ops.full(node.output.shape, np.zeros((), node.output.dtype), node.output.dtype)
+                return ZEROS(ops.constant(np.zeros((), node.output.dtype)), shape=node.output.shape)
             case "write_row":
-                buffer, position, row = inputs
-                return ops.where(ops.equal(ops.iota(buffer.shape[0], 0, buffer.rank), position), row, buffer)
+                return WITH_ROW(*inputs)
             case "entropy":  # a module of stock operators has no source of it
                 return ops.constant(secrets.randbits(64), dtypes.UINT64)
             case name if name in _EPILOGUES:
                 return _on_flat_product(node, inputs, flat_products)
         return None
 
-    return rewrite(decompose(keep_wide(graph), has_rule), rule)
+    return rewrite(decompose(keep_wide(graph), lambda node: has_rule(node) or is_function(node)), rule)
+
+
+def _stays_within(length: Dim, shape: Shape) -> bool:
+    """Whether a take of this shape from an axis of this length has no elements whenever that has none."""
+    if (symbol := dims.as_symbol(length)) and dims.substitute(dims.product(shape), {symbol: 0}) == 0:
+        return True
+    return dims.le(1, length) or any(dims.le(size, length) for size in shape)
 
 
 def _matmul(a: Value, b: Value) -> Value:

@@ -62,8 +62,8 @@ def _slice(site: Site, x: Value, *, starts: Shape, steps: Sequence[int], shape: 
         if isinstance(length, int) and isinstance(start, int) and isinstance(size, int):
             stop = start + (size - 1) * step + (1 if step > 0 else -1)
             fixed.append((start, stop if stop >= 0 else -length - 1, step, axis))
-        else:  # dyn.strided_slice would make every dim of the result open
-            result = relay.take(result, _positions(site, start, step, size), axis=axis, mode="clip")
+        else:  # dyn.strided_slice would make every dim of the result open. The mode says that the positions exist.
+            result = relay.take(result, _positions(site, start, step, size), axis=axis, mode="fast")
     if not fixed:
         return result
     begin, end, strides, axes = map(list, zip(*fixed, strict=True))
@@ -80,21 +80,14 @@ def _positions(site: Site, start: Dim, step: int, size: Dim) -> Expr:
 
 @emits("take")
 def _take(site: Site, x: Value, indices: Value, *, axis: int) -> Expr:
-    taken = relay.take(site.read(x), site.read(indices), axis=axis, mode="clip")
-    length = x.shape[axis]
-    if dims.le(1, length) or _is_empty_without(length, site.shape):
-        return taken
-    # Clamping cannot keep a read within an axis that turns out to be empty.
-    has_elements = constant(0, INT64) < site.sizes.scalar(length)
-    parts = (has_elements, taken, site.sizes.zeros(site.shape, site.dtype))
+    return relay.take(site.read(x), site.read(indices), axis=axis, mode="clip")
+
+
+@emits("take_or_zeros")
+def _take_or_zeros(site: Site, x: Value, indices: Value, *, axis: int) -> Expr:
+    has_elements = constant(0, INT64) < site.sizes.scalar(x.shape[axis])
+    parts = (has_elements, _take(site, x, indices, axis=axis), site.sizes.zeros(site.shape, site.dtype))
     return relay.If(*map(site.finish, parts))
-
-
-def _is_empty_without(length: Dim, shape: Shape) -> bool:
-    """Whether the shape has no elements whenever `length` is 0."""
-    if (symbol := dims.as_symbol(length)) and dims.substitute(dims.product(shape), {symbol: 0}) == 0:
-        return True
-    return any(dims.le(size, length) for size in shape)
 
 
 @emits("scatter")

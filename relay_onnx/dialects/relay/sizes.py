@@ -80,7 +80,8 @@ class Sizes:
         copying = [size if isinstance(size, int) else 0 for size in target]
         if all(source[axis : axis + 1] == (target[axis],) for axis in open_axes):
             return _view(x, copying)
-        if len(open_axes) == 1 and not dims.is_static(source):
+        rest = dims.product(size or 1 for size in copying)
+        if len(open_axes) == 1 and dims.product(source) // rest == target[open_axes[0]]:
             return _view(x, [size or -1 for size in copying])
         return with_fixed_dims(relay.reshape(x, self.tensor(np.array(target, object), INT64), allowzero=True), target)
 
@@ -109,6 +110,11 @@ class Sizes:
         if key not in self._built:
             self._built[key] = self._finish(build())
         return self._built[key]
+
+
+def as_new_size(scalar: Expr) -> Expr:
+    """This changes no valid size. It tells `lift` where a number becomes one."""
+    return relay.clip(scalar, 0, dims.MAX_SIZE)
 
 
 def with_fixed_dims(x: Expr, shape: Shape) -> Expr:

@@ -1,0 +1,70 @@
+"""Products of bfloat16s, two to a word, with float32 sums."""
+
+from collections.abc import Sequence
+
+from relay_onnx.backends.choices import Knobs
+from relay_onnx.backends.cpu import amx, amx_conv, attention, conv, products, winograd
+from relay_onnx.backends.cpu.gemm import gemm
+from relay_onnx.backends.cpu.isa import InstructionSet
+from relay_onnx.backends.cpu.microkernels import Factors
+from relay_onnx.backends.cpu.plans import CpuOptions
+from relay_onnx.backends.cpu.tiles import as_words, paired_rows
+from relay_onnx.core import Node, Value, dims, ops
+from relay_onnx.core.dtypes import UINT16
+from relay_onnx.core.primitive import folding_everything
+from relay_onnx.passes.layout import channels_first, channels_last, channels_last_shape
+
+_LEAST_PRODUCT = 1 << 16
+"""With fewer multiply-adds, the rounding costs more than it saves."""
+
+_DEPTHS = range(8, 1 << 16)
+"""The matrix unit keeps one running total, which must not grow too long."""
+
+
+def gains(isa: InstructionSet, node: Node) -> bool:
+    """Whether a float32 product, convolution or attention is faster in bfloat16."""
+    if node.op is ops.attention:
+        return attention.has_fixed_heads(node)
+    x, w = node.inputs
+    depth = x.shape[-1] if node.op is ops.MATMUL else dims.product(w.shape[1:])
+    if not (isinstance(depth, int) and depth in _DEPTHS) or dims.le(node.output.size * depth, _LEAST_PRODUCT):
+        return False
+    if node.op is ops.MATMUL:
+        return True
+    if not products.has_fixed_filters(node) or node.params["groups"] != 1:
+        return False
+    # Winograd's method saves more than vector instructions do, and would magnify the rounding.
+    return isa.has_amx or not winograd.tile_size(w, channels_last_shape(node.output.shape), Knobs(), **node.params)
+
+
+def lower_matmul(options: CpuOptions, _node: Node, inputs: Sequence[Value]) -> Value:
+    with options.planning("half_matmul", *inputs) as planner:
+        a = _in_whole_steps(options.isa, inputs[0], -1)
+        b = _in_whole_steps(options.isa, inputs[1], -2)
+        return gemm(as_words(a, -1, UINT16), paired_rows(b), planner, Factors.BFLOAT16)
+
+
+def lower_conv(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
+    shape = channels_last_shape(node.output.shape)
+    geometry = {name: node.params[name] for name in ("strides", "pads", "dilations")}
+    with options.planning("half_conv", *inputs, **node.params) as planner:
+        x = _in_whole_steps(options.isa, channels_last(inputs[0]), -1)
+        w = as_words(_in_whole_steps(options.isa, inputs[1], 1), 1, UINT16)
+        if set(w.shape[2:]) == {1} and set(geometry["pads"]) == {(0, 0)}:
+            for axis, stride in enumerate(geometry["strides"], 1):
+                x = ops.window(x, axis, 0, shape[axis], stride)
+            result = gemm(as_words(x, -1, UINT16), w.reshape(*w.shape[:2]).T, planner, Factors.BFLOAT16)
+        elif options.isa.has_amx:
+            result = amx_conv.conv(x, w, shape, planner, **geometry)
+        else:
+            result = conv.conv(as_words(x, -1, UINT16), w, shape, planner, Factors.BFLOAT16, groups=1, **geometry)
+        return channels_first(result)
+
+
+def _in_whole_steps(isa: InstructionSet, x: Value, axis: int) -> Value:
+    """The depth is filled up with zeros: to whole words, and for the matrix unit to the fewest equal steps."""
+    words = dims.ceildiv(x.shape[axis], 2)
+    steps = dims.ceildiv(words, amx.EDGE) if isa.has_amx else 1
+    spare = 2 * steps * dims.ceildiv(words, steps) - x.shape[axis]
+    with folding_everything():
+        return ops.pad(x, [(0, spare), *[(0, 0)] * (x.rank - 1 - axis % x.rank)])

@@ -1,0 +1,97 @@
+"""The inner step of a matrix product, by the type of its factors and by what the CPU has.
+
+Narrow factors that are neighbours along the depth share a word of 32 bits, so that one kernel serves every type.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+from relay_onnx.codegen.terms import Term
+from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, UINT32, DType
+
+if TYPE_CHECKING:
+    from relay_onnx.backends.cpu.isa import CpuCode
+
+
+class Factors(enum.Enum):
+    FLOAT32 = "float32 by float32"
+    INT16 = "int16 by int16"
+    INT8 = "uint8 by int8"
+    BFLOAT16 = "bfloat16 by bfloat16"
+
+    @property
+    def per_word(self) -> int:
+        return {Factors.FLOAT32: 1, Factors.INT8: 4}.get(self, 2)
+
+    @property
+    def sum_dtype(self) -> DType:
+        return INT32 if self in (Factors.INT16, Factors.INT8) else FLOAT32
+
+
+MultiplyAdd: TypeAlias = Callable[["CpuCode", Term, Term, Term], Term]
+"""From two vectors of words and a total: the total, with the products of each pair of words added to its lane."""
+
+
+def fused(code: "CpuCode", left: Term, right: Term, total: Term) -> Term:
+    return code.function("fma", left, right, total)
+
+
+def int16_pairs(intrinsic: str) -> MultiplyAdd:
+    def step(code: "CpuCode", left: Term, right: Term, total: Term) -> Term:
+        return total + code.intrinsic(intrinsic, total, left.view(INT16), right.view(INT16))
+
+    return step
+
+
+def int8_quads(intrinsic: str) -> MultiplyAdd:
+    def step(code: "CpuCode", left: Term, right: Term, total: Term) -> Term:
+        return code.intrinsic(intrinsic, total, total, left.view(INT8), right.view(INT8))
+
+    return step
+
+
+def bfloat16_pairs(intrinsic: str) -> MultiplyAdd:
+    def step(code: "CpuCode", left: Term, right: Term, total: Term) -> Term:
+        floats = f"<{total.lanes} x float>"
+        words = f"<{total.lanes} x i32>"
+        halves = f"<{2 * total.lanes} x bfloat>"
+        body = f"""
+            %left = bitcast {words} %1 to {halves}
+            %right = bitcast {words} %2 to {halves}
+            %result = call {floats} @{intrinsic}({floats} %0, {halves} %left, {halves} %right)"""
+        return code.llvm_function("add_bfloat16_products", body, FLOAT32, total, left, right)
+
+    return step
+
+
+def by_shifts(factors: Factors) -> MultiplyAdd:
+    """For a CPU that has no instruction for these integers."""
+
+    def step(_: "CpuCode", left: Term, right: Term, total: Term) -> Term:
+        unused = 32 - 32 // factors.per_word
+        for shift in range(0, 32, 32 - unused):
+            a, b = (word.astype(UINT32) << shift for word in (left, right))
+            a = (a >> unused).astype(INT32) if factors is Factors.INT8 else a.astype(INT32) >> unused
+            total += a * (b.astype(INT32) >> unused)
+        return total
+
+    return step
+
+
+MICROKERNELS: dict[Factors, dict[str, MultiplyAdd]] = {
+    Factors.INT16: {
+        "avx512bw": int16_pairs("llvm.x86.avx512.pmaddw.d.512"),
+        "avx2": int16_pairs("llvm.x86.avx2.pmadd.wd"),
+        "sse2": int16_pairs("llvm.x86.sse2.pmadd.wd"),
+    },
+    Factors.INT8: {
+        "avx512vnni": int8_quads("llvm.x86.avx512.vpdpbusd.512"),
+        "avxvnni": int8_quads("llvm.x86.avx512.vpdpbusd.256"),
+    },
+    Factors.BFLOAT16: {
+        "avx512bf16": bfloat16_pairs("llvm.x86.avx512bf16.dpbf16ps.512"),
+        "bf16": bfloat16_pairs("llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
+    },
+}
+"""By LLVM's name for the feature that each needs."""
