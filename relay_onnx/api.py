@@ -74,6 +74,5 @@ def compile(
     kernels: Kernels = "auto",
 ) -> Model:
     """`from_onnx`, then `build`."""
-    options = BuildOptions(target, tuning_records, precision, kernels)
     mod, params = from_onnx(model, shape, dtype, constants=constants)
-    return building.build(mod, params, options)
+    return build(mod, target, params, tuning_records=tuning_records, precision=precision, kernels=kernels)

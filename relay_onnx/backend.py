@@ -5,6 +5,7 @@ the inputs of that run, and again when what it took from them changes.
 """
 
 import contextlib
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +14,7 @@ import onnx
 from onnx.backend import base
 
 from relay_onnx import api
+from relay_onnx.building import Kernels
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer import ModelSource, fed_inputs, load_model
 from relay_onnx.importer.containers import declared_type
@@ -31,17 +33,17 @@ _TARGETS = {"CPU": "llvm", "CUDA": "cuda"}
 class PreparedModel(base.BackendRep):
     """What `prepare` returns."""
 
-    def __init__(self, model: ModelSource, target: Any) -> None:
+    def __init__(self, model: ModelSource, target: Any, kernels: Kernels = "auto") -> None:
         proto, folder = load_model(model)
         self._source = model if folder else proto  # only a path leads to external data
-        self._target = target
+        self._build = functools.partial(api.compile, self._source, target, kernels=kernels)
         graph = proto.graph
         self._types = {info.name: declared_type(info.type, f"the input {info.name!r}") for info in fed_inputs(proto)}
         self._outputs = base.namedtupledict("Outputs", [info.name for info in graph.output])
         self._compiled: tuple[Model, dict[str, _Aspect], Hashable] | None = None
         if all(tensor.HasField("shape") for _, tensor in self._types.values()):
             with contextlib.suppress(ConstantRequired), keeping_every_case():
-                self._compiled = api.compile(self._source, target), {}, ()
+                self._compiled = self._build(), {}, ()
 
     @property
     def specialized(self) -> dict[str, _Aspect]:
@@ -64,9 +66,7 @@ class PreparedModel(base.BackendRep):
             shapes = {name: self._shape(name, aspect, feeds) for name, aspect in aspects.items() if aspect != "value"}
             try:
                 with keeping_every_case():
-                    model = api.compile(
-                        self._source,
-                        self._target,
+                    model = self._build(
                         shape={name: shape for name, shape in shapes.items() if shape is not None},
                         constants={name: feeds[name] for name, aspect in aspects.items() if aspect == "value"},
                     )
@@ -111,11 +111,13 @@ class Backend(base.Backend):
         return can_run_cuda()
 
     @classmethod
-    def prepare(cls, model: ModelSource, device: str = "CPU", target: Any = None, **_options: Any) -> PreparedModel:
+    def prepare(
+        cls, model: ModelSource, device: str = "CPU", target: Any = None, kernels: Kernels = "auto", **_options: Any
+    ) -> PreparedModel:
         """`target` replaces the device's default, which is `llvm` or `cuda`."""
         if not cls.supports_device(device):
             raise UnsupportedError(f"the device {device!r} is not available; use CPU, or CUDA where there is a GPU")
-        return PreparedModel(model, _TARGETS[device.removesuffix(":0")] if target is None else target)
+        return PreparedModel(model, _TARGETS[device.removesuffix(":0")] if target is None else target, kernels)
 
     @classmethod
     def run_node(

@@ -11,7 +11,6 @@ import tvm
 
 from relay_onnx.errors import Error, InputError, UnsupportedError
 from relay_onnx.runtime import cpu, gpu
-from relay_onnx.runtime.installed import installed_dialect
 
 _LIST_OPTIONS = {"keys", "libs", "mattr"}
 
@@ -35,10 +34,7 @@ def target_options(target: Any) -> dict[str, Any]:
 
 
 def can_run_cuda() -> bool:
-    """On Relay, that depends on how the installed TVM was built too."""
-    if installed_dialect() == "relax":
-        return gpu.find() is not None
-    return bool(tvm.get_global_func("target.build.cuda", allow_missing=True) and tvm.cuda(0).exist)
+    return gpu.find() is not None
 
 
 def _plain(value: Any) -> Any:

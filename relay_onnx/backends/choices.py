@@ -13,6 +13,9 @@ from relay_onnx.core.primitive import originating
 OWN_KERNELS = "relax-1"
 """What tuning records call our kernels, on either dialect. Raise the number when a change outdates the records."""
 
+TRACE = "trace"
+"""The one knob of a kernel that a pass has added: the steps that schedule it, as MetaSchedule records them."""
+
 Choice: TypeAlias = Mapping[str, Any]
 """Settings, as JSON, for the knobs that depart from their heuristics."""
 

@@ -20,6 +20,7 @@ _UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, options.MODEL)
     options.add_target(parser)
+    options.add_kernels(parser)
     options.add_running(parser)
     parser.add_argument(
         "--budget", type=_seconds, default=300.0, metavar="SECONDS", help="such as 90, 5m or 1h; by default 5m"
@@ -69,6 +70,7 @@ def main(args: argparse.Namespace) -> int:
                 cc=args.cc,
                 rpc_tracker=args.rpc_tracker,
                 rpc_key=args.rpc_key,
+                **source.building,
                 progress=lambda report: show(f"{activity}: {_so_far(report)}"),
             )
     except KeyboardInterrupt:

@@ -8,18 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from relay_onnx.codegen import linking
+from relay_onnx.codegen.artifact import Artifact
 from relay_onnx.errors import InputError, LibraryError, UnsupportedError
 from relay_onnx.runtime import cpu
 from relay_onnx.runtime.installed import installed_dialect
-from relay_onnx.runtime.model import Model, signature_of
+from relay_onnx.runtime.model import Model, executable_of, signature_of
 
 
 class Bundle:
     """Making one checks all that it can, so that a mistake shows before the model is compiled."""
 
     def __init__(self, folder: Path, target: Mapping[str, Any], cc: str | None) -> None:
-        if installed_dialect() != "relax":
-            raise UnsupportedError("a bundle needs Relax, which is the TVM that pip installs")
         self.folder = folder
         self._cc = cc
         sources = [*linking.NATIVE.glob("*.h"), *(linking.NATIVE / "bundle").iterdir()]
@@ -35,6 +34,8 @@ class Bundle:
             del self._files["example.c"]
 
     def write(self, model: Model) -> None:
+        if installed_dialect() == "relay" and not isinstance(executable_of(model), Artifact):
+            raise UnsupportedError("on Relay, a bundle needs our own kernels")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             model.export(self.folder / "model.so", cc=self._cc)

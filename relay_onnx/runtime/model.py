@@ -82,6 +82,10 @@ def start(model: Model) -> Engine:
     return model._engine
 
 
+def executable_of(model: Model) -> Executable:
+    return model._executable
+
+
 def signature_of(model: Model) -> Signature:
     return model._executable.signature
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from relay_onnx import api
-from relay_onnx.building import Kernels
+from relay_onnx.building import Kernels, dialect
 from relay_onnx.importer import ModelSource, fed_inputs, load_model
 from relay_onnx.runtime.installed import installed_dialect
+from relay_onnx.targets import parse_target
 from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import ctx_list
 from relay_onnx.testing.oracle import OnnxRuntime, by_name
@@ -71,7 +72,8 @@ def _run(model: ModelSource, feeds: Mapping[str, Any], target: Any, opset: int |
     arrays = {name: np.asarray(feeds[name]) for name in tensors}
     shape = {name: x.shape for name, x in arrays.items() if not (open_dims and tensors[name].HasField("shape"))}
     mod, params = api.from_onnx(model, shape, {name: x.dtype.name for name, x in arrays.items()}, opset)
-    kernels: Kernels = "tvm" if installed_dialect() == "relay" else "auto"  # as the classic tests expect
+    is_classic = installed_dialect() == "relay" and dialect().can_build(parse_target(target))
+    kernels: Kernels = "tvm" if is_classic else "auto"  # as the classic tests expect
     return api.build(mod, target, params, kernels=kernels).run({**feeds, **arrays})
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import tvm
 
 from relay_onnx import api
-from relay_onnx.building import records_for
+from relay_onnx.backends.choices import OWN_KERNELS
+from relay_onnx.building import BuildOptions, Kernels, dialect, records_for
 from relay_onnx.codegen import linking
 from relay_onnx.core.dtypes import Array
 from relay_onnx.errors import InputError, UnsupportedError
@@ -45,6 +46,7 @@ def tune(
     rpc_tracker: str | None = None,
     rpc_key: str | None = None,
     progress: Callable[[TuningReport], object] | None = None,
+    kernels: Kernels = "auto",
 ) -> TuningReport:
     """Look for faster kernels for about `budget` seconds, adding to the file `records` and going on from what it holds.
 
@@ -58,7 +60,8 @@ def tune(
     if options["kind"] != "llvm":
         raise UnsupportedError("tuning is supported only for CPUs")
     compiler = linking.find_compiler(options, cc)
-    known = records_for(options)
+    is_autotvm = _is_for_autotvm(BuildOptions(options, kernels=kernels), rpc_tracker is not None)
+    known = records_for(options, dialect().KERNELS if is_autotvm else OWN_KERNELS)
     if path.exists():
         known.read(path)
     with _machines(target, options, threads, rpc_tracker, rpc_key) as machines:
@@ -66,8 +69,18 @@ def tune(
         arrays = _arrays(module, inputs)
         known.append(path, [])  # a file that cannot be written shows now, and not after the first trial
         run = Run(known, path, machines, compiler, started, float(budget), progress)
-        importlib.import_module(f"{__name__}.{installed_dialect()}").tune(run, module, options, arrays)
+        importlib.import_module(f"{__name__}.{'autotvm' if is_autotvm else 'own'}").tune(run, module, options, arrays)
     return run.report()
+
+
+def _is_for_autotvm(options: BuildOptions, is_remote: bool) -> bool:
+    if installed_dialect() == "relax":
+        if options.kernels == "tvm":
+            raise UnsupportedError("on Relax, only our own kernels are tuned")
+        return False
+    if is_remote and options.kernels == "own":
+        raise UnsupportedError("Relay's RPC servers cannot call our libraries, so only TVM's kernels are tuned there")
+    return is_remote or options.kernels == "tvm"
 
 
 def _machines(target: Any, options: Any, threads: int | None, tracker: str | None, key: str | None) -> Machines:

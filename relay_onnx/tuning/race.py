@@ -31,12 +31,11 @@ class Runner(Protocol):
 @dataclass(frozen=True, eq=False)
 class Candidate:
     library: bytes
-    start: Callable[[Machine, object], Runner]
-    """From the loaded library."""
+    start: Callable[[Machine, bytes], Runner]
     kernels: Sequence[str] = (WHOLE,)
 
     def on(self, machine: Machine) -> Runner:
-        return self.start(machine, machine.load(self.library))
+        return self.start(machine, self.library)
 
 
 @dataclass(frozen=True)

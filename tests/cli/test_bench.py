@@ -4,7 +4,6 @@ import onnx
 import pytest
 
 from relay_onnx.cli import main
-from relay_onnx.runtime.installed import installed_dialect
 from tests.support.checking import parse
 
 
@@ -27,9 +26,7 @@ def test_both_latencies_are_printed(model, capsys):
 def test_the_profile_names_each_kernel_by_its_nodes(model, capsys):
     status = main(["bench", model, "--profile", "--json"])
     printed = capsys.readouterr()
-    if installed_dialect() == "relay":
-        assert (status, "needs Relax" in printed.err) == (2, True)
-        return
+    assert status == 0
     (product,) = [kernel for kernel in json.loads(printed.out)["kernels"] if kernel["kernel"] == "gemm"]
     assert (product["nodes"], product["flops"]) == (["/layer/product", "/layer/relu"], 2 * 8 * 16 * 32)
 

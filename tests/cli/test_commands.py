@@ -58,7 +58,7 @@ def test_compile_emits_text(cli, model):
     assert not list(Path().glob("*.so"))
 
 
-@pytest.mark.skipif(installed_dialect() == "relay" or not shutil.which("nvcc"), reason="it needs our kernels, and nvcc")
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="it needs nvcc")
 def test_compile_emits_cuda_source(cli, model):
     assert "__global__" in cli("compile", model, "--emit", "cuda")
 
@@ -107,8 +107,7 @@ def test_run_compiles_a_model_and_keeps_its_names_as_text(cli):
 
 def test_inspect_a_library(cli, model, library):
     said, digest = cli("inspect", library), hashlib.sha256(model.read_bytes()).hexdigest()
-    version = 2 if installed_dialect() == "relax" else 1
-    for part in (f"version {version}", installed_dialect().title(), "llvm -mcpu=", digest, "bias  float32[n, 1]"):
+    for part in ("version 2", installed_dialect().title(), "llvm -mcpu=", digest, "bias  float32[n, 1]"):
         assert part in said
     facts = json.loads(cli("inspect", library, "--json"))
     assert (facts["format"], facts["source_sha256"], facts["outputs"][0]["shape"]) == (version, digest, ["n", 96])

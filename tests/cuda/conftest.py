@@ -1,16 +1,14 @@
-"""Relay's TVM cannot import the CUDA kernels, so only the fixtures do."""
-
 import ctypes.util
 
 import pytest
 
 import relay_onnx
+from relay_onnx.backends.cuda import nvcc
+from tests.cuda import emulator
 
 
 @pytest.fixture(scope="session")
 def compiler():
-    from relay_onnx.backends.cuda import nvcc
-
     try:
         return nvcc.find()
     except relay_onnx.ToolchainError as error:
@@ -19,8 +17,6 @@ def compiler():
 
 @pytest.fixture(scope="session")
 def driver(compiler, tmp_path_factory):
-    from tests.cuda import emulator
-
     if ctypes.util.find_library("cuda"):
         pytest.skip("the emulator cannot take the place of a real driver")
     return emulator.load_driver(emulator.build_driver(tmp_path_factory.mktemp("driver")))
@@ -35,7 +31,6 @@ def sources():
 @pytest.fixture
 def emulated(driver, sources, monkeypatch):
     """There is a GPU, and what is compiled for it skips nvcc."""
-    from tests.cuda import emulator
 
     def fatbin(source, _architectures):
         sources.append(source)

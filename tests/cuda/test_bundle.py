@@ -8,8 +8,6 @@ from dataclasses import replace
 import onnx
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from relay_onnx.runtime.library import Library
 from tests.cuda import bundle
 from tests.matrix import render, results
@@ -49,9 +47,9 @@ def test_a_few_checks_cover_every_operator():
 
 def test_the_matrix_keeps_the_tiers_apart():
     def page(*columns, gpu=""):
-        passes = [results.Result(column, "own", "test", ["Neg"], "pass", gpu=gpu) for column in columns]
+        passes = [results.Result(f"relax/{column}", "own", "test", ["Neg"], "pass", gpu=gpu) for column in columns]
         return render.markdown(summarise(passes, {"Neg": "converter"}))
 
     without = page(results.COMPILED, results.EMULATED)
-    assert "CUDA has not yet run on hardware." in without and "| compiled | emulated | not run |" in without
+    assert "CUDA has not yet run on hardware." in without and "| not run | 1 | 1 | not run |" in without
     assert "CUDA has run on Card 1." in page(results.ON_GPU, gpu="Card 1")

@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 import relay_onnx
 from tests.cuda.checking import agrees, downloaded, uploaded
 from tests.support.checking import assert_same, oracle, parse, random, runner

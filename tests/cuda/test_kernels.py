@@ -7,8 +7,6 @@ import numpy as np
 import onnx
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from relay_onnx.backends.cuda import attention, grid, nvcc, tiling
 from relay_onnx.backends.cuda.tiling import BlockTile, Tiling
 from tests.cuda.checking import agrees

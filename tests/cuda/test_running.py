@@ -10,9 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-
-pytest.importorskip("tvm.tirx")
-
 import tvm_ffi
 from tvm import relax
 

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 import relay_onnx
 from tests.cuda.checking import agrees
 from tests.support.checking import parse, random

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from tests.support import sums
 from tests.support.checking import runner
 

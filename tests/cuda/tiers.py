@@ -1,6 +1,7 @@
 """Compile recorded cross-checks with nvcc, run them on the emulator, and tell the matrix of both."""
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
@@ -8,27 +9,40 @@ import re
 import sys
 import tempfile
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, TimeoutError
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-import onnx
 import pebble
 
 import relay_onnx
 from relay_onnx.backends.cuda import nvcc
 from relay_onnx.backends.cuda.device import CudaDevice
 from relay_onnx.backends.cuda.source import translation_unit
-from relay_onnx.testing.comparison import assert_same
 from tests.cuda import emulator
-from tests.matrix.results import COMPILED, EMULATED, FAILURES, REFERENCE_COLUMN, Log, Result, one_line
+from tests.matrix.cases import Case, load_cases
+from tests.matrix.official import judge, result_of
+from tests.matrix.replaying import cheapest, replay
+from tests.matrix.results import (
+    COMPILED,
+    EMULATED,
+    FAILURES,
+    REFERENCE_COLUMN,
+    Log,
+    column_of,
+    kernels_under_test,
+    one_line,
+)
 from tests.support.processes import share_cores
 from tests.support.recording import covering, recorded
 
 ROOT = Path(__file__).parents[2]
 ARCHITECTURES = ["sm_80", "sm_90"]
-LEAST_SHARES = {COMPILED: 0.95, EMULATED: 0.90}
+LEAST_SHARES = {COMPILED: 0.95, EMULATED: 0.95}
 _BATCH = 12
+_CHECKS_PER_WORKER = 300  # a loaded library is never unloaded
 _SECONDS_PER_CHECK = 300
 
 
@@ -38,29 +52,26 @@ def _start_worker(driver):
     warnings.simplefilter("ignore")
 
 
+@contextlib.contextmanager
+def _without_nvcc():
+    """Gives a list that collects the kernels of what is built within."""
+    kernels = []
+
+    def fatbin(device):
+        kernels.extend(device.kernels)
+        return emulator.with_source(emulator.NO_MACHINE_CODE, translation_unit(device.kernels))
+
+    with mock.patch.object(CudaDevice, "fatbin", fatbin):
+        yield kernels
+
+
 def _emulate(check):
-    """The outcome, its reason, and the model's kernels if it has come as far as that."""
-    kernels = None
-
-    def without_nvcc(device):
-        nonlocal kernels
-        kernels = list(device.kernels)
-        return emulator.with_source(emulator.NO_MACHINE_CODE, translation_unit(kernels))
-
-    try:
-        with mock.patch.object(CudaDevice, "fatbin", without_nvcc), tempfile.TemporaryDirectory() as folder:
-            relay_onnx.compile(onnx.load_from_string(check.model), "cuda", **check.options).export(f"{folder}/model.so")
-            model = relay_onnx.load(f"{folder}/model.so")
-        for inputs, expected in check.datasets:
-            feeds = {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}
-            assert_same(model.run(feeds), expected, check.rtol, check.atol)
-    except relay_onnx.UnsupportedError as error:
-        return "refused", one_line(error), kernels
-    except AssertionError as error:
-        return "wrong", one_line(error), kernels
-    except Exception as error:
-        return "error", f"{type(error).__name__}: {one_line(error)}", kernels
-    return "pass", "", kernels
+    """The outcome, its reason, and the model's kernels."""
+    collecting = _without_nvcc
+    if kernels_under_test() == "tvm":
+        from tests.cuda.relay_device import receiving_kernels as collecting
+    with collecting() as kernels:
+        return *(judge if isinstance(check, Case) else replay)(check, "cuda"), kernels
 
 
 def emulated(checks, workers):
@@ -68,7 +79,9 @@ def emulated(checks, workers):
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
         driver = emulator.build_driver(Path(folder))
-        with pebble.ProcessPool(workers, initializer=_start_worker, initargs=(driver,), context=spawn) as pool:
+        with pebble.ProcessPool(
+            workers, _CHECKS_PER_WORKER, initializer=_start_worker, initargs=(driver,), context=spawn
+        ) as pool:
             for future in [pool.schedule(_emulate, (check,), timeout=_SECONDS_PER_CHECK) for check in checks]:
                 try:
                     yield future.result()
@@ -88,20 +101,22 @@ def compiled(models):
 
 
 def run(checks, workers):
-    """A result for each check in each tier."""
+    """A result for each check in each tier. Official cases are only emulated."""
     built = []
     for check, (outcome, reason, kernels) in zip(checks, emulated(checks, workers), strict=True):
-        yield Result(EMULATED, "own", check.name, check.operators, outcome, check.oracle, reason)
-        if kernels is None:
-            yield Result(COMPILED, "own", check.name, check.operators, outcome, "", reason)
+        yield (result := result_of(check, EMULATED, outcome, reason))
+        if isinstance(check, Case):
+            continue
+        if kernels or outcome == "pass":
+            built.append((result, kernels))
         else:
-            built.append((check, kernels))
+            yield replace(result, column=column_of(COMPILED), oracle="")
     batches = [built[start : start + _BATCH] for start in range(0, len(built), _BATCH)]
     with ThreadPoolExecutor(workers) as pool:
         verdicts = pool.map(lambda batch: compiled([kernels for _, kernels in batch]), batches)
         for batch, outcomes in zip(batches, verdicts, strict=True):
-            for (check, _), (outcome, reason) in zip(batch, outcomes, strict=True):
-                yield Result(COMPILED, "own", check.name, check.operators, outcome, "", reason)
+            for (result, _), (outcome, reason) in zip(batch, outcomes, strict=True):
+                yield replace(result, column=column_of(COMPILED), outcome=outcome, oracle="", reason=reason)
 
 
 def passing_on_llvm(checks):
@@ -114,14 +129,22 @@ def passing_on_llvm(checks):
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.cuda.tiers", description=__doc__)
-    parser.add_argument("checks", type=Path, help="the folder that RELAY_TEST_RECORD has filled")
+    parser.add_argument(
+        "checks",
+        type=Path,
+        nargs="?",
+        help="the folder that RELAY_TEST_RECORD has filled; without it, the official suite",
+    )
     parser.add_argument("--only", metavar="REGEX", help="run all checks whose names match, not a covering few")
     parser.add_argument("--results", type=Path, default=ROOT / "build/results", metavar="FOLDER")
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
     share_cores()
-    checks = recorded(args.checks)
-    checks = covering(checks) if args.only is None else [check for check in checks if re.search(args.only, check.name)]
+    checks = recorded(args.checks) if args.checks else load_cases(ROOT / "build")
+    if args.only is not None:
+        checks = [check for check in checks if re.search(args.only, check.name)]
+    elif args.checks:
+        checks = (cheapest if kernels_under_test() == "tvm" else covering)(checks)
     if not checks:
         parser.error(f"there are no such checks in {args.checks}")
 
@@ -129,11 +152,15 @@ def main():
     for result in run(checks, args.workers):
         log.add(result)
         results.append(result)
-        if result.outcome != "pass":
+        if result.outcome in FAILURES or (args.checks and result.outcome != "pass"):
             print(f"{result.case} on {result.column}: {result.outcome}: {result.reason}", flush=True)
     holds = not any(result.outcome in FAILURES for result in results)
+    if not args.checks:
+        print(", ".join(f"{outcome} {n}" for outcome, n in sorted(Counter(r.outcome for r in results).items())))
+        return 0 if holds else 1
     wanted = passing_on_llvm(checks) if args.only is None else {name for check in checks for name in check.operators}
-    for column, least in LEAST_SHARES.items():
+    for tier, least in LEAST_SHARES.items():
+        column = column_of(tier)
         passes = [result for result in results if result.column == column and result.outcome == "pass"]
         missing = wanted.difference(*(result.operators for result in passes))
         print(f"{column}: {len(passes)} of {len(checks)} models, with {len(wanted) - len(missing)}", end=" ")

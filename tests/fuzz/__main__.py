@@ -25,6 +25,7 @@ def _parser():
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--target", default="llvm")
     parser.add_argument("--threads", type=int, default=1, help="for each compiled model")
+    parser.add_argument("--kernels", choices=["auto", "own", "tvm"], default="own")
     parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help="after which a graph has hung")
     parser.add_argument("--reduce", type=int, default=10, metavar="N", help="reduce only the first N failures")
     parser.add_argument("--folder", type=Path, default=FOLDER, help="where to keep those")
@@ -71,7 +72,7 @@ def _replay(net, compiler, folder):
 
 def main(arguments=None):
     options = _parser().parse_args(arguments)
-    compiler = Compiler(options.target, options.threads)
+    compiler = Compiler(options.target, options.threads, options.kernels)
     with Net(options.workers, options.timeout) as net:
         passed = _replay(net, compiler, options.replay) if options.replay else _fuzz(net, compiler, options)
     return 0 if passed else 1

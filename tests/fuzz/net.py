@@ -74,6 +74,7 @@ class Net:
         case.save(folder / "whole")
         smallest.save(folder / "reduced")
         command = f"python -m tests.fuzz --target '{compiler.target}' --threads {compiler.threads}"
+        command += f" --kernels {compiler.kernels}"
         sizes = f"{count(case.model.graph.node)} nodes to {count(smallest.model.graph.node)}"
         lines = [
             f"Seed {seed}, reduced from {sizes}: {self.judge(smallest, compiler)}",

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from tests.fuzz.net import FOLDER
 from tests.fuzz.trial import PASS, Compiler
 

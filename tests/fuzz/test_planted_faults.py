@@ -2,8 +2,6 @@
 
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from tests.fuzz import faults
 from tests.fuzz.__main__ import main
 from tests.fuzz.case import Case, count, walk

@@ -35,9 +35,10 @@ class Verdict:
 class Compiler:
     target: str = "llvm"
     threads: int = 1
+    kernels: str = "own"
 
     def __call__(self, model):
-        return with_threads(relay_onnx.compile(model, self.target), self.threads).run
+        return with_threads(relay_onnx.compile(model, self.target, kernels=self.kernels), self.threads).run
 
 
 def judge(case, compiler):

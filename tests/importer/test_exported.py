@@ -7,7 +7,6 @@ import pytest
 from relay_onnx import UnsupportedError
 from relay_onnx.importer import import_model
 from tests.support.checking import assert_same, cross_check, parse, random, runner
-from tests.support.deployed import relax_only
 
 UP = 'Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">'
 
@@ -17,7 +16,6 @@ def with_weights(model, *shape):
     return model
 
 
-@relax_only  # TVM takes minutes over Relay's convolutions with open dims
 def test_a_feature_pyramid_with_open_sizes():
     down = "Conv<strides = [2, 2], pads = [1, 1, 1, 1]>"
     nodes = f"a0_1 = {down}(a0_0, w) a0_2 = {down}(a0_1, w)"
@@ -31,7 +29,6 @@ def test_a_feature_pyramid_with_open_sizes():
     cross_check(with_weights(model, 2, 2, 3, 3), [random(1, 2, 16, 8)], [random(1, 2, 4, 12)], atol=1e-5)
 
 
-@relax_only
 @pytest.mark.parametrize("spare", ["", "cut{k} = Slice(up{k}, one, end, two)"], ids=["even", "cropped"])
 def test_residual_blocks_that_halve_and_double_an_open_length(spare):
     block = """down{k} = Conv<strides = [2], pads = [1, 1]>(x{k}, w)
@@ -59,7 +56,6 @@ def test_pools_and_norms_of_a_large_image_after_a_convolution():
     assert_same(runner(model)([x]), [np.float32(mean), np.float32(normal)], rtol=2e-6)
 
 
-@relax_only
 def test_a_concat_of_very_many_tensors():
     names = [f"v{k}" for k in range(70)]
     inputs = ", ".join(f"float[n, {1 + k % 2}] {name}" for k, name in enumerate(names))

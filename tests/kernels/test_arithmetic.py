@@ -3,8 +3,6 @@ import math
 import numpy as np
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from tests.support.checking import parse, runner
 
 SPECIAL = [0.0, -0.0, 1e-30, -1e-8, 88.7, 88.8, -87.5, -103.0, -110.0, 1e30, -1e30, np.inf, -np.inf, np.nan]

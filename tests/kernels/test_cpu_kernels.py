@@ -10,8 +10,6 @@ import numpy as np
 import onnx
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 import relay_onnx
 from relay_onnx.backends.choices import Knobs
 from relay_onnx.backends.cpu import expansion

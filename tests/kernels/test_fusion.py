@@ -3,8 +3,6 @@
 import onnx
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from relay_onnx.backends.choices import Choices
 from relay_onnx.backends.cpu.device import CpuDevice
 from relay_onnx.core import TensorType, Value, dtypes

@@ -5,8 +5,6 @@ import numpy as np
 import onnx
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 import relay_onnx
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors

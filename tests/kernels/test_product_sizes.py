@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from relay_onnx.backends.cpu import expansion
 from tests.kernels import references
 from tests.support.graphs import graph

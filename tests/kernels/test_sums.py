@@ -6,8 +6,6 @@ import numpy as np
 import onnx
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from tests.support import sums
 from tests.support.checking import parse, runner
 from tests.support.graphs import graph

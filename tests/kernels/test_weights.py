@@ -4,8 +4,6 @@ import numpy as np
 import onnx
 import pytest
 
-pytest.importorskip("tvm.tirx")
-
 from relay_onnx import from_onnx
 from relay_onnx.backends.cpu.isa import InstructionSet
 from relay_onnx.building import compile_module

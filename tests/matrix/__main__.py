@@ -12,7 +12,7 @@ from tests.matrix import gate, render, replaying, results
 from tests.matrix.cases import load_cases
 from tests.matrix.catalogue import catalogue
 from tests.matrix.official import judge, run_cases
-from tests.matrix.table import summarise
+from tests.matrix.table import summarise, with_hardware_results
 from tests.support.recording import recorded
 
 ROOT = Path(__file__).parents[2]
@@ -31,7 +31,7 @@ def official(args):
 
 def replay(args):
     """Run again, on other targets, the cheapest recorded cross-checks that together hold every operator."""
-    checks = replaying.cheapest(recorded(args.checks))
+    checks = recorded(args.checks) if args.all else replaying.cheapest(recorded(args.checks))
     if not checks:
         sys.exit(f"there are no cross-checks in {args.checks}")
     return _run("replay", lambda name: checks, replaying.replay, args)
@@ -67,6 +67,8 @@ def check(args):
 def write(args):
     """Write operators.md and operators.json from the recorded results."""
     matrix = summarise(results.read(args.results), catalogue())
+    if (published := args.docs / "operators.json").exists():
+        matrix = with_hardware_results(matrix, json.loads(published.read_text()))
     args.docs.mkdir(parents=True, exist_ok=True)
     (args.docs / "operators.md").write_text(render.markdown(matrix))
     (args.docs / "operators.json").write_text(render.as_json(matrix))
@@ -89,6 +91,7 @@ def main():
         option("--workers", type=int, default=2)
         option("--timeout", type=int, default=300, metavar="SECONDS", help="how long a case may take")
     parsers[replay].add_argument("checks", type=Path, help="the folder that RELAY_TEST_RECORD has filled")
+    parsers[replay].add_argument("--all", action="store_true", help="and not only the cheapest")
     option = parsers[official].add_argument
     option("--only", default="", metavar="REGEX", help="run the cases whose names match")
     option("--every", type=int, default=1, metavar="N", help="run every Nth case")

@@ -27,7 +27,7 @@ def _unchecked(matrix, operators, ran):
         if way == "converter" or (way == "function body" and "." not in name):
             for column, cell in matrix["operators"][name].items():
                 # The other columns may replay only what has passed, and answer to the published cells alone.
-                if column.endswith("/llvm") and (column, "own") in ran and not _is_checked(cell, column):
+                if column in ("relax/llvm", "relay/llvm") and (column, "own") in ran and not _is_checked(cell, column):
                     yield f"{name} has a {way}, but no cross-check on {column}"
 
 

@@ -18,7 +18,7 @@ from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import TARGETS
 from relay_onnx.testing.oracle import by_name
 from tests.matrix.cases import DIFFERENCES, Case
-from tests.matrix.results import Result, column_of, one_line, operators_in
+from tests.matrix.results import Result, column_of, kernels_under_test, one_line, operators_in
 from tests.support.processes import share_cores
 
 _CASES_PER_WORKER = 300  # a loaded library is never unloaded
@@ -63,11 +63,11 @@ def judge(case, target):
 def _prepare(model, target, folder):
     """How the model could be compiled, and a function from its inputs to its outputs."""
     try:
-        compiled = relay_onnx.compile(model, target)
+        compiled = relay_onnx.compile(model, target, kernels=kernels_under_test())
     except (relay_onnx.UnsupportedError, relay_onnx.InputError):  # it may want an input's value or its shape
         from relay_onnx import backend
 
-        return "frozen", backend.prepare(model, "CUDA" if target == "cuda" else "CPU", target=target).run
+        return "frozen", backend.prepare(model, "CUDA" if target == "cuda" else "CPU", target, kernels_under_test()).run
     compiled.export(folder / "model.so")
     library = relay_onnx.load(folder / "model.so")
     return "pass", lambda inputs: library.run(by_name(model, inputs))
@@ -90,13 +90,15 @@ def run_cases(cases, target_name, workers, timeout, judge=judge):
         futures = {pool.schedule(judge, (case, TARGETS[target_name]), timeout=timeout): case for case in cases}
         try:
             for future in as_completed(futures):
-                case = futures[future]
-                operators = operators_in(onnx.load_from_string(case.model))
-                outcome, reason = _outcome(future, timeout)
-                suite, oracle = (case.suite, "official") if isinstance(case, Case) else ("own", case.oracle)
-                yield Result(column_of(target_name), suite, case.name, operators, outcome, oracle, reason)
+                yield result_of(futures[future], target_name, *_outcome(future, timeout))
         finally:
             pool.stop()  # or an interrupted run would wait for all that is left
+
+
+def result_of(case, target_name, outcome, reason):
+    suite, oracle = (case.suite, "official") if isinstance(case, Case) else ("own", case.oracle)
+    operators = operators_in(onnx.load_from_string(case.model))
+    return Result(column_of(target_name), suite, case.name, operators, outcome, oracle, reason)
 
 
 def _outcome(future, timeout):

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from relay_onnx import UnsupportedError
-from relay_onnx.runtime.installed import installed_dialect
-from tests.matrix.results import FAILURES, Log, Result, column_of, one_line, operators_in
+from tests.matrix.results import FAILURES, Log, Result, column_of, kernels_under_test, one_line, operators_in
 
 _noted = []
 
@@ -42,11 +41,11 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """Relay may refuse a model. Relax must compile all that the tests give it."""
+    """TVM's own build may refuse a model. Ours must compile all that the tests give it."""
     try:
         return (yield)
     except UnsupportedError as error:
-        if installed_dialect() == "relay":
+        if kernels_under_test() == "tvm":
             pytest.skip(f"refused: {one_line(error)}")
         raise
 

@@ -2,17 +2,21 @@
 
 import json
 
-from tests.matrix.results import COMPILED, EMULATED, FAILURES
+from tests.matrix.results import FAILURES
 from tests.matrix.table import COLUMNS
+
+_LETTERS = {"official": "S", "onnxruntime": "O", "onnx.reference": "R", "specification": "T", "": ""}
 
 _PAGE = """\
 # Operators
 
 `make matrix` writes this page and [operators.json](operators.json) from test results, with onnx {onnx}. Do not edit
-them. `llvm` is the CPU that ran the tests, and `baseline` a CPU without wide vectors.
+them. `llvm` is the CPU that ran the tests, and `baseline` a CPU without wide vectors. A column "by TVM" is built
+with `kernels="tvm"`, and the others with our kernels.
 
-**{hardware}** "CUDA compiled" means only that nvcc builds the kernels, and "CUDA emulated" that they give the right
-answers when run on a CPU. [cuda.md](cuda.md) describes the three tiers.
+**{hardware}**
+"CUDA compiled" means only that nvcc builds the kernels, and "CUDA emulated" that they give the right answers when run
+on a CPU. [cuda.md](cuda.md) describes the three tiers.
 
 ## The official suite
 
@@ -29,10 +33,13 @@ These are onnx's node cases and its "simple" models, at the suite's tolerances, 
 
 {totals}
 
+It has not been run in the other columns.
+
 ## By operator
 
-A cell covers the official cases and the project's own tests. The oracle is onnxruntime, or `onnx.reference` where
-onnxruntime lacks the operator, opset or dtype. "specification" means that the test states the answer.
+A cell counts the cases that pass and hold the operator, by their oracle: **S** the official suite's expected values,
+**O** onnxruntime, **R** `onnx.reference`, where onnxruntime lacks the operator, opset or dtype, and **T** an answer
+that the test states. A number alone counts cases that were only compiled. A star means that others were refused.
 
 {operators}
 
@@ -53,11 +60,8 @@ def markdown(matrix):
             ["Column", "Suite", "Cases", "Pass", "Frozen", "Refused", "Exempt", "Differs", "Failed"], _totals(matrix)
         ),
         operators=_table(
-            ["Operator", *map(_title, columns), "Oracle"],
-            [
-                [name, *(_cell(row[column], column) for column in columns), _oracles(row)]
-                for name, row in matrix["operators"].items()
-            ],
+            ["Operator", *map(_title, columns)],
+            [[name, *(_cell(row[column]) for column in columns)] for name, row in matrix["operators"].items()],
         ),
         refusals=_table(["Operator", "Columns", "Message"], _refusals(matrix)),
     )
@@ -86,21 +90,16 @@ def _table(header, rows):
 
 def _totals(matrix):
     for column in matrix["columns"]:
-        if column not in matrix["official"]:
-            yield [_title(column), "not run", *[""] * 7]
         for suite, counts in matrix["official"].get(column, {}).items():
             shown = [counts.get(outcome, 0) for outcome in ("pass", "frozen", "refused", "exempt", "differs")]
             yield [_title(column), suite, sum(counts.values()), *shown, sum(counts.get(kind, 0) for kind in FAILURES)]
 
 
-def _cell(cell, column):
+def _cell(cell):
     if cell["status"] != "pass":
         return cell["status"]
-    return {COMPILED: "compiled", EMULATED: "emulated"}.get(column, "pass") + "; some refused" * ("reason" in cell)
-
-
-def _oracles(row):
-    return ", ".join(sorted({oracle for cell in row.values() for oracle in cell.get("oracles", ())}))
+    counts = (f"{cell['oracles'][oracle]}{letter}" for oracle, letter in _LETTERS.items() if oracle in cell["oracles"])
+    return " ".join(counts) + "*" * ("reason" in cell)
 
 
 def _refusals(matrix):

@@ -1,5 +1,6 @@
 """Recorded cross-checks on another target: every operator, in the models that cost least to compile."""
 
+import tempfile
 import warnings
 
 import onnx
@@ -9,6 +10,7 @@ from relay_onnx.core import dims
 from relay_onnx.importer import import_model
 from relay_onnx.testing.comparison import assert_same
 from tests.matrix.official import outcome_of
+from tests.matrix.results import kernels_under_test
 from tests.support.recording import cover
 
 _LAST_RESORT = 10**6
@@ -33,7 +35,13 @@ def _cost(check):
 
 @outcome_of
 def replay(check, target):
-    model = relay_onnx.compile(onnx.load_from_string(check.model), target, **check.options)
+    model = relay_onnx.compile(
+        onnx.load_from_string(check.model), target, kernels=kernels_under_test(), **check.options
+    )
+    if target == "cuda" and kernels_under_test() == "own":  # the library must hold all that the GPU needs
+        with tempfile.TemporaryDirectory() as folder:
+            model.export(f"{folder}/model.so")
+            model = relay_onnx.load(f"{folder}/model.so")
     for inputs, expected in check.datasets:
         feeds = {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}
         assert_same(model.run(feeds), expected, check.rtol, check.atol)

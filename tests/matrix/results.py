@@ -1,6 +1,7 @@
 """What a test found out about some operators, and the folder where such results wait to become the matrix."""
 
 import json
+import os
 import time
 from dataclasses import asdict, dataclass
 
@@ -9,8 +10,8 @@ from relay_onnx.importer.registry import canonical_domain, qualified
 from relay_onnx.runtime.installed import installed_dialect
 
 REFERENCE_COLUMN = "relax/llvm"
-COMPILED, EMULATED, ON_GPU = "relax/cuda-compiled", "relax/cuda-emulated", "relax/cuda"
-"""The three tiers of CUDA."""
+COMPILED, EMULATED, ON_GPU = "cuda-compiled", "cuda-emulated", "cuda"
+"""The three tiers of CUDA, as the names of targets."""
 PASSES = ("pass", "frozen")
 FAILURES = ("wrong", "error", "crash", "hang")
 
@@ -18,7 +19,7 @@ FAILURES = ("wrong", "error", "crash", "hang")
 @dataclass(frozen=True)
 class Result:
     column: str
-    """The dialect and the target's name, as in relax/baseline."""
+    """The dialect, with -tvm for TVM's own kernels, and the target's name: relax/baseline or relay-tvm/llvm."""
     suite: str
     """own, or the kind of an official case: node or simple."""
     case: str
@@ -28,11 +29,16 @@ class Result:
     oracle: str = ""
     reason: str = ""
     gpu: str = ""
-    """The name of the card, for a result from the GPU bundle."""
+    """The card and the commit, for a result from the GPU bundle."""
+
+
+def kernels_under_test():
+    """Never auto, which would hide that a module cannot be lifted."""
+    return os.environ.get("RELAY_TEST_KERNELS") or "own"
 
 
 def column_of(target_name):
-    return f"{installed_dialect()}/{target_name}"
+    return f"{installed_dialect()}{'-tvm' * (kernels_under_test() == 'tvm')}/{target_name}"
 
 
 def operators_in(model):

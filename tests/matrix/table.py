@@ -5,19 +5,41 @@ from collections import Counter, defaultdict
 
 import onnx
 
-from tests.matrix.results import COMPILED, EMULATED, FAILURES, ON_GPU, PASSES
+from tests.matrix.results import FAILURES, PASSES
 
 COLUMNS = {
     "relax/llvm": "Relax, llvm",
     "relax/baseline": "Relax, baseline",
-    COMPILED: "Relax, CUDA compiled",
-    EMULATED: "Relax, CUDA emulated",
-    ON_GPU: "Relax, CUDA on a GPU",
+    "relax/cuda-compiled": "Relax, CUDA compiled",
+    "relax/cuda-emulated": "Relax, CUDA emulated",
+    "relax/cuda": "Relax, CUDA on a GPU",
+    "relax-tvm/llvm": "Relax by TVM, llvm",
     "relay/llvm": "Relay, llvm",
     "relay/baseline": "Relay, baseline",
-    "relay/cuda": "Relay, CUDA on a GPU",
+    "relay/cuda-compiled": "Relay, CUDA compiled",
+    "relay/cuda-emulated": "Relay, CUDA emulated",
+    "relay-tvm/llvm": "Relay by TVM, llvm",
+    "relay-tvm/baseline": "Relay by TVM, baseline",
+    "relay-tvm/cuda-compiled": "Relay by TVM, CUDA compiled",
+    "relay-tvm/cuda-emulated": "Relay by TVM, CUDA emulated",
 }
 """Always shown. A result in any other column adds that column."""
+
+
+def with_hardware_results(matrix, published):
+    """A GPU is seldom at hand, so its column stays as it was published until there are new results."""
+    if matrix["gpus"]:
+        return matrix
+    rows = {
+        name: row
+        | {
+            column: cell
+            for column, cell in published["operators"].get(name, {}).items()
+            if column in row and column.endswith("/cuda")
+        }
+        for name, row in matrix["operators"].items()
+    }
+    return matrix | {"gpus": published["gpus"], "operators": rows}
 
 
 def summarise(results, operators):
@@ -56,7 +78,10 @@ def _cell(results):
     if outcomes & set(FAILURES):
         cell = {"status": "fail"}
     elif outcomes & set(PASSES):
-        cell = {"status": "pass", "oracles": sorted({r.oracle for r in results if r.outcome in PASSES} - {""})}
+        cell = {
+            "status": "pass",
+            "oracles": dict(sorted(Counter(r.oracle for r in results if r.outcome in PASSES).items())),
+        }
     else:
         cell = {"status": "refused" if "refused" in outcomes else "not run"}
     for source in ("own", "official"):

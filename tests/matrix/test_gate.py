@@ -6,7 +6,7 @@ import pytest
 from tests.matrix import render
 from tests.matrix.gate import complaints
 from tests.matrix.results import Log, Result, operators_in, read
-from tests.matrix.table import summarise
+from tests.matrix.table import summarise, with_hardware_results
 from tests.support.checking import parse
 
 OPERATORS = {"Add": "converter", "Mish": "function body", "ImageDecoder": None}
@@ -62,9 +62,9 @@ def test_a_replay_and_no_official_cases_hold_against_a_full_matrix():
 def test_the_page_has_every_row_and_column():
     page = render.markdown(PUBLISHED).splitlines()
     assert "| Relax, llvm | node | 3 | 1 | 1 | 1 | 0 | 0 | 0 |" in page
-    assert f"| Add | pass; some refused |{' not run |' * 4} pass |{' not run |' * 2} official, onnxruntime |" in page
-    assert f"| Mish | pass |{' not run |' * 4} refused |{' not run |' * 2} onnxruntime |" in page
-    assert f"| ImageDecoder |{' not run |' * 8}  |" in page
+    assert f"| Add | 2S 1O* |{' not run |' * 5} 1O |{' not run |' * 7}" in page
+    assert f"| Mish | 1O |{' not run |' * 5} refused |{' not run |' * 7}" in page
+    assert f"| ImageDecoder |{' not run |' * 14}" in page
     assert "| Mish | Relay, llvm | no &#124; softplus |" in page
 
 
@@ -102,3 +102,11 @@ def test_only_operators_that_reach_an_output_count():
         }
         <domain: "my", opset_import: ["": 21]> F (x) => (y) { y = other.Abs(x) }"""
     assert operators_in(parse(text, my=1)) == ["If", "Neg", "other.Abs"]
+
+
+def test_results_from_a_gpu_stay_until_there_are_new_ones():
+    old, new = (summarise([replace(own(name, column="relax/cuda"), gpu=name)], OPERATORS) for name in ("Add", "Mish"))
+    kept = with_hardware_results(summarise(RELAX, OPERATORS), old)
+    assert (kept["gpus"], kept["operators"]["Add"]["relax/cuda"]["status"]) == (["Add"], "pass")
+    assert kept["operators"]["Mish"]["relax/llvm"]["status"] == "pass"
+    assert with_hardware_results(new, old) == new

@@ -39,7 +39,7 @@ def test_results_come_back_from_a_worker(tmp_path):
     environment = os.environ | {"RELAY_TEST_TARGETS": "baseline", "RELAY_TEST_INTERPRET": ""}
     run = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
 
-    assert {"relax": "2 failed, 2 passed", "relay": "1 failed, 2 passed, 1 skipped"}[installed_dialect()] in run.stdout
+    assert "2 failed, 2 passed" in run.stdout
     column = f"{installed_dialect()}/baseline"
     assert [(r.column, r.case.split("::")[1], r.operators, r.outcome, r.oracle) for r in read(tmp_path)] == [
         (column, "test_pass", ["Neg"], "pass", "onnxruntime"),

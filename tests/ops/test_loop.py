@@ -1,11 +1,10 @@
-import importlib.util
-
 import numpy as np
 import pytest
 
 import relay_onnx
 from relay_onnx import InputError, ModelError, UnsupportedError
 from relay_onnx.importer import import_model
+from tests.matrix.results import kernels_under_test
 from tests.support.checking import assert_same, cross_check, interpreter, parse, random
 
 YES, NO = np.array(True), np.array(False)
@@ -65,7 +64,7 @@ def test_a_constant_count_with_an_early_exit(count):
     cross_check(parse(COUNT_UP), *datasets, constants={"count": count})
 
 
-@pytest.mark.skipif(bool(importlib.util.find_spec("tvm.relay")), reason="Relay cannot write a row in place")
+@pytest.mark.skipif(kernels_under_test() == "tvm", reason="TVM cannot write a row in place")
 def test_a_million_iterations():
     """Copying the scan output in each iteration would take hours, and recursing would overflow the stack."""
     total, indices = relay_onnx.compile(parse(COUNT_UP)).run({"count": FOREVER, "stop": np.array(999_999)})

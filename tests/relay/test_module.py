@@ -21,6 +21,8 @@ from tvm.relay.op.contrib import dnnl
 import relay_onnx
 from tests.support.checking import assert_same, oracle, parse, random
 
+with_either = pytest.mark.parametrize("kernels", ["own", "tvm"])
+
 
 def with_weights(text, **shapes):
     model = parse(text)
@@ -93,13 +95,16 @@ def test_unfrozen_params_build_both_ways(monkeypatch):
     assert set(params) == {"w", "b", "v", "e"}
     assert operators(mod).count("nn.bias_add") == 2
 
-    assert_same(relay_onnx.build(mod, params=params).run({"in/0": x}), oracle(model, [x]), 1e-4, 1e-5)
+    for kernels in ("own", "tvm"):
+        assert_same(
+            relay_onnx.build(mod, params=params, kernels=kernels).run({"in/0": x}), oracle(model, [x]), 1e-4, 1e-5
+        )
     with tvm.transform.PassContext(opt_level=3, config={"tir.disable_cse_tir": True}):
         executor = GraphModule(relay.build(mod, "llvm", params=params)["default"](tvm.cpu()))
     executor.run(**{"in/0": x})
     assert_same([executor.get_output(0).numpy()], oracle(model, [x]), 1e-4, 1e-5)
 
-    with pytest.raises(relay_onnx.InputError, match="lacks the weight 'w'"):
+    with pytest.raises(relay_onnx.InputError, match="the param 'b' is missing"):
         relay_onnx.build(mod)
     with pytest.raises(relay_onnx.InputError, match=r"'e' must be float32\[3\]"):
         relay_onnx.build(mod, params=params | {"e": random(4)})
@@ -125,9 +130,10 @@ def test_the_module_builds_in_a_process_without_this_package():
     assert run.stdout.strip() == "[[3.0, 2.0], [-0.0, -1.0, -2.0, -3.0]]", run.stderr
 
 
-def test_checks_survive_json_and_name_their_node():
+@with_either
+def test_checks_survive_json_and_name_their_node(kernels):
     mod = tvm.ir.load_json(tvm.ir.save_json(relay_onnx.from_onnx(LOOKUP)[0]))
-    model = relay_onnx.build(mod)
+    model = relay_onnx.build(mod, kernels=kernels)
     with pytest.raises(relay_onnx.InputError, match="node 'lookup': an index is out of range"):
         model.run(lookup_feeds(0, 4))
     with ThreadPoolExecutor(4) as pool:
@@ -135,19 +141,21 @@ def test_checks_survive_json_and_name_their_node():
     assert [(y.tolist(), z.tolist()) for y, z in results] == [([k % 4, 3], [1, 2, 3, 5]) for k in range(40)]
 
 
-def test_losing_the_checks_to_a_pass_is_not_silent():
+@with_either
+def test_losing_the_checks_to_a_pass_is_not_silent(kernels):
     mod = relay.transform.FoldConstant()(relay_onnx.from_onnx(LOOKUP)[0])
     with pytest.warns(UserWarning, match="removed the module's run-time checks"):
-        model = relay_onnx.build(mod)
+        model = relay_onnx.build(mod, kernels=kernels)
     assert model.run(lookup_feeds(1, 2))[0].tolist() == [1, 2]
 
 
-def test_shapes_that_do_not_broadcast_are_an_error_even_without_the_checks():
+@with_either
+def test_shapes_that_do_not_broadcast_are_an_error_even_without_the_checks(kernels):
     mod, _ = relay_onnx.from_onnx(parse("g (float[n] a, float[m] b) => (float[n] y) { y = Neg(a) }"))
     a, b = mod["main"].params
     mod["main"] = relay.Function([a, b], a + b)
-    model = relay_onnx.build(mod)
-    with pytest.raises(relay_onnx.InputError, match="cannot be broadcast"):
+    model = relay_onnx.build(mod, kernels=kernels)
+    with pytest.raises(relay_onnx.InputError, match="cannot (be )?broadcast"):
         model.run({"a": [1, 2, 3], "b": [1, 2]})
     assert model.run({"a": [1, 2, 3], "b": [1]})[0].tolist() == [2, 3, 4]
 
@@ -156,7 +164,7 @@ LOAD_THEN_COMPILE = """
 import sys, numpy as np, relay_onnx
 model, library = sys.argv[1:]
 for shape in ({"n": 3}, None):
-    relay_onnx.compile(model, shape=shape).export(library)
+    relay_onnx.compile(model, shape=shape, kernels="tvm").export(library)
     loaded = relay_onnx.load(library)
     print(loaded.run({"x": np.arange(3), "i": np.array([-1])})[0])
 """
@@ -191,7 +199,8 @@ def test_dnnl_finds_the_convolutions_of_a_residual_block():
     assert found == ["dnnl.conv2d_bias_relu", "dnnl.conv2d_bias_relu", "dnnl.conv2d_bias_sum_relu"]
 
 
-def test_quantised_layers_are_qnn():
+@with_either
+def test_quantised_layers_are_qnn(kernels):
     model = parse("""g (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y, int32[1, 1, 2, 2] c, int32[1, 1, 2, 1] m)
         <float scale = {0.1}, uint8 zero = {3}, int8[1, 1, 1, 1] w = {-128}, int8[2, 1] v = {127, 127}> {
         q = QuantizeLinear(x, scale, zero)
@@ -204,7 +213,7 @@ def test_quantised_layers_are_qnn():
     x = np.array([0.25, -0.05, 30, 25], "float32").reshape(1, 1, 2, 2)
     q = np.array([2, 0, 252, 250]).reshape(x.shape)  # halves go to even, and no product saturates
     expected = [q.astype("float32") / 10, (q * -128).astype("int32"), (q.sum(-1, keepdims=True) * 127).astype("int32")]
-    assert_same(relay_onnx.build(mod).run({"x": x}), expected, 1e-6, 0)
+    assert_same(relay_onnx.build(mod, kernels=kernels).run({"x": x}), expected, 1e-6, 0)
 
 
 @pytest.mark.parametrize("use_nt", [True, False])
@@ -219,19 +228,20 @@ def test_use_nt_batch_matmul(use_nt):
 def test_bad_arguments_are_named():
     with pytest.raises(relay_onnx.InputError, match=r"no option 'use_nt'.*use_nt_batch_matmul"):
         relay_onnx.from_onnx(LOOKUP, convert_config={"use_nt": True})
-    with pytest.raises(relay_onnx.InputError, match=r"an IRModule from relay_onnx\.from_onnx"):
+    with pytest.raises(relay_onnx.InputError, match="a module that from_onnx has made"):
         relay_onnx.build(tvm.IRModule.from_expr(relay.const(1)))
 
 
 def test_cuda_is_passed_through_or_refused_by_name():
     if tvm.get_global_func("target.build.cuda", allow_missing=True):
-        assert relay_onnx.compile(LOOKUP, "cuda -arch=sm_80").inputs[0].name == "p0"
+        assert relay_onnx.compile(LOOKUP, "cuda -arch=sm_80", kernels="tvm").inputs[0].name == "p0"
     else:
         with pytest.raises(relay_onnx.ToolchainError, match="without a code generator for cuda"):
-            relay_onnx.compile(LOOKUP, "cuda -arch=sm_80")
+            relay_onnx.compile(LOOKUP, "cuda -arch=sm_80", kernels="tvm")
 
 
-def test_building_is_quiet_and_offline(monkeypatch, capfd, caplog):
+@with_either
+def test_building_is_quiet_and_offline(kernels, monkeypatch, capfd, caplog):
     attempts = []
 
     def refuse(*arguments, **_):
@@ -245,18 +255,19 @@ def test_building_is_quiet_and_offline(monkeypatch, capfd, caplog):
         "g (float[n, 3] x, float[m, 2] b) => (float[n, 2] y) { p = MatMul(x, w) y = Mul(p, b) }", w=(3, 2)
     )
     with caplog.at_level(logging.WARNING):
-        relay_onnx.compile(model)
-        relay_onnx.compile(model, shape={"n": 1, "m": 1})
+        relay_onnx.compile(model, kernels=kernels)
+        relay_onnx.compile(model, shape={"n": 1, "m": 1}, kernels=kernels)
     assert (attempts, caplog.messages, *capfd.readouterr()) == ([], [], "", "")
 
 
-def test_a_long_chain_does_not_depend_on_the_callers_stack():
+@with_either
+def test_a_long_chain_does_not_depend_on_the_callers_stack(kernels):
     nodes = " ".join(f"v{k + 1} = Softmax(v{k})" for k in range(600))
     model = parse(f"g (float[2] v0) => (float[2] v600) {{ {nodes} }}")
     usual = threading.stack_size(1 << 18)
     try:
         with ThreadPoolExecutor(1) as pool:
-            compiled = pool.submit(relay_onnx.compile, model).result()
+            compiled = pool.submit(relay_onnx.compile, model, kernels=kernels).result()
     finally:
         threading.stack_size(usual)
     assert compiled.run({"v0": random(2)})[0].tolist() == pytest.approx([0.5, 0.5])

@@ -28,7 +28,7 @@ def compiled(function, arrays, shapes=None):
     with tracing(inputs) as graph:
         graph.outputs = list(function(*inputs))
     ports = [[Port.of(f"v{i}", value.type) for i, value in enumerate(side)] for side in (inputs, graph.outputs)]
-    model = build(emit(graph, Signature(*map(tuple, ports)), {}, {})[0])
+    model = build(emit(graph, Signature(*map(tuple, ports)), {}, {})[0], kernels="tvm")
     return graph, lambda arrays: model.run({f"v{i}": array for i, array in enumerate(arrays)})
 
 

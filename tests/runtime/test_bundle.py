@@ -15,9 +15,7 @@ from relay_onnx.codegen import artifact
 from relay_onnx.runtime import cpu, header
 from relay_onnx.runtime.library import Library
 from tests.support.checking import oracle, parse, random
-from tests.support.deployed import LOOKUP, WEIGHTS, dense, lacking, relax_only
-
-pytestmark = relax_only
+from tests.support.deployed import LOOKUP, WEIGHTS, dense, lacking
 
 SANITIZED = "CFLAGS=-O0 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
 AARCH64 = "llvm -mtriple=aarch64-linux-gnu"

@@ -7,7 +7,7 @@ import relay_onnx
 from relay_onnx import LibraryError
 from relay_onnx.cli import main
 from relay_onnx.codegen import artifact
-from tests.support.deployed import WEIGHTS, assert_runs_dense, dense, relax_only
+from tests.support.deployed import WEIGHTS, assert_runs_dense, dense
 
 
 def test_metadata_is_kept(tmp_path):
@@ -19,7 +19,6 @@ def test_metadata_is_kept(tmp_path):
     assert compiled.metadata == relay_onnx.load(tmp_path / "model.so").metadata == metadata
 
 
-@relax_only
 @pytest.mark.parametrize("embedded_bytes", [1000, artifact.MAX_EMBEDDED_BYTES], ids=["beside", "within"])
 def test_a_changed_byte_is_found(tmp_path, monkeypatch, capsys, embedded_bytes):
     monkeypatch.setattr(artifact, "MAX_EMBEDDED_BYTES", embedded_bytes)
@@ -39,7 +38,6 @@ def test_a_changed_byte_is_found(tmp_path, monkeypatch, capsys, embedded_bytes):
     assert main(["inspect", "--verify", str(library)]) == 2
 
 
-@relax_only
 def test_a_library_without_a_checksum_cannot_be_verified(tmp_path):
     library = tmp_path / "model.so"
     relay_onnx.compile(dense()).export(library)

@@ -17,7 +17,7 @@ from relay_onnx.runtime.description import Description
 from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.runtime.library import Library
 from tests.support.checking import parse
-from tests.support.deployed import WEIGHTS, assert_runs_dense, dense, dense_case, lacking, python, relax_only
+from tests.support.deployed import WEIGHTS, assert_runs_dense, dense, dense_case, lacking, python
 
 
 def edited(library, folder, old, new):
@@ -47,7 +47,6 @@ def test_a_loaded_model_can_be_exported_stripped_and_renamed(library, tmp_path, 
     assert_runs_dense(relay_onnx.load(name))
 
 
-@relax_only
 @pytest.mark.parametrize(
     "edit", ["--set-rpath $ORIGIN/a/long/way/from/here", "--add-needed libm.so.6 --set-soname a.so"]
 )
@@ -59,7 +58,6 @@ def test_a_library_survives_patchelf(library, tmp_path, edit):
     assert_runs_dense(relay_onnx.load(tmp_path / "edited.so", verify=True))
 
 
-@relax_only
 def test_tvm_loads_a_library_as_one_of_its_modules(library):
     import tvm_ffi
 
@@ -72,7 +70,6 @@ def test_tvm_loads_a_library_as_one_of_its_modules(library):
             function(*tensors[::-1])
 
 
-@relax_only
 def test_a_library_adds_little_to_its_weights(library):
     assert library.stat().st_size - WEIGHTS.nbytes < 150_000
 
@@ -197,7 +194,6 @@ def test_export_says_what_is_wrong_with_the_path(compiled, tmp_path):
         compiled.export(None)
 
 
-@relax_only
 def test_weights_are_mapped_from_the_file(library):
     weights = np.asarray(Library(library).weights())
     with open("/proc/self/maps") as lines:
@@ -205,7 +201,6 @@ def test_weights_are_mapped_from_the_file(library):
     assert weights.nbytes >= WEIGHTS.nbytes and any(start <= weights.ctypes.data < end for start, end in spans)
 
 
-@relax_only
 def test_large_weights_lie_beside_the_library(compiled, tmp_path, monkeypatch):
     monkeypatch.setattr(artifact, "MAX_EMBEDDED_BYTES", 1000)
     path = tmp_path / "model.so"

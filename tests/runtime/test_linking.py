@@ -9,7 +9,8 @@ import onnx
 import pytest
 
 import relay_onnx
-from tests.support.deployed import assert_runs_dense, dense, python, relax_only
+from relay_onnx.runtime.installed import installed_dialect
+from tests.support.deployed import assert_runs_dense, dense, python
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,6 @@ def test_a_compiler_with_options_of_its_own(compiled, tmp_path, monkeypatch, opt
     assert_runs_dense(relay_onnx.load(tmp_path / "dense.so"), 300)
 
 
-@relax_only
 def test_a_link_that_hides_everything_is_an_error(compiled, tmp_path):
     (tmp_path / "symbols").write_text("{ local: *; };")
     compiled.export(tmp_path / "dense.so", cc=f"cc -Wl,--version-script={tmp_path / 'symbols'}")
@@ -72,7 +72,8 @@ def test_a_full_temporary_folder_is_an_error(tmp_path):
     full = (
         f"cannot write temporary files in {small}: No space left on device; make room, or set TMPDIR to another folder"
     )
-    assert set(exports) == {full, "done"} and exports[-1] == first_run == last_run == "done"
+    assert set(exports) == {full, "done"} and exports[-1] == last_run == "done"
+    assert first_run == ("done" if installed_dialect() == "relax" else full)  # Relay cannot run ours from memory
 
 
 def test_a_limit_on_the_size_of_files_is_an_error(tmp_path):

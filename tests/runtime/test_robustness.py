@@ -14,7 +14,7 @@ import relay_onnx
 from relay_onnx.codegen import linking
 from relay_onnx.runtime.installed import installed_dialect
 from tests.support.checking import parse
-from tests.support.deployed import dense, python, relax_only
+from tests.support.deployed import dense, python
 
 LOADED = """
     import os, sys
@@ -83,7 +83,6 @@ def test_a_result_too_large_for_memory_is_an_error(tmp_path):
     )
 
 
-@relax_only
 def test_a_forked_child_runs_and_exits(library, tmp_path):
     onnx.save(dense(), tmp_path / "dense.onnx")
     python(
@@ -132,7 +131,6 @@ def test_without_a_c_compiler_a_model_runs_even_after_fork_but_is_not_exported(t
     assert "'no-such-compiler' was not found" in said
 
 
-@relax_only
 def test_threads_come_and_go_with_the_model(library):
     python(
         LOADED
@@ -157,7 +155,6 @@ def test_threads_come_and_go_with_the_model(library):
     )
 
 
-@relax_only
 def test_loading_and_running_need_only_numpy(library, tmp_path):
     for package in (np, relay_onnx):
         for folder in Path(package.__file__).parents[1].glob(f"{package.__name__}*"):
@@ -168,7 +165,6 @@ def test_loading_and_running_need_only_numpy(library, tmp_path):
         assert printed in subprocess.check_output(command, cwd=tmp_path, env={}, text=True)
 
 
-@relax_only
 def test_memory_stays_flat_while_shapes_change(library):
     python(
         LOADED
@@ -218,7 +214,6 @@ def test_damaged_models_give_a_result_or_an_error():
     assert outcomes.total() == count and min(outcomes["refused"], outcomes["imported"]) > count / 6 and outcomes["ran"]
 
 
-@relax_only
 def test_the_thread_pool_under_contention(tmp_path):
     options = ["-O2", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined", "-pthread"]
     source = Path(__file__).with_name("pool_stress.c")

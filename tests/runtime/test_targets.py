@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 import tvm
 
 from relay_onnx import InputError, UnsupportedError
 from relay_onnx.runtime import cpu
+from relay_onnx.runtime.installed import check_version
 from relay_onnx.targets import parse_target, target_options
 
 X86 = "llvm -mtriple=x86_64-linux-gnu"
@@ -52,3 +55,15 @@ def test_the_host_target_uses_what_this_cpu_has_and_no_more(monkeypatch):
 def test_wrong_targets(target, error, message):
     with pytest.raises(error, match=message):
         parse_target(target)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_taken"), [("0.13.0", False), ("0.9.dev0", False), ("0.14.dev273", True), ("1.0", True)]
+)
+def test_the_oldest_tvm(version, is_taken):
+    with (
+        contextlib.nullcontext()
+        if is_taken
+        else pytest.raises(relay_onnx.ToolchainError, match=r"needs 0\.14 or later")
+    ):
+        check_version(version)

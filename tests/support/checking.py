@@ -14,6 +14,7 @@ from relay_onnx.testing.comparison import assert_same
 from relay_onnx.testing.contexts import TARGETS, target_names
 from relay_onnx.testing.oracle import Answer, by_name, consult
 from tests.matrix.plugin import note, noting_errors
+from tests.matrix.results import kernels_under_test
 from tests.support.interpreter import interpret
 from tests.support.recording import record
 
@@ -36,7 +37,7 @@ def runner(model, target="llvm", **options):
     """A function from a list of inputs to the list of outputs. RELAY_TEST_INTERPRET=1 skips compiling."""
     if os.environ.get("RELAY_TEST_INTERPRET"):
         return interpreter(model, **options)
-    compiled = relay_onnx.compile(model, target, **options)
+    compiled = relay_onnx.compile(model, target, **{"kernels": kernels_under_test()} | options)
     return lambda inputs: compiled.run({port.name: x for port, x in zip(compiled.inputs, inputs, strict=True)})
 
 

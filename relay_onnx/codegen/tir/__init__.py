@@ -3,8 +3,11 @@
 import importlib
 from typing import Any
 
-from relay_onnx.runtime.installed import installed_dialect
+import tvm
 
+from relay_onnx.runtime.installed import check_version, installed_dialect
+
+check_version(tvm.__version__)  # nothing of the compiler's uses TVM before this
 _spelling = importlib.import_module(f"{__name__}.{'classic' if installed_dialect() == 'relay' else 'current'}")
 
 

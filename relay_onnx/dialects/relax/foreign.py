@@ -6,14 +6,11 @@ from typing import Any
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
-from relay_onnx.backends.choices import Choices, Knobs
+from relay_onnx.backends.choices import TRACE, Choices, Knobs
 from relay_onnx.codegen.foreign import FOREIGN
 from relay_onnx.codegen.packed import needs_tvm_runtime
 from relay_onnx.core import Dim, TensorType, Value
 from relay_onnx.dialects.modules import NeedsTvm
-
-TRACE = "trace"
-"""The one knob of such a kernel: the steps that schedule it, as MetaSchedule records them."""
 
 
 class ForeignKernels:

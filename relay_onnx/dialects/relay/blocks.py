@@ -140,7 +140,8 @@ class Block:
                 if symbol:
                     inner._sizes.bind(symbol, scalar)
             inner.define(body.inputs, operands)
-            function = relay.Function([*scalars, *operands], inner.emit(body, lambda outputs, _: outputs[0]))
+            result = inner.emit(body, lambda outputs, _: outputs[0])
+            function = relay.Function([*scalars, *operands], result, type_of(node.output.type))
             name = writer.composites[key] = relay.GlobalVar(f"{node.op.name}_{len(writer.functions)}")
             writer.functions[name] = composites.tagged(function, description).with_attr("Inline", 1)
         arguments = [*map(self._sizes.scalar, sizes), *map(self.read, node.inputs)]

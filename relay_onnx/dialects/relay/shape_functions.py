@@ -8,6 +8,8 @@ import tvm
 from tvm import te, tir, topi
 from tvm.relay.op.op import register_shape_func
 
+from relay_onnx.runtime.format1.relay import NO_BROADCAST
+
 _SHAPE_PRESERVING = (
     *("abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "isnan", "sin", "sinh"),
     *("nn.log_softmax", "reinterpret"),
@@ -30,7 +32,7 @@ def _broadcast_shape(_attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[An
 
     def body(operands: Sequence[Any], results: Sequence[Any]) -> Any:
         one = tir.const(1, "int64")
-        message = tir.StringImm("the shapes cannot be broadcast together")
+        message = tir.StringImm(NO_BROADCAST)
         steps = []
         for axis in range(rank):
             own_axes = [(operand, axis - rank + int(operand.shape[0])) for operand in operands]

@@ -8,10 +8,13 @@ from tvm.contrib.graph_executor import GraphModule
 from tvm.runtime.vm import VirtualMachine
 
 from relay_onnx.elements import Array
-from relay_onnx.errors import InputError, ToolchainError
+from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
 from relay_onnx.runtime.description import Description
 from relay_onnx.runtime.format1.messages import StoredMessage, spelled_out
 from relay_onnx.runtime.tvm_pool import use_tvm_pool
+
+NO_BROADCAST = "the shapes cannot be broadcast together"
+"""What our shape function says. All else that a user can get wrong is found by the checks."""
 
 _Executor = Callable[[Sequence[Array]], list[Array]]
 
@@ -52,7 +55,10 @@ class RelayEngine:
         except tvm.TVMError as error:  # the executor is left in mid-call, so it is not used again
             if "bad_alloc" in str(error):
                 raise InputError("there is not enough memory to run the model on these inputs") from None
-            raise InputError(f"the model failed on these inputs: {str(error).strip().splitlines()[-1]}") from error
+            reason = str(error).strip().splitlines()[-1]
+            if NO_BROADCAST in reason:
+                raise InputError(f"the model failed on these inputs: {reason}") from error
+            raise UnsupportedError(f"TVM's own kernels fail on this model: {reason}") from error
         self._idle.append(executor)
         if self._checks and (first_failed := int(outputs.pop())) < len(self._checks):
             raise InputError(spelled_out(self._checks[first_failed], [x.shape for x in inputs]))

@@ -35,13 +35,17 @@ static inline void __syncthreads() { current.synchronize(); }
 
 static inline void atomicMax(long long *place, long long value) { *place = *place < value ? value : *place; }
 
-template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance) {
-  if (mask != 0xFFFFFFFF) __builtin_trap();
+template <class T> static T from_lane(T value, int lane) {
   uint64_t bits = 0;
   memcpy(&bits, &value, sizeof value);
-  bits = current.exchange(bits, distance);
+  bits = current.exchange(bits, lane);
   memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+template <class T> static T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  if (mask != 0xFFFFFFFF) __builtin_trap();
+  return from_lane(value, threadIdx.x % 32 ^ distance);
 }
 
 #include "intrinsics.h"

@@ -10,7 +10,7 @@ struct Index {
 struct Thread {
   Index thread, block;
   void (*synchronize)();
-  uint64_t (*exchange)(uint64_t bits, int distance);
+  uint64_t (*exchange)(uint64_t bits, int source_lane);
 };
 
 struct Entry {

@@ -22,7 +22,7 @@ struct Fiber {
   bool exists;
   State state;
   uint64_t offered, received;
-  int distance;
+  int source;
 } fibers[kMostThreads], *running;
 
 jmp_buf scheduler;
@@ -57,23 +57,23 @@ void resume(unsigned thread) {
 
 void synchronize() { suspend(kAtBarrier); }
 
-uint64_t exchange(uint64_t bits, int distance) {
+uint64_t exchange(uint64_t bits, int source) {
   running->offered = bits;
-  running->distance = distance;
+  running->source = source;
   suspend(kAtShuffle);
   return running->received;
 }
 
 // Where the whole warp has stopped, or kReady if its threads have gone different ways.
-State run_warp(unsigned first, bool is_reversed) {
+State run_warp(unsigned first, unsigned lanes, bool is_reversed) {
   Fiber *warp = &fibers[first];
   for (;;) {
-    for (unsigned lane = 0; lane < kWarp; lane++) resume(first + (is_reversed ? kWarp - 1 - lane : lane));
-    for (unsigned lane = 0; lane < kWarp; lane++) {
+    for (unsigned lane = 0; lane < lanes; lane++) resume(first + (is_reversed ? lanes - 1 - lane : lane));
+    for (unsigned lane = 0; lane < lanes; lane++) {
       if (warp[lane].state != warp->state) return kReady;
     }
     if (warp->state != kAtShuffle) return warp->state;
-    for (unsigned lane = 0; lane < kWarp; lane++) warp[lane].received = warp[lane ^ warp[lane].distance].offered;
+    for (unsigned lane = 0; lane < lanes; lane++) warp[lane].received = warp[warp[lane].source].offered;
   }
 }
 
@@ -84,9 +84,10 @@ bool run_block(const Entry &entry, const uint64_t *words, unsigned block, unsign
   memset(entry.shared, 0xFF, entry.shared_end - entry.shared);
   bool is_reversed = block % 2;
   for (;;) {
-    unsigned counts[kDone + 1] = {}, warps = threads / kWarp;
+    unsigned counts[kDone + 1] = {}, warps = (threads + kWarp - 1) / kWarp;
     for (unsigned warp = 0; warp < warps; warp++) {
-      counts[run_warp(kWarp * (is_reversed ? warps - 1 - warp : warp), is_reversed)]++;
+      unsigned first = kWarp * (is_reversed ? warps - 1 - warp : warp);
+      counts[run_warp(first, threads - first < kWarp ? threads - first : kWarp, is_reversed)]++;
     }
     if (counts[kDone] == warps) return true;
     if (counts[kAtBarrier] != warps) break;

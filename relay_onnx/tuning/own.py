@@ -1,4 +1,4 @@
-"""Tuning on Relax. A trial builds the whole model with one candidate for each costly kernel, and profiles it.
+"""Tuning our kernels. A trial builds the whole model with one candidate for each costly kernel, and profiles it.
 
 So a candidate is timed with the work that is fused into it and with the cache as the model leaves it, and one
 compilation serves every kernel.
@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from relay_onnx.backends.choices import Choice, Choices
+from relay_onnx.backends.choices import TRACE, Choice, Choices
 from relay_onnx.building import compile_module
 from relay_onnx.codegen.artifact import Artifact
 from relay_onnx.codegen.timing import PROGRAM
 from relay_onnx.core.dtypes import Array
-from relay_onnx.dialects.relax.foreign import TRACE
 from relay_onnx.records import Record
+from relay_onnx.runtime.engine import LoadedCode, NativeEngine
 from relay_onnx.schedule.fusion import Kernel
 from relay_onnx.tuning.machines import JobFailure, Machine
 from relay_onnx.tuning.race import WHOLE, Candidate, Race, fault, race
@@ -72,9 +72,8 @@ class _Tuner:
             gc.collect()  # cycles hold the weights of earlier trials
         nodes = [step.anchor or step.root if isinstance(step, Kernel) else step for step in compilation.timed]
         kernels = [*(node.origin for node in nodes), PROGRAM]
-        return Candidate(
-            artifact.linked(self._run.compiler), partial(_ProfilingRunner, artifact, self._inputs), kernels
-        ), choices
+        runner = _ProfilingRunner if artifact.dialect == "relax" else _LocalRunner
+        return Candidate(artifact.linked(self._run.compiler), partial(runner, artifact, self._inputs), kernels), choices
 
     def next_trial(self) -> Trial | None:
         if self._suspects:
@@ -114,7 +113,8 @@ class _Tuner:
 class _ProfilingRunner:
     """A profiling build, whose last output is the nanoseconds of each kernel."""
 
-    def __init__(self, artifact: Artifact, inputs: Sequence[Array], machine: Machine, module: Any) -> None:
+    def __init__(self, artifact: Artifact, inputs: Sequence[Array], machine: Machine, library: bytes) -> None:
+        module = machine.load(library)
         self._dtypes = [np.dtype(port.dtype) for port in artifact.signature.output_tensors[:-1]]
         self._element = machine.function("ffi.ArrayGetItem")
         self._weights = machine.tensor(artifact.weights)  # a server frees a tensor with its handle here
@@ -126,3 +126,19 @@ class _ProfilingRunner:
 
     def times(self) -> Array:
         return np.asarray(self._element(self._main(), len(self._dtypes)).numpy() / 1e9)
+
+
+class _LocalRunner:
+    """The same on Relay, whose TVM cannot call our libraries."""
+
+    def __init__(self, artifact: Artifact, inputs: Sequence[Array], machine: Machine, library: bytes) -> None:
+        self._dtypes = [np.dtype(port.dtype) for port in artifact.signature.output_tensors[:-1]]
+        code = LoadedCode([(0, library)], "a trial")
+        engine = NativeEngine(code, artifact.weights.data, artifact.signature, artifact.target, machine.threads)
+        self._main = partial(engine, inputs)
+
+    def outputs(self) -> list[Array]:
+        return [result.view(dtype) for result, dtype in zip(self._main(), self._dtypes, strict=False)]
+
+    def times(self) -> Array:
+        return np.asarray(self._main()[-1] / 1e9)

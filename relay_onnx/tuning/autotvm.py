@@ -1,4 +1,4 @@
-"""Tuning on Relay, with AutoTVM's search spaces and its genetic tuner.
+"""Tuning Relay's own kernels, with AutoTVM's search spaces and its genetic tuner.
 
 Relay compiles too slowly to try candidates in the whole model, so a trial builds one operator on its own.
 """
@@ -172,7 +172,8 @@ def _program(run: Run, artifact: TvmArtifact, inputs: Sequence[Array]) -> Candid
 class _ExecutorRunner:
     """The graph executor or the VM, through those of their functions that work on a server too."""
 
-    def __init__(self, details: Mapping[str, Any], inputs: Sequence[Array], machine: Machine, module: Any) -> None:
+    def __init__(self, details: Mapping[str, Any], inputs: Sequence[Array], machine: Machine, library: bytes) -> None:
+        module = machine.load(library)
         machine.use_tvm_pool()
         self._checks = details["checks"]
         self._inputs = list(map(machine.tensor, inputs))

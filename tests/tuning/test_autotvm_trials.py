@@ -10,8 +10,8 @@ pytest.importorskip("tvm.relay")
 from tvm import autotvm
 
 import relay_onnx
+from relay_onnx.tuning import autotvm as trials
 from relay_onnx.tuning import race, run
-from relay_onnx.tuning import relay as trials
 from tests.support.checking import assert_same, oracle, parse, random
 
 
@@ -26,7 +26,7 @@ def test_autotvm_tunes_the_convolution_of_a_model_that_needs_the_vm(tmp_path, mo
     model = parse("g(float[1,8,6,6] x, float[n] v) => (float[1,12,4,4] y, float[n] z) { y = Conv(x, w) z = Neg(v) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(random(12, 8, 3, 3), "w"))
     inputs = {"x": random(1, 8, 6, 6), "v": random(3)}
-    report = relay_onnx.tune(model, path := tmp_path / "records", budget=1000, inputs=inputs)
+    report = relay_onnx.tune(model, path := tmp_path / "records", budget=1000, inputs=inputs, kernels="tvm")
     assert (report.trials, report.kernels, report.improved, report.speedup) == (1, 1, 1, 1.5)
     outputs = relay_onnx.compile(model, tuning_records=path).run(inputs)
     assert_same(outputs, oracle(model, list(inputs.values())), atol=1e-5)

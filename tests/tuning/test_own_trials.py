@@ -13,8 +13,8 @@ from relay_onnx.backends.choices import Knobs
 from relay_onnx.backends.cpu import stencil
 from relay_onnx.building import BuildOptions, listing, records_for
 from relay_onnx.records import Record
+from relay_onnx.tuning import own as trials
 from relay_onnx.tuning import race, run
-from relay_onnx.tuning import relax as trials
 from tests.support.checking import assert_same, oracle, parse, random
 from tests.support.tuning import interrupting_after, lines
 
