@@ -40,7 +40,7 @@ class Compilation:
     def listing(self, stage: str) -> str:
         """The kernels as "tir", the CPU's code as "asm", or the GPU's as "cuda"."""
         if stage == "asm":
-            return tir.assembly(self.artifact.module)
+            return str(tir.assembly(self.artifact.module))
         if stage == "cuda":
             assert isinstance(self.functions.device, CudaDevice)
             return self.functions.device.source()

@@ -60,7 +60,7 @@ class _Bisection:
     def __init__(self, source: Source, inputs: Mapping[str, Any], target: str, judging: Callable[..., Judge]) -> None:
         self.source = source
         self.inputs = inputs
-        self.compile = partial[Model](relay_onnx.compile, target=target, **source.building)
+        self.compile: Callable[..., Model] = partial(relay_onnx.compile, target=target, **source.building)
         self.model, folder = load_model(source.path)
         graph = self.model.graph
         embed(stored_tensors(self.model), folder)

@@ -131,8 +131,7 @@ class Artifact(_Built):
             (folder / "kernels.fatbin").write_bytes(self.fatbin)
             assembly += _data(".nv_fatbin", "relay_onnx_fatbin", "kernels.fatbin")
         ours = {"runtime.o": linking.runtime_object(compiler, self.target["kind"]), "data.s": assembly.encode()}
-        (folder / "exports").write_text("{ global: relay_onnx_*; __tvm_ffi_*; local: *; };")
-        return linking.link(compiler, folder, self.objects | ours, "-Wl,--version-script=exports")
+        return linking.link(compiler, folder, self.objects | ours)
 
 
 @dataclass(frozen=True)

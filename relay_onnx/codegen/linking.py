@@ -59,13 +59,11 @@ def _words(command: str) -> list[str]:
         return []
 
 
-def link(compiler: Compiler, folder: Path, files: Mapping[str, bytes], *options: str) -> Path:
+def link(compiler: Compiler, folder: Path, files: Mapping[str, bytes]) -> Path:
     """Make a library in a scratch folder, from objects and assembly."""
     for name, contents in files.items():
         (folder / name).write_bytes(contents)
-    _run(
-        compiler, ["-shared", "-fPIC", "-Wl,-z,noexecstack", *options, *files, *_SYSTEM_LIBRARIES, "-o", "out"], folder
-    )
+    _run(compiler, ["-shared", "-fPIC", "-Wl,-z,noexecstack", *files, *_SYSTEM_LIBRARIES, "-o", "out"], folder)
     return folder / "out"
 
 

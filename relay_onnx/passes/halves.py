@@ -13,7 +13,7 @@ _MOVING = (ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST, ops.SLICE, ops.CONCAT, ops
 
 
 def has_halves(graph: Graph) -> bool:
-    return any(node.op is ops.NARROW for node in graph.walk())
+    return any(value.dtype == FLOAT16 for node in graph.walk() for value in node.outputs)
 
 
 def round_halves(graph: Graph) -> Graph:
@@ -23,7 +23,7 @@ def round_halves(graph: Graph) -> Graph:
 
 def keep_wide(graph: Graph) -> Graph:
     """Go on in float32, where nothing overflows at 65,504. Casts and the graph's outputs still round."""
-    if not has_halves(graph):
+    if all(node.op is not ops.NARROW for node in graph.walk()):
         return graph
     with tracing(graph.inputs) as result:
         outputs = _Widener().copy(graph)

@@ -11,6 +11,7 @@ import numpy as np
 import tvm
 
 from relay_onnx.core.dtypes import Array
+from relay_onnx.errors import InputError
 from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.runtime.threads import thread_count
 from relay_onnx.runtime.tvm_pool import use_tvm_pool
@@ -92,7 +93,7 @@ class ThisMachine:
     def start(self, job: Job) -> None:
         try:
             self._results.append((job, job(self._machine)))
-        except (RuntimeError, ValueError) as error:
+        except (InputError, RuntimeError, ValueError) as error:
             self._results.append((job, JobFailure.of(error)))
 
     def finish(self, deadline: float) -> tuple[Job, Any] | None:

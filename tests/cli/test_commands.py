@@ -110,7 +110,7 @@ def test_inspect_a_library(cli, model, library):
     for part in ("version 2", installed_dialect().title(), "llvm -mcpu=", digest, "bias  float32[n, 1]"):
         assert part in said
     facts = json.loads(cli("inspect", library, "--json"))
-    assert (facts["format"], facts["source_sha256"], facts["outputs"][0]["shape"]) == (version, digest, ["n", 96])
+    assert (facts["format"], facts["source_sha256"], facts["outputs"][0]["shape"]) == (2, digest, ["n", 96])
 
 
 def test_inspect_a_model(cli, model):

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-import tvm_ffi
 from tvm import relax
 
 import relay_onnx
@@ -22,6 +21,8 @@ from relay_onnx.testing import ctx_list
 from tests.cuda import emulator
 from tests.cuda.checking import downloaded, uploaded
 from tests.support.checking import assert_same, oracle, parse, random, runner
+
+tvm_ffi = pytest.importorskip("tvm_ffi")
 
 LOOKUP = parse("""
     g (float[n, 3] x, int64[2] at) => (float[2, 3] y, float[n, 3] same) <float[3] w = {1, 2, 3}> {

@@ -98,7 +98,7 @@ def _totals(matrix):
 def _cell(cell):
     if cell["status"] != "pass":
         return cell["status"]
-    counts = (f"{cell['oracles'][oracle]}{letter}" for oracle, letter in _LETTERS.items() if oracle in cell["oracles"])
+    counts = (f"{n}{'/'.join(map(_LETTERS.get, oracles.split('/')))}" for oracles, n in cell["oracles"].items())
     return " ".join(counts) + "*" * ("reason" in cell)
 
 

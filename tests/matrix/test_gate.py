@@ -71,7 +71,7 @@ def test_the_page_has_every_row_and_column():
 def test_a_result_in_a_new_column_adds_it():
     matrix = summarise([own("Add", column="relax/emulated")], OPERATORS)
     assert matrix["operators"]["Add"]["relax/emulated"]["status"] == "pass"
-    assert "| relax/emulated | Oracle |" in render.markdown(matrix)
+    assert "| relax/emulated |" in render.markdown(matrix)
 
 
 @pytest.mark.parametrize(

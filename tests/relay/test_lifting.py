@@ -11,6 +11,7 @@ from tvm.relay.dataflow_pattern import DFPatternCallback, is_op, rewrite
 
 import relay_onnx
 from relay_onnx.building import compile_module
+from relay_onnx.dialects.relay import lift
 from relay_onnx.runtime.library import Library
 from tests.relay.test_module import network, with_weights
 from tests.support.checking import assert_same, oracle, parse, random
@@ -21,7 +22,7 @@ PASSES = {
     "inference": relay.transform.SimplifyInference(),
     "canonical": relay.transform.CanonicalizeOps(),
     "layout": relay.transform.ConvertLayout({"nn.conv2d": ["NHWC", "default"]}),
-    "fusion": relay.transform.FuseOps(2),
+    "fusion": lambda mod: relay.transform.FuseOps(2)(relay.transform.InferType()(PASSES["inference"](mod))),
     "normal-form": relay.transform.ToANormalForm(),
 }
 
@@ -103,19 +104,23 @@ def test_auto_takes_our_kernels_unless_autotvm_is_in_use(tmp_path):
         assert format_of(relay_onnx.compile(model, kernels="own"), tmp_path) == 2
 
 
-@pytest.mark.parametrize("executor", ["graph", "vm"])
-def test_stock_builds_take_the_functions_of_composites(executor, monkeypatch):
+@pytest.mark.parametrize(("executor", "batch", "functions"), [("graph", 1, 1), ("vm", "n", 2)])
+def test_stock_builds_take_a_composite_that_has_no_operator(executor, batch, functions, monkeypatch):
     monkeypatch.setenv("TOPHUB_LOCATION", "NONE")
     model = with_weights(
-        "g (float[1, 2, 3, 3] x) => (float[1, 2, 7, 7] y)"
-        "{ a = ConvTranspose<group = 2>(x, w) b = Relu(a) y = ConvTranspose<group = 2>(b, w) }",
+        f"g (float[{batch}, 2, 3, 3] x) => (float[{batch}, 2, 5, 5] y) {{ y = ConvTranspose<group = 2>(x, w) }}",
         w=(2, 1, 3, 3),
     )
-    twice = onnx.compose.add_prefix(model, "other_")
-    for group in ("input", "output", "node", "initializer"):
-        getattr(model.graph, group).extend(getattr(twice.graph, group))
     mod = relay_onnx.from_onnx(model)[0]
-    assert len(mod.functions) == 3
-    inputs = [random(1, 2, 3, 3), random(1, 2, 3, 3, seed=1)]
-    outputs = relay.create_executor(executor, mod, tvm.cpu(), "llvm").evaluate()(*inputs)
-    assert_same([output.numpy() for output in outputs], oracle(model, inputs), 1e-4, 1e-5)
+    assert len(mod.functions) == functions
+    x = random(1, 2, 3, 3)
+    y = relay.create_executor(executor, mod, tvm.cpu(), "llvm").evaluate()(x)
+    assert_same([y.numpy()], oracle(model, [x]), 1e-4, 1e-5)
+
+
+def test_dynamic_quantisation_comes_back_as_an_integer_product():
+    model = parse("""g (float[30, 40] x) => (int32[30, 20] y) {
+        q, scale, zero = DynamicQuantizeLinear(x) y = MatMulInteger(q, w, zero) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(random(40, 20, dtype="int8"), "w"))
+    names = [node.op.name for node in lift(relay_onnx.from_onnx(model)[0], {}, None, None).nodes]
+    assert (names.count("integer_matmul"), names.count("round"), "abs" in names) == (1, 2, False)

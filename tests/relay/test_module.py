@@ -155,7 +155,7 @@ def test_shapes_that_do_not_broadcast_are_an_error_even_without_the_checks(kerne
     a, b = mod["main"].params
     mod["main"] = relay.Function([a, b], a + b)
     model = relay_onnx.build(mod, kernels=kernels)
-    with pytest.raises(relay_onnx.InputError, match="cannot (be )?broadcast"):
+    with pytest.raises(relay_onnx.InputError, match=r"cannot (be )?broadcast"):
         model.run({"a": [1, 2, 3], "b": [1, 2]})
     assert model.run({"a": [1, 2, 3], "b": [1]})[0].tolist() == [2, 3, 4]
 

@@ -59,8 +59,7 @@ def test_a_library_survives_patchelf(library, tmp_path, edit):
 
 
 def test_tvm_loads_a_library_as_one_of_its_modules(library):
-    import tvm_ffi
-
+    tvm_ffi = pytest.importorskip("tvm_ffi")
     module = tvm_ffi.load_module(str(library))
     inputs, expected = dense_case(300)
     tensors = [tvm_ffi.from_dlpack(x.copy()) for x in inputs.values()]

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import tvm
 
-from relay_onnx import InputError, UnsupportedError
+from relay_onnx import InputError, ToolchainError, UnsupportedError
 from relay_onnx.runtime import cpu
 from relay_onnx.runtime.installed import check_version
 from relay_onnx.targets import parse_target, target_options
@@ -61,9 +61,5 @@ def test_wrong_targets(target, error, message):
     ("version", "is_taken"), [("0.13.0", False), ("0.9.dev0", False), ("0.14.dev273", True), ("1.0", True)]
 )
 def test_the_oldest_tvm(version, is_taken):
-    with (
-        contextlib.nullcontext()
-        if is_taken
-        else pytest.raises(relay_onnx.ToolchainError, match=r"needs 0\.14 or later")
-    ):
+    with contextlib.nullcontext() if is_taken else pytest.raises(ToolchainError, match=r"needs 0\.14 or later"):
         check_version(version)

@@ -123,9 +123,10 @@ def without_aliasing(kernel: Any) -> Any:
 
 
 def compiled(functions: dict[Any, Any], host: Any) -> Any:
-    helpers = function([], nodes.AttrStmt(0, "pragma_import_llvm", nodes.StringImm(_POINTER_ARITHMETIC), _NOTHING))
-    functions = {**functions, tvm.ir.GlobalVar("helpers"): helpers.with_attr("target", host)}
-    # TVM marks even a private function for export, on which LLVM aborts. The linker hides them instead.
+    # TVM marks even a private function for export, on which LLVM aborts. So all are public, and hidden afterwards.
+    source = _POINTER_ARITHMETIC + "".join(f'module asm ".hidden {name.name_hint}"\n' for name in functions)
+    helpers = function([], nodes.AttrStmt(0, "pragma_import_llvm", nodes.StringImm(source), _NOTHING))
+    functions = {**functions, tvm.ir.GlobalVar("relay_onnx_helpers"): helpers.with_attr("target", host)}
     public = {name: function.with_attr("global_symbol", name.name_hint) for name, function in functions.items()}
     return tvm.get_global_func("target.build.llvm")(tvm.IRModule(public), host)
 

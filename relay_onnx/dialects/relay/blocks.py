@@ -18,7 +18,7 @@ from relay_onnx.core.dtypes import INT32, INT64
 from relay_onnx.dialects import composites
 from relay_onnx.dialects.relay.expressions import Expr, Finisher, constant, name_of, type_of, unfused
 from relay_onnx.dialects.relay.formulas import stored_messages
-from relay_onnx.dialects.relay.lowering import is_function, lower
+from relay_onnx.dialects.relay.lowering import lower
 from relay_onnx.dialects.relay.rules import RULES, Config, Site, has_rule, is_static
 from relay_onnx.dialects.relay.sizes import Sizes, as_new_size
 from relay_onnx.errors import UnsupportedError
@@ -118,7 +118,7 @@ class Block:
     def _operator(self, node: Node) -> list[Expr]:
         if node.output.size == 0:
             return [self._finish(self._sizes.zeros(node.output.shape, node.output.dtype))]
-        if is_function(node):
+        if node.op.decompose and not has_rule(node):
             return [self._composite(node)]
         if node.op.name not in RULES:
             raise UnsupportedError(f"node {node.origin!r}: Relay has no operator for {node.op.name}")
@@ -132,7 +132,7 @@ class Block:
         description, sizes = composites.describe(node)
         key = (description, *sizes, *(value.type for value in node.inputs))
         if key not in writer.composites:
-            body = lower(composites.decomposition(node, has_rule))
+            body = lower(composites.decomposition(node, has_rule), may_call=False)
             scalars = [relay.var("size", shape=(), dtype="int64") for _ in sizes]
             operands = [relay.Var("operand", type_of(value.type)) for value in node.inputs]
             inner = Block(writer)
@@ -143,7 +143,7 @@ class Block:
             result = inner.emit(body, lambda outputs, _: outputs[0])
             function = relay.Function([*scalars, *operands], result, type_of(node.output.type))
             name = writer.composites[key] = relay.GlobalVar(f"{node.op.name}_{len(writer.functions)}")
-            writer.functions[name] = composites.tagged(function, description).with_attr("Inline", 1)
+            writer.functions[name] = composites.tagged(function, description)
         arguments = [*map(self._sizes.scalar, sizes), *map(self.read, node.inputs)]
         return self._finish.keep(relay.Call(writer.composites[key], arguments, span=span))
 

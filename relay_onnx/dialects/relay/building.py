@@ -115,7 +115,7 @@ def _runnable(mod: Any, signature: Signature, params: dict[str, Any], has_status
     body = relay.bind(body, dict(zip(main.params, [*inputs, *weights], strict=True)))
     copy = tvm.IRModule(dict(mod.functions.items()), dict(mod.type_definitions.items()), mod.attrs)
     copy["main"] = relay.Function(inputs, body, attrs=main.attrs)
-    return relay.transform.InferType()(relay.transform.Inline()(relay.transform.InferType()(copy)))
+    return relay.transform.InferType()(copy)
 
 
 def _needs_vm(mod: Any) -> bool:

@@ -26,9 +26,10 @@ from relay_onnx.dialects.relay.blocks import LOOP
 from relay_onnx.dialects.relay.expressions import Expr, operator_name
 from relay_onnx.dialects.relay.formulas import read_message
 from relay_onnx.dialects.relay.module import check_parameters, reported_checks, typed
-from relay_onnx.dialects.relay.session import on_deep_stack
-from relay_onnx.dialects.relay.statuses import Statuses
+from relay_onnx.dialects.relay.scopes import Scope, Scopes
+from relay_onnx.dialects.relay.statuses import find_statuses
 from relay_onnx.passes.patterns import simplify
+from relay_onnx.passes.quantized import restore_integer_products
 from relay_onnx.signature import Signature
 
 
@@ -41,15 +42,14 @@ def lift(module: Any, params: Mapping[str, Array], _target: Any, _choices: Choic
     if messages:
         main = module["main"]
         module.update_func(module.get_global_var("main"), relay.Function(main.params, main.body.tuple_value))
-    module = on_deep_stack(lambda: relay.transform.ToANormalForm()(module))
     main = module["main"]
     inputs = _inputs(main, Signature.of(module))
     lifter = _Lifter(module, intact, [read_message(message, [x.shape for x in inputs]) for message in messages])
     weights = [ops.constant(params[variable.name_hint]) for variable in main.params[len(inputs) :]]
     with tracing(inputs) as graph:
-        result = lifter.call(main, [*inputs, *weights])
+        result = _Frame(lifter, main, [*inputs, *weights]).run()
         graph.outputs = _flat(result[0] if messages else result)
-    return simplify(graph)
+    return restore_integer_products(simplify(graph))
 
 
 def _inputs(main: Expr, signature: Signature) -> list[Value]:
@@ -79,113 +79,110 @@ def _shaped_like(item: Any, values: list[Value]) -> Any:
 
 
 class _Lifter:
-    """A tensor is a Value, a tuple is a list, and a function is itself."""
+    """What the calls of a module's functions share."""
 
     def __init__(self, module: Any, intact: set[str], messages: Sequence[ops.Message]) -> None:
-        self._module = module
-        self._intact = intact
-        self._messages = messages
-        self._values: dict[Expr, Any] = {}
-        self._constants: dict[Expr, Value] = {}
-        self._depth = 0
-        self._statuses: Any = ()
-        if messages:
-            self._statuses = Statuses(module)
-            self._statuses.follow(module["main"].body)
+        self.module = module
+        self.intact = intact
+        self.messages = messages
+        self.scopes_of = functools.cache(Scopes)
+        self.constant = functools.cache(lambda expr: ops.constant(expr.data.numpy()))
+        self.statuses = find_statuses(module, self.scopes_of) if messages else set()
+        changed = (function for name, function in module.functions.items() if name.name_hint not in intact)
         # Writing in place is safe only into what is known to be allocated for it.
-        changed = (f for name, f in module.functions.items() if name.name_hint not in intact)
-        self._writes_in_place = "allocate" not in map(composites.name_of, filter(composites.is_tagged, changed))
+        self.writes_in_place = "allocate" not in map(composites.name_of, filter(composites.is_tagged, changed))
 
-    def call(self, function: Expr, arguments: Sequence[Any]) -> Any:
+
+class _Frame:
+    """One call of a function. A tensor is a Value, a tuple is a list, and a function is itself."""
+
+    def __init__(self, lifter: _Lifter, function: Expr, arguments: Sequence[Any], depth: int = 0) -> None:
         if not isinstance(function, relay.Function) or "Compiler" in (function.attrs or ()):
             raise NeedsTvm("a function for another code generator")
-        if self._depth > MAX_CALL_DEPTH:
+        if depth > MAX_CALL_DEPTH:
             raise NeedsTvm("a recursive function")
-        self._bind(function, arguments)
-        self._depth += 1
-        try:
-            return self._block(function.body)
-        finally:
-            self._depth -= 1
+        self._lifter = lifter
+        self._depth = depth
+        self._scopes = lifter.scopes_of(function)
+        self._values: dict[Expr, Any] = dict(zip(function.params, arguments, strict=True))
 
-    def _bind(self, function: Expr, arguments: Sequence[Any]) -> None:
-        for parameter, argument in zip(function.params, arguments, strict=True):
-            self._values[parameter] = self._status(parameter) if parameter in self._statuses else argument
-
-    def _block(self, expr: Expr, until: Expr = None) -> Any:
-        """Its result, or if it calls the function `until`, the arguments of the first such call."""
-        entered = []  # each exit after a check nests the rest of its block, too deep to recurse
-        while True:
-            if not isinstance(expr, relay.Let):
-                result = self._read(expr)
-                if not entered:
-                    return result
-                expr = entered.pop()
-            elif isinstance(value := expr.value, relay.If) and (taken := self._read(value.cond).const) is not None:
-                entered.append(expr)
-                expr = value.true_branch if taken else value.false_branch
-                continue
-            elif until is not None and isinstance(value, relay.Call) and value.op.same_as(until):
-                return list(map(self._read, value.args))
+    def run(self, scope: Scope | None = None, until: Expr = None) -> Any:
+        """The result, or if it calls the function `until`, the arguments of the first such call."""
+        scope = scope or self._scopes.top
+        pending = scope.steps[::-1]  # each exit after a check nests the rest of its block, too deep to recurse
+        entered = set()
+        while pending:
+            expr = pending.pop()
+            operands = list(map(self._values.get, self._scopes.operands[expr]))
+            if isinstance(expr, relay.If) and expr not in entered and (arm := self._certain_arm(expr)):
+                entered.add(expr)
+                pending += [expr, *reversed(arm.steps)]
+            elif until is not None and isinstance(expr, relay.Call) and expr.op.same_as(until):
+                return operands
             else:
-                result = self._status(value) if expr.var in self._statuses else self._read(value)
-            self._values[expr.var] = result
-            expr = expr.body
+                self._values[expr] = self._evaluate(expr, operands)
+        return self._values[scope.result]
 
-    def _read(self, expr: Expr) -> Any:
-        if isinstance(expr, relay.Var):
-            return self._values[expr]
+    def _certain_arm(self, branch: Expr) -> Scope | None:
+        holds = self._values[branch.cond].const
+        return None if holds is None else self._scopes.arms[branch][0 if holds else 1]
+
+    def _evaluate(self, expr: Expr, operands: list[Any]) -> Any:
+        if isinstance(expr, relay.If):
+            return self._cond(expr)
+        if expr in self._lifter.statuses:
+            return self._status(expr, operands)
         if isinstance(expr, relay.Call):
             source = getattr(expr.span, "source_name", None)
             with originating(str(source.name)) if source else contextlib.nullcontext():
-                return self._call(expr)
+                return self._call(expr, operands)
         if isinstance(expr, relay.Constant):
-            if expr not in self._constants:
-                self._constants[expr] = ops.constant(expr.data.numpy())
-            return self._constants[expr]
+            return self._lifter.constant(expr)
         if isinstance(expr, relay.Tuple):
-            return list(map(self._read, expr.fields))
+            return operands
         if isinstance(expr, relay.TupleGetItem):
-            return self._read(expr.tuple_value)[expr.index]
-        if isinstance(expr, relay.If):
-            return self._cond(expr)
+            return operands[0][expr.index]
         if isinstance(expr, relay.Function):
             return expr
-        raise NeedsTvm(f"an expression of the kind {type(expr).__name__}")
+        if isinstance(expr, relay.Var | relay.Let) and (operands or expr in self._values):
+            return operands[0] if operands else self._values[expr]
+        raise NeedsTvm("a closure" if isinstance(expr, relay.Var) else f"a {type(expr).__name__}")
 
-    def _status(self, expr: Expr) -> Value:
+    def _status(self, expr: Expr, operands: Sequence[Value]) -> Value:
         """A check stops the program, so what follows it finds that all have passed."""
-        all_passed = ops.constant(len(self._messages), INT32)
+        all_passed = ops.constant(len(self._lifter.messages), INT32)
         if operator_name(expr) == "where":
-            ok, passed, number = map(self._read, expr.args)
-            if passed.const != all_passed.const or number.const is None:
-                raise NeedsTvm("something to the run-time checks")
-            self._check(ok, number)
-        elif isinstance(expr, relay.Constant):  # a pass has folded a check
-            self._check(ops.equal(self._read(expr), all_passed), self._read(expr))
-        return all_passed
-
-    def _check(self, ok: Value, number: Value) -> None:
-        assert number.const is not None
+            ok, passed, number = operands
+        elif isinstance(expr, relay.Constant):  # a pass may have folded a check that fails
+            passed = all_passed
+            number = self._lifter.constant(expr)
+            ok = ops.equal(number, all_passed)
+        else:
+            return all_passed
+        if passed.const != all_passed.const or number.const is None:
+            raise NeedsTvm("something to the run-time checks")
         if ok.const is None or not ok.const:
             with originating(""):  # the message names the node
-                ops.CHECK.apply([ok], {"message": self._messages[int(number.const)]})
+                ops.CHECK.apply([ok], {"message": self._lifter.messages[int(number.const)]})
+        return all_passed
 
-    def _call(self, call: Expr) -> Any:
-        arguments = list(map(self._read, call.args))
+    def _call(self, call: Expr, operands: list[Any]) -> Any:
         if name := operator_name(call):
             reader = readers.READERS.get(name)
-            if reader is None or (result := reader(call.attrs, *arguments)) is None:
+            if reader is None or (result := reader(call.attrs, *operands)) is None:
                 raise NeedsTvm(name if reader is None else f"a form of {name}")
             return result
         if not isinstance(call.op, tvm.ir.GlobalVar):
-            return self.call(self._read(call.op), arguments)
-        function = self._module[call.op]
+            return self._entered(operands[-1], operands[:-1]).run()
+        function = self._lifter.module[call.op]
         if LOOP in (function.attrs or ()):
-            return self._loop(call.op, arguments)
-        if call.op.name_hint in self._intact and (restored := self._restored(function, arguments)) is not None:
+            return self._loop(call.op, operands)
+        if call.op.name_hint in self._lifter.intact and (restored := self._restored(function, operands)) is not None:
             return restored
-        return self.call(function, arguments)
+        return self._entered(function, operands).run()
+
+    def _entered(self, function: Expr, arguments: Sequence[Any]) -> _Frame:
+        return _Frame(self._lifter, function, arguments, self._depth + 1)
 
     def _restored(self, function: Expr, arguments: Sequence[Value]) -> Value | None:
         count = sum(parameter.name_hint == "size" for parameter in function.params)
@@ -195,33 +192,35 @@ class _Lifter:
             case "allocate":
                 return ops.allocate(params["shape"], operands[0].dtype)
             case "guarded_take":
-                return ops.take(*operands, **params)
+                return ops.take(operands[0], operands[1], **params)
             case "write_row":
-                return ops.write_row(*operands) if self._writes_in_place else None
+                return ops.write_row(*operands) if self._lifter.writes_in_place else None
             case name:
                 return COMPOSITES[name](*operands, **params)
 
-    def _cond(self, expr: Expr) -> Any:
+    def _cond(self, branch: Expr) -> Any:
+        if arm := self._certain_arm(branch):
+            return self._values[arm.result]
         results = []
 
-        def arm(body: Expr) -> list[Value]:
-            results.append(self._block(body))
+        def trace(arm: Scope) -> list[Value]:
+            results.append(self.run(arm))
             return _flat(results[-1])
 
-        condition = self._read(expr.cond)
-        values = ops.cond(condition, lambda: arm(expr.true_branch), lambda: arm(expr.false_branch))
+        values = ops.cond(
+            self._values[branch.cond], *(functools.partial(trace, arm) for arm in self._scopes.arms[branch])
+        )
         return _shaped_like(results[0], values)
 
     def _loop(self, name: Expr, arguments: Sequence[Value]) -> list[Value]:
         """The arguments are the depth, what is carried, and what is the same in each iteration."""
-        function = self._module[name]
+        function = self._lifter.module[name]
         count = int(function.attrs[LOOP])
         depth, condition, *state = arguments[: 1 + count]
 
         def step(*carried: Value) -> tuple[Value, Sequence[Value]]:
-            given = [depth, ops.constant(True, BOOL), *carried, *arguments[1 + count :]]
-            self._bind(function, given)
-            _, proceeds, *following = self._block(function.body, until=name)[: 1 + count]
+            frame = self._entered(function, [depth, ops.constant(True, BOOL), *carried, *arguments[1 + count :]])
+            _, proceeds, *following = frame.run(until=name)[: 1 + count]
             return proceeds, following
 
         return [ops.constant(False, BOOL), *ops.while_loop(condition, state, step)]

@@ -39,14 +39,18 @@ GUARDED_TAKE = Primitive("guarded_take", ops.TAKE.infer, decompose=_TAKE_OR_ZERO
 """Clamping cannot keep Relay's read within an axis that turns out to be empty."""
 
 
-def is_function(node: Node) -> bool:
-    """Whether a composite becomes a function of its own. An elementwise one stays where kernels can fuse with it."""
-    if node.op.decompose is None or node.op.is_elementwise or has_rule(node):
+def _is_function(node: Node) -> bool:
+    """Whether a composite without a rule becomes a function of its own.
+
+    An elementwise one stays where kernels can fuse with it, and an integer product where its weights are folded.
+    """
+    if node.op.is_elementwise or node.op in (ops.INTEGER_MATMUL, ops.INTEGER_CONV):
         return False
-    return node.op in (ZEROS, WITH_ROW, GUARDED_TAKE) or (travels_whole(node) and all(x.size != 0 for x in node.inputs))
+    return travels_whole(node) and all(x.size != 0 for x in node.inputs)
 
 
-def lower(graph: Graph) -> Graph:
+def lower(graph: Graph, *, may_call: bool) -> Graph:
+    """Only if it `may_call` functions are composites left that have no rule."""
     flat_products: set[Value] = set()
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value | None:
@@ -69,7 +73,7 @@ def lower(graph: Graph) -> Graph:
                 return _on_flat_product(node, inputs, flat_products)
         return None
 
-    return rewrite(decompose(keep_wide(graph), lambda node: has_rule(node) or is_function(node)), rule)
+    return rewrite(decompose(keep_wide(graph), lambda node: has_rule(node) or (may_call and _is_function(node))), rule)
 
 
 def _stays_within(length: Dim, shape: Shape) -> bool:

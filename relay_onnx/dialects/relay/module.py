@@ -37,7 +37,8 @@ def emit(
 ) -> tuple[Any, dict[str, Any]]:
     """The module, and the params as TVM's arrays."""
     options = Config.parse(config)
-    graph = lower(graph)
+    needs_vm = bool(graph.symbols()) or any(node.subgraphs for node in graph.nodes)
+    graph = lower(graph, may_call=needs_vm)  # the graph executor has no calls
     writer = ModuleWriter(graph, options)
     ports = (*signature.input_tensors, *signature.params)
     parameters = [relay.Var(port.name, type_of(value.type)) for port, value in zip(ports, graph.inputs, strict=True)]

@@ -86,7 +86,8 @@ def _where(_attrs: Any, condition: Value, a: Value, b: Value) -> Value:
         and _size(condition) == dims.equal(size, 1)
     ):
         return ops.as_value(dims.broadcast(size, other), a.dtype)
-    return ops.where(condition, a, b)
+    rounded = _rounded_to_even(condition, a, b)
+    return ops.where(condition, a, b) if rounded is None else rounded
 
 
 @reads("clip")
@@ -100,11 +101,23 @@ def _clip(attrs: Any, x: Value) -> Value:
     return ops.minimum(ops.maximum(x, low), high)
 
 
-@reads("round")
-def _round(_attrs: Any, x: Value) -> Value:
-    """Halves go away from zero."""
+def _rounded_away(x: Value) -> Value:
     nearest = ops.rint(x)
     return ops.where(ops.equal(abs(nearest - x), 0.5), x + ops.where(x < 0, ops.as_value(-0.5, x.dtype), 0.5), nearest)
+
+
+READERS["round"] = partial(_without_attributes, _rounded_away)
+
+
+def _rounded_to_even(is_tie: Value, at_tie: Value, away: Value) -> Value | None:
+    """What `floats.round_to_even` has written. Building a value again gives the very same one."""
+    choice = away.made_by("where")
+    nearest = choice and choice.inputs[2].made_by("round")
+    if not nearest:
+        return None
+    (x,) = nearest.inputs
+    is_same = away is _rounded_away(x) and is_tie is ops.equal(abs(away - x), 0.5)
+    return nearest.output if is_same and at_tie is _rounded_away(x * 0.5) * 2 else None
 
 
 @reads("nn.leaky_relu")

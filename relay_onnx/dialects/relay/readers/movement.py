@@ -24,8 +24,8 @@ def _zeros(attrs: Any) -> Value:
 
 @reads("arange")
 def _arange(attrs: Any, start: Value, stop: Value, step: Value) -> Value | None:
-    is_plain = attrs.dtype == "int64" and stop.dtype == INT64 and (start.const, step.const) == (0, 1)
-    return ops.iota(dim_of(stop)) if is_plain else None
+    counts_from_zero = start.const == 0 and step.const == 1
+    return ops.iota(dim_of(stop)) if counts_from_zero and attrs.dtype == "int64" and stop.dtype == INT64 else None
 
 
 def _reshaped(x: Value, pattern: list[Dim], allows_zero: bool) -> Value | None:
