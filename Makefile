@@ -11,11 +11,14 @@ PYTEST := -m pytest --numprocesses=$(JOBS) --dist=worksteal --results=$(RESULTS)
 WITHOUT_TVM := tests/core tests/importer/test_loading.py tests/importer/test_scale.py
 RELAY_PYTEST := $(PYTEST) $(addprefix --ignore=,$(WITHOUT_TVM) tests/fuzz) -m "not hypothesis"
 OFFICIAL := -m tests.matrix official --workers=$(JOBS) --results=$(RESULTS)
+REPLAY := -m tests.matrix replay --workers=$(JOBS) --results=$(RESULTS)
+TIERS := -m tests.cuda.tiers --workers=$(JOBS) --results=$(RESULTS)
+BY_TVM := RELAY_TEST_KERNELS=tvm
 export PIP_CONSTRAINT := .ci/constraints.txt
 # Packages are installed without bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test fuzz test-relay relay-baseline official cuda gpu-bundle lint package gate matrix bench tune accuracy clean
+.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cuda relay-cuda gpu-bundle lint package gate matrix bench bench-relay tune accuracy clean
 .NOTPARALLEL:
 
 help:
@@ -35,16 +38,24 @@ test-relay: .venv-relay/ready ## run on Relay, for this CPU, the tests that depe
 	RELAY_TEST_TARGETS="$(or $(RELAY_TEST_TARGETS),llvm)" $(RELAY)/python $(RELAY_PYTEST)
 
 relay-baseline: .venv-relay/ready $(RELAY_CHECKS) ## repeat a few of those, which hold every operator, for a baseline CPU
-	$(RELAY)/python -m tests.matrix replay $(RELAY_CHECKS) --target=baseline --workers=$(JOBS) --results=$(RESULTS)
+	$(RELAY)/python $(REPLAY) $(RELAY_CHECKS) --target=baseline
+
+tvm-kernels: .venv/ready .venv-relay/ready $(CHECKS) $(RELAY_CHECKS) ## check every operator with TVM's own kernels, on both dialects
+	$(BY_TVM) $(RELAX)/python $(REPLAY) $(CHECKS) --target=llvm
+	$(BY_TVM) $(RELAY)/python $(REPLAY) $(RELAY_CHECKS) --target=llvm --target=baseline
 
 official: .venv/ready ## run ONNX's official suite on Relax, for this CPU
 	$(RELAX)/python $(OFFICIAL) --target=llvm $(ARGS)
 
 cuda: .venv/ready $(CHECKS) ## compile every operator with nvcc, and run its kernels on an emulated GPU
-	$(RELAX)/python -m tests.cuda.tiers $(CHECKS) --workers=$(JOBS) --results=$(RESULTS)
+	$(RELAX)/python $(TIERS) $(CHECKS)
+
+relay-cuda: .venv-relay/ready $(RELAY_CHECKS) ## the same on Relay, with our kernels and with those of Relay's schedules
+	$(RELAY)/python $(TIERS) $(RELAY_CHECKS)
+	$(BY_TVM) $(RELAY)/python $(TIERS) $(RELAY_CHECKS)
 
 gpu-bundle: .venv/ready $(CHECKS) ## pack prebuilt cases and a script, for a machine with a GPU
-	$(RELAX)/python -m tests.cuda.bundle $(CHECKS) build/gpu-bundle.tar.gz --workers=$(JOBS) $(ARGS)
+	$(RELAX)/python -m tests.cuda.bundle $(CHECKS) build/gpu-bundle.tar.xz --workers=$(JOBS) $(ARGS)
 
 lint: .venv/ready ## check style, types and the direction of imports
 	$(RELAX)/ruff format --check .
@@ -71,6 +82,9 @@ matrix: .venv/ready .venv-relay/ready ## run everything on both dialects, and wr
 
 bench: .venv/openvino ## time ten models beside onnxruntime and OpenVINO
 	$(RELAX)/python -m benchmarks.speed $(ARGS)
+
+bench-relay: .venv/ready .venv-relay/ready ## time those and the applications' models on Relay, beside Relax
+	$(RELAX)/python -m benchmarks.dialects $(RELAY)/python $(ARGS)
 
 tune: .venv/ready ## tune the ten models, and write their records to tuning/
 	$(RELAX)/python -m tuning.recipe $(ARGS)
@@ -107,6 +121,7 @@ $(RELAY_CHECKS):
 
 # The steps of docs/relay.md.
 .venv-relay/ready: .venv-relay/tvm pyproject.toml $(shell find relay_onnx -type f -not -path '*/__pycache__/*')
-	$(RELAY)/pip install "ml_dtypes>=0.5.4,!=0.7.0" "numpy>=1.26" "onnx>=1.19" "onnx-ir>=0.1.12" "onnxruntime>=1.20" "rich>=13"
+	same_numpy=$$($(RELAY)/python -c 'import numpy; print(f"numpy=={numpy.__version__[0]}.*")'); \
+	$(RELAY)/pip install "$$same_numpy" "ml_dtypes>=0.5.4,!=0.7.0" "numpy>=1.26" "onnx>=1.19" "onnx-ir>=0.1.12" "onnxruntime>=1.20" "rich>=13"
 	$(RELAY)/pip install --no-deps .
 	@touch $@

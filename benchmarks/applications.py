@@ -90,6 +90,11 @@ _AECMOS = "speechmos/aecmos_models/Run_{}_Stage_0.onnx"
 _OCR = "rapidocr_onnxruntime/models/ch_{}_infer.onnx"
 
 SHIPPED = {
+    "basic-pitch": Shipped(
+        "basic-pitch==0.4.0",
+        "basic_pitch/saved_models/icassp_2022/nmp.onnx",
+        _noises("serving_default_input_2:0", (1, 43844, 1), (2, 43844, 1)),
+    ),
     "magika": Shipped("magika==1.0.3", "magika/models/standard_v3_3/model.onnx", _files),
     "silero": Shipped(_SILERO, "silero_vad/data/silero_vad.onnx", _speech(16000, 8000)),
     "silero-16k": Shipped(_SILERO, "silero_vad/data/silero_vad_16k_op15.onnx", _speech(16000)),

@@ -47,7 +47,7 @@ def _threads(count: int) -> str:
     return "1 thread" if count == 1 else f"{count} threads"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---", *["---:"] * (len(header) - 1)], *rows])
 
 
@@ -65,7 +65,7 @@ def tables(measurements: Sequence[Measurement], engines: Sequence[str], peaks: M
         memory = [f"{timings[engine].memory / 1e6:.0f}" if engine in timings else "fails" for engine in engines]
         size = f"{item.flops / 1e9:.3g}" if item.flops else ""
         rows.append([item.title, size, f"{item.compile_time:.1f}", f"{item.error:.1e}", *memory])
-    return "\n\n".join([*parts, _table(header, rows)])
+    return "\n\n".join([*parts, table(header, rows)])
 
 
 def _latencies(measurements: Sequence[Measurement], engines: Sequence[str], threads: int, peak: float) -> str:
@@ -77,7 +77,7 @@ def _latencies(measurements: Sequence[Measurement], engines: Sequence[str], thre
         rows.append([item.title, *times, f"{item.speedup(threads):.2f}", share])
     if speedups := [item.speedup(threads) for item in measurements if len(item.timings[threads]) > 1]:
         rows.append(["Geometric mean", *[""] * len(engines), f"{statistics.geometric_mean(speedups):.2f}", ""])
-    return _table(["Model", *engines, "Fastest peer / ours", "Share of peak"], rows)
+    return table(["Model", *engines, "Fastest peer / ours", "Share of peak"], rows)
 
 
 def chart(measurements: Sequence[Measurement], engines: Sequence[str], threads: int) -> str:

@@ -26,6 +26,10 @@ jobs:
           - dialect: Relay
             python: "3.11"
             targets: test-relay relay-baseline gate
+          - dialect: Both, for CUDA and with TVM's kernels
+            python: "3.11"
+            targets: cuda relay-cuda tvm-kernels gate
+            nvcc: true
     steps:
       - uses: actions/checkout@v4
         with:
@@ -34,8 +38,11 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - if: matrix.dialect == 'Relax'
-        run: sudo apt-get update -qq && sudo apt-get install -qq --yes gcc-aarch64-linux-gnu qemu-user patchelf
+      - run: sudo apt-get update -qq && sudo apt-get install -qq --yes gcc-aarch64-linux-gnu qemu-user patchelf
+      - if: matrix.nvcc
+        run: |
+          pip install --target="$RUNNER_TEMP/cuda" "cuda-toolkit[nvcc,cudart,cccl]==13.0.*"
+          echo "NVCC=$RUNNER_TEMP/cuda/nvidia/cu13/bin/nvcc" >> "$GITHUB_ENV"
       - run: make JOBS="$(nproc)" ${{ matrix.targets }}
         env:
           RELAY_TEST_ALL_TOOLS: "1"

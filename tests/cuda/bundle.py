@@ -17,19 +17,28 @@ import numpy as np
 import onnx
 
 import relay_onnx
-from benchmarks.models import model_path, sample_inputs
-from relay_onnx.runtime.library import Library
+from benchmarks.models import model_path, sample_inputs, tolerance
 from relay_onnx.testing import comparison
 from relay_onnx.testing.oracle import OnnxRuntime
-from tests.cuda.on_gpu import seeded
 from tests.support.recording import covering, recorded
 
 MAX_BYTES = 60 << 20
-TIMED = ("vit", "resnet50", "mobilenetv2", "minilm")
+VARIANTS = {
+    "batch-1": {},
+    "open": {"is_open": True},
+    "batch-32": {"batch": 32},
+    "float16": {"precision": "float16"},
+}
+TIMED = {
+    "vit": ("batch-1", "float16"),  # its export has fixed sizes inside
+    "resnet50": tuple(VARIANTS),
+    "mobilenetv2": tuple(VARIANTS),
+    "minilm": tuple(VARIANTS),
+}
 _PACKAGES = ("ml_dtypes", "numpy")
 _THIS_PYTHON = "{}.{}".format(*sys.version_info)
 _LARGE = 4096
-_FIRST_TAG = 0x2000_0000  # the bits of about 1e-19, which no constant of a model is near
+_PERIOD = 1021  # a prime, so that the rows of a matrix differ
 
 
 def add_case(folder, number, check, target):
@@ -42,23 +51,21 @@ def add_case(folder, number, check, target):
     library.with_suffix(".pickle").write_bytes(pickle.dumps(fields | {"datasets": datasets}))
 
 
-def add_timed(folder, name, source, feeds, target):
-    """This replaces the large weights of `source`."""
-
-    def export():
-        model = relay_onnx.compile(source, target, shape={key: x.shape for key, x in feeds.items()})
-        return _exported(model, folder / "timed" / f"{name}.so")
-
-    generated = _seed_weights(source, lambda: Library(export()).weights())
-    library = export()
-    image = bytearray(library.read_bytes())
-    fields = {"feeds": feeds, "expected": OnnxRuntime(source).run(feeds), "holes": seeded.cut_out(image, generated)}
-    library.write_bytes(image)
+def add_timed(folder, name, variant, source, feeds, target, *, batch=1, is_open=False, precision="float32"):
+    """`feeds` are one item of the batch. This replaces the large weights of `source`."""
+    _make_periodic(source)
+    shape = {key: (batch, *x.shape[1:]) for key, x in feeds.items()}
+    if is_open:
+        shape = {key: ("batch", 3, "h", "w") if len(sizes) == 4 else ("batch", "n") for key, sizes in shape.items()}
+    model = relay_onnx.compile(source, target, shape=shape, precision=precision)
+    library = _exported(model, folder / "timed" / f"{name}-{variant}.so")
+    fields = {"model": name, "variant": variant, "batch": batch, "precision": precision, "feeds": feeds}
+    fields |= {"expected": OnnxRuntime(source).run(feeds), "tolerance": tolerance(name, precision)}
     library.with_suffix(".pickle").write_bytes(pickle.dumps(fields))
 
 
-def _add_real_model(folder, name, target):
-    add_timed(folder, name, onnx.load(model_path(name)), sample_inputs(name), target)
+def _add_real_model(folder, name, variant, target):
+    add_timed(folder, name, variant, onnx.load(model_path(name)), sample_inputs(name), target, **VARIANTS[variant])
 
 
 def _exported(model, path):
@@ -67,30 +74,12 @@ def _exported(model, path):
     return path
 
 
-def _seed_weights(model, compiled_weights):
-    """Give large initializers such values that, as the compiler lays them out, they are a generator's output.
-
-    The layout is found by compiling the model with a distinct tag for each element. Weights that the compiler does
-    more to than move, as Winograd's convolution does, keep their own values.
-    """
-    large = [t for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT and np.prod(t.dims) >= _LARGE]
-    values = np.concatenate([onnx.numpy_helper.to_array(tensor).ravel() for tensor in large])
-    starts = np.cumsum([0, *(np.prod(tensor.dims) for tensor in large)])
-
-    def assign(elements):
-        for tensor, part in zip(large, np.split(elements, starts[1:-1]), strict=True):
-            tensor.CopyFrom(onnx.numpy_helper.from_array(part.reshape(tensor.dims), tensor.name))
-
-    assign(np.arange(_FIRST_TAG, _FIRST_TAG + values.size, dtype=np.uint32).view(np.float32))
-    origins = np.frombuffer(compiled_weights(), np.uint32) - np.uint32(_FIRST_TAG)
-    owners = np.searchsorted(starts, origins, side="right")
-    generated = []
-    for run in np.split(origins, np.flatnonzero(np.diff(owners)) + 1):
-        if run.size >= _LARGE and run[0] < values.size:
-            generated.append(seeded.Weights(len(generated), run.size, float(values[run].std())))
-            values[run] = generated[-1].values()
-    assign(values)
-    return generated
+def _make_periodic(model):
+    """Large weights become a short run of their own values, repeated. That compresses well in any layout."""
+    for number, tensor in enumerate(model.graph.initializer):
+        if tensor.data_type == onnx.TensorProto.FLOAT and np.prod(tensor.dims) >= _LARGE:
+            values = np.random.default_rng(number).choice(onnx.numpy_helper.to_array(tensor).ravel(), _PERIOD)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(np.resize(values - values.mean(), tensor.dims), tensor.name))
 
 
 def add_runtime(folder, python=_THIS_PYTHON):
@@ -106,8 +95,7 @@ def add_runtime(folder, python=_THIS_PYTHON):
     ours = Path(relay_onnx.__file__).parent
     shutil.copytree(ours, packages / "relay_onnx", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(comparison.__file__, packages)  # its own package needs onnx
-    for name in ("peers.py", "seeded.py"):
-        shutil.copy(here / "on_gpu" / name, packages)
+    shutil.copy(here / "on_gpu/peers.py", packages)
     shutil.copy(here / "on_gpu/run.py", folder)
 
 
@@ -125,7 +113,7 @@ def _copy_installed(name, packages, is_wanted):
 def main():
     parser = argparse.ArgumentParser("python -m tests.cuda.bundle", description=__doc__)
     parser.add_argument("checks", type=Path, help="the folder that RELAY_TEST_RECORD has filled")
-    parser.add_argument("archive", type=Path, help="the .tar.gz to write")
+    parser.add_argument("archive", type=Path, help="the .tar.xz to write")
     parser.add_argument("--target", default="cuda -arch=sm_80,sm_90")
     parser.add_argument("--python", default="3.12", help="the version on the other machine")
     parser.add_argument("--workers", type=int, default=2)
@@ -137,14 +125,15 @@ def main():
         folder = Path(scratch)
         add_runtime(folder, args.python)
         with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
-            jobs = [pool.submit(_add_real_model, folder, name, args.target) for name in TIMED]
+            timed = [(name, variant) for name, variants in TIMED.items() for variant in variants]
+            jobs = [pool.submit(_add_real_model, folder, *which, args.target) for which in timed]
             jobs += [pool.submit(add_case, folder, number, check, args.target) for number, check in enumerate(checks)]
             for job in jobs:
                 job.result()
-        with tarfile.open(args.archive, "w:gz", compresslevel=6) as archive:
+        with tarfile.open(args.archive, "w:xz", preset=3) as archive:
             archive.add(folder, "gpu-bundle")
     size = args.archive.stat().st_size
-    print(f"{args.archive}: {len(checks)} cases and {len(TIMED)} timed models in {size / 2**20:.1f} MiB")
+    print(f"{args.archive}: {len(checks)} cases and {len(timed)} timed libraries in {size / 2**20:.1f} MiB")
     return 0 if size <= MAX_BYTES else f"that is more than {MAX_BYTES >> 20} MiB"
 
 

@@ -1,6 +1,7 @@
 """The GPU bundle's script, with libraries for the CPU."""
 
 import json
+import lzma
 import subprocess
 import sys
 from dataclasses import replace
@@ -26,9 +27,10 @@ def test_the_script_needs_nothing_outside_its_folder(tmp_path):
         bundle.add_case(tmp_path, number, check, "llvm")
     dense = parse("g (float[1, 80] x) => (float[1, 192] y) { y = Gemm<transB = 1>(x, w) }")
     dense.graph.initializer.append(onnx.numpy_helper.from_array(random(192, 80), "w"))
-    bundle.add_timed(tmp_path, "dense", dense, {"x": random(1, 80)}, "llvm")
-    assert not any(Library(tmp_path / "timed/dense.so").weights())
-    assert onnx.numpy_helper.to_array(dense.graph.initializer[0]).std() == pytest.approx(1, abs=0.05)
+    bundle.add_timed(tmp_path, "dense", "batch-3", dense, {"x": random(1, 80)}, "llvm", batch=3)
+    weights = bytes(Library(tmp_path / "timed/dense-batch-3.so").weights())
+    assert len(lzma.compress(weights)) < len(weights) / 4
+    assert onnx.numpy_helper.to_array(dense.graph.initializer[0]).std() == pytest.approx(1, abs=0.1)
 
     command = [sys.executable, "-I", "-S", tmp_path / "run.py", "--out", tmp_path / "out", "--runs", "2"]
     done = subprocess.run(command, capture_output=True, text=True)

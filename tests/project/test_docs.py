@@ -50,9 +50,9 @@ def test_links_lead_somewhere(page):
 
 def test_relay_is_tested_as_its_users_install_it():
     recipe = (ROOT / "Makefile").read_text().partition("\n.venv-relay/ready:")[2]
-    steps = re.findall(r"pip install .*", recipe)
+    steps = re.findall(r"pip install .*", recipe.replace("$$", "$"))
     assert steps == re.findall(r"^pip install .*", (ROOT / "docs/relay.md").read_text(), re.MULTILINE)
 
     declared = re.search(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.DOTALL | re.MULTILINE)
     besides_tvm = [name for name in re.findall(r'"(.*?)"', declared[1]) if not name.startswith("apache-tvm")]
-    assert [name.strip('"') for name in steps[0].split()[2:]] == besides_tvm
+    assert [name.strip('"') for name in steps[0].split()[2:]] == ["$same_numpy", *besides_tvm]

@@ -97,14 +97,16 @@ class MiniLM(nn.Module):
 MODELS = {"resnet50": ResNet50, "mobilenetv2": MobileNetV2, "vit": ViT, "minilm": MiniLM}
 
 
-def calls(name, feeds, device):
-    """The ways to run a model in true float32: with either layout of images, and either form of attention."""
+def calls(name, feeds, device, dtype, is_compiled):
+    """The ways to run a model without TF32: with either layout of images, and either form of attention."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     for layout, is_fused in ((torch.contiguous_format, True), (torch.channels_last, False)):
         torch.backends.mha.set_fastpath_enabled(is_fused)
-        placed = {key: x.contiguous(memory_format=layout) if x.ndim == 4 else x for key, x in feeds.items()}
-        yield prepared(MODELS[name]().to(device, memory_format=layout).eval(), placed, device)
+        placed = {key: x.to(dtype, memory_format=layout) if x.ndim == 4 else x for key, x in feeds.items()}
+        model = MODELS[name]().to(device, dtype, memory_format=layout).eval()
+        torch.compiler.reset()
+        yield prepared(torch.compile(model, dynamic=False) if is_compiled else model, placed, device)
 
 
 def prepared(model, feeds, device):

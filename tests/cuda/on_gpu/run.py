@@ -7,14 +7,13 @@ import multiprocessing
 import pickle
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE / "packages"))
 
-import seeded  # noqa: E402
+import numpy as np  # noqa: E402
 from comparison import assert_same, relative_error  # noqa: E402
 
 import relay_onnx  # noqa: E402
@@ -22,7 +21,6 @@ from relay_onnx.runtime import gpu  # noqa: E402
 from relay_onnx.runtime.library import Library  # noqa: E402
 
 SECONDS_PER_CASE = 60
-TOLERANCE = 1e-4
 REPEATS = 8  # only launches that keep coming back are replayed as a graph
 
 
@@ -76,29 +74,28 @@ def milliseconds(call, runs):
     return statistics.median(times[runs:])
 
 
-def with_weights(library, holes):
-    image = bytearray(library.read_bytes())
-    seeded.fill(image, holes)
-    with tempfile.NamedTemporaryFile(suffix=".so") as whole:
-        whole.write(image)
-        whole.flush()
-        return relay_onnx.load(whole.name)
-
-
 def measure(library, device, runs):
     """With PyTorch at hand, inputs and outputs stay on the device for both."""
-    case, report = fields_of(library), {"model": library.stem}
-    model = with_weights(library, case["holes"])
-    feeds, outputs = case["feeds"], model.run(case["feeds"])
+    case = fields_of(library)
+    report = {key: case[key] for key in ("model", "variant", "tolerance")} | {"peers": {}}
+    model = relay_onnx.load(library)
+    feeds = {name: np.repeat(x, case["batch"], 0) for name, x in case["feeds"].items()}
+    outputs = model.run(feeds)
     if importlib.util.find_spec("torch"):
         import peers
         import torch
 
         feeds = {name: torch.from_numpy(x).to(device) for name, x in feeds.items()}
         outputs = [torch.from_dlpack(output).cpu().numpy() for output in model.run(feeds)]
-        if library.stem in peers.MODELS:
-            report["pytorch_ms"] = min(milliseconds(call, runs) for call in peers.calls(library.stem, feeds, device))
-    error = max(relative_error(*pair) for pair in zip(outputs, case["expected"], strict=True))
+        if case["model"] in peers.MODELS:
+            for peer, is_compiled in (("PyTorch", False), ("torch.compile", True)):
+                calls = peers.calls(case["model"], feeds, device, getattr(torch, case["precision"]), is_compiled)
+                try:
+                    report["peers"][peer] = min(milliseconds(call, runs) for call in calls)
+                except Exception as error:  # torch.compile needs Triton and a C compiler
+                    print(f"{library.stem}: {peer} has failed: {' '.join(str(error).split())[:200]}", flush=True)
+    expected = [np.repeat(y, case["batch"], 0) for y in case["expected"]]
+    error = max(relative_error(*pair) for pair in zip(outputs, expected, strict=True))
     return report | {"relative_error": error, "ms": milliseconds(lambda: model.run(feeds), runs)}
 
 
@@ -106,6 +103,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=HERE, metavar="FOLDER", help="where to write the results")
     parser.add_argument("--runs", type=int, default=100, help="how many runs of each model are timed")
+    parser.add_argument("--only", default="*", metavar="GLOB", help="which libraries to time, such as 'minilm-*'")
     args = parser.parse_args()
     libraries = sorted(HERE.glob("cases/*.so"))
     kind = Library(libraries[0]).description.target["kind"]
@@ -124,12 +122,13 @@ def main():
                 print(f"{case['name']}: {outcome}: {reason}", flush=True)
     print(f"{passed} of {len(libraries)} cases pass on {card or 'the CPU'}", flush=True)
 
-    timings = [measure(path, "cuda" if card else "cpu", args.runs) for path in sorted(HERE.glob("timed/*.so"))]
-    (args.out / "timings.json").write_text(json.dumps({"gpu": card, "models": timings}, indent=1))
-    for row in timings:
-        peer = f"PyTorch {row['pytorch_ms']:.3f} ms" if "pytorch_ms" in row else "PyTorch not timed"
-        print(f"{row['model']}: {row['ms']:.3f} ms, {peer}, relative error {row['relative_error']:.1e}")
-    return 0 if passed == len(libraries) and all(row["relative_error"] <= TOLERANCE for row in timings) else 1
+    timings = []
+    for path in sorted(HERE.glob(f"timed/{args.only}.so")):
+        timings.append(row := measure(path, "cuda" if card else "cpu", args.runs))
+        (args.out / "timings.json").write_text(json.dumps({"gpu": card, "models": timings}, indent=1))
+        others = "".join(f", {peer} {ms:.3f} ms" for peer, ms in row["peers"].items())
+        print(f"{path.stem}: {row['ms']:.3f} ms{others}, relative error {row['relative_error']:.1e}", flush=True)
+    return 0 if passed == len(libraries) and all(row["relative_error"] <= row["tolerance"] for row in timings) else 1
 
 
 if __name__ == "__main__":
