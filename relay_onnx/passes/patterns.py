@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from relay_onnx.core import dtypes, ops
+from relay_onnx.core import Shape, dtypes, ops
 from relay_onnx.core.graph import Graph, Node, Value
 from relay_onnx.core.rewrite import prune, rewrite, use_counts
 
@@ -15,6 +15,8 @@ def simplify(graph: Graph) -> Graph:
     uses = use_counts(graph)
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value | None:
+        if node.op is ops.SLICE and uses[node.inputs[0]] == 1:
+            return _top_k(*inputs, **node.params)
         if node.subgraphs or len(node.outputs) != 1 or node.output.dtype.kind != "f":
             return None
         is_private = [uses[value] == 1 for value in node.inputs]
@@ -70,6 +72,20 @@ def _batch_norm_into_conv(x: Value, *statistics: Value, epsilon: float) -> Value
             return conv.op(conv.inputs[0], conv.inputs[1] * gain[:, None], **conv.params) + (
                 (bias - centre) * gain + shift
             )
+    return None
+
+
+def _top_k(order: Value, starts: Shape, steps: Shape, shape: Shape) -> Value | None:
+    """One end of a sorted order."""
+    sort = order.made_by("argsort")
+    if not sort or shape[:-1] != order.shape[:-1] or any(step != 1 for step in steps[:-1]):
+        return None
+    (keys,) = sort.inputs
+    last = keys.shape[-1] - 1
+    if (starts[-1], steps[-1]) == (0, 1):
+        return ops.top_k(keys, count=shape[-1], largest=False)
+    if (starts[-1], steps[-1]) == (last, -1):
+        return last - ops.top_k(ops.flip(keys, -1), count=shape[-1], largest=True)
     return None
 
 

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import tvm
 
@@ -37,8 +38,9 @@ def receiving_kernels():
 
     tvm.register_func("device_api.cuda", tvm.get_global_func("device_api.cpu"), override=True)
     tvm.register_func("target.build.cuda", build, override=True)
+    without_vectors = tvm.transform.PassContext(config={"tir.disable_vectorize": True})  # the printer has none
     try:
-        with tvm.transform.PassContext(config={"tir.disable_vectorize": True}):  # the printer has no vectors
+        with without_vectors, mock.patch.object(tvm.runtime.Device, "compute_version", "8.0"):
             yield kernels
     finally:
         tvm._ffi.registry.remove_global_func("target.build.cuda")
@@ -46,9 +48,10 @@ def receiving_kernels():
 
 def _compiled(kernels):
     source = emulator.with_source(b"", translation_unit(kernels)).removesuffix(b"\0")
+    headers = ["-I", _HEADER.parent, "-include", _HEADER]
     options = ["-std=c++17", "-O0", "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w"]
     with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", *options, "-shared", "-fPIC", "-include", _HEADER, "-x", "c++", "-", "-o", f"{folder}/k.so"]
+        command = ["g++", *options, "-shared", "-fPIC", *headers, "-x", "c++", "-", "-o", f"{folder}/k.so"]
         result = subprocess.run(command, input=source, capture_output=True, check=False)
         assert result.returncode == 0, result.stderr.decode()[:1000]
         library = ctypes.CDLL(f"{folder}/k.so")
@@ -65,4 +68,4 @@ def _launch(library, name, dimensions, *arguments):
     assert is_possible and 0 < threads <= _MOST_THREADS, f"a GPU would refuse a launch of {extents}"
     words = (ctypes.c_uint64 * len(arguments))(*(getattr(argument, "value", argument) or 0 for argument in arguments))
     entry = ctypes.byref(ctypes.c_char.in_dll(library, f"entry_{name}"))
-    assert library.launch(entry, words, blocks, threads), "only some threads came to a barrier or a shuffle"
+    assert library.launch(entry, words, blocks, threads), f"only some threads of {name} came to a barrier or a shuffle"

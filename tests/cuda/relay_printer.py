@@ -23,7 +23,7 @@ def dimensions(function):
 def print_kernel(function):
     printer = _Printer(dimensions(function))
     parameters = [f"{_TYPES[x.dtype]} {printer._declare(x, 'p')}" for x in function.params]
-    parameters += [f"long long {printer.extent(name)}" for name in dimensions(function)]
+    parameters += [f"long long extent_{position}" for position in range(len(dimensions(function)))]
     body = "".join(f"  {line}\n" for line in printer.lines(function.body))
     rest = f"({', '.join(parameters)}) {{\n{body}}}\n"
     name = f"relay_{hashlib.sha256(rest.encode()).hexdigest()[:16]}"
@@ -40,7 +40,7 @@ class _Printer(_KernelPrinter):
 
     def _position(self, dimension):
         kind = dimension.partition(".")[0]
-        inner = [name for name in self._dimensions if name.startswith(kind) and name < dimension]
+        inner = sorted({name for name in self._dimensions if name.startswith(kind) and name < dimension})
         return " / ".join([f"{kind}.x", *map(self.extent, inner)]) + f" % {self.extent(dimension)}"
 
     def _defined(self, variable, text, body):
@@ -52,9 +52,10 @@ class _Printer(_KernelPrinter):
     def lines(self, statement):
         match type(statement).__name__:
             case "AttrStmt" if statement.attr_key == "thread_extent":
-                yield from self._defined(
-                    statement.node.var, self._position(str(statement.node.thread_tag)), statement.body
-                )
+                variable = statement.node.var  # which TVM may use beyond this statement
+                position = self._position(str(statement.node.thread_tag))
+                self._names[tir.identity(variable)] = f"({_TYPES[variable.dtype]})({position})"
+                yield from self.lines(statement.body)
             case "AttrStmt" | "DeclBuffer":
                 yield from self.lines(statement.body)
             case "LetStmt":
@@ -103,6 +104,8 @@ class _Printer(_KernelPrinter):
                 return f"bit_cast<{_TYPES[expr.dtype]}>({_literal(bits, unsigned)})"
             case "Min" | "Max":
                 return f"({_TYPES[expr.dtype]}){kind.lower()}({', '.join(map(self._widened, parts))})"
+            case "Mod" if expr.dtype.startswith("float"):
+                return f"fmod{'f' * (expr.dtype == 'float32')}({', '.join(map(self.expression, parts))})"
             case "Let":
                 definition = f"{_TYPES[expr.var.dtype]} {self._declare(expr.var, 'v')} = {self.expression(expr.value)};"
                 return f"[&] {{ {definition} return {self.expression(expr.body)}; }}()"

@@ -8,6 +8,7 @@ import onnx
 import relay_onnx
 from relay_onnx.building import compile_module
 from relay_onnx.runtime import Model
+from relay_onnx.runtime.installed import installed_dialect
 from tests.fuzz.draft import Dice
 from tests.support.checking import assert_same
 
@@ -85,3 +86,8 @@ def _widened(x):
 def _compare(actual, expected, tolerance):
     for got, want in zip(actual, expected, strict=True):
         assert_same([_widened(got)], [want], 0, tolerance * np.abs(want).max(initial=1) if tolerance else 0)
+
+
+def on_relax(kernels):
+    """For an operation that a Relay module of fixed sizes spells out."""
+    return kernels if installed_dialect() == "relax" else set()

@@ -5,6 +5,7 @@ import pytest
 
 from relay_onnx.backends.cpu import expansion
 from tests.kernels import references
+from tests.kernels.sweeping import on_relax
 from tests.support.graphs import graph
 
 
@@ -96,7 +97,8 @@ def test_depthwise_convolutions(sweep, rank):
     geometry["group"] = channels = sweep.numbers.between(3, 37)
     model = graph(f"float[n, {channels}, {dims}] x", f"y = Conv<{spelled(geometry)}>(x, w)")
     weights = {"w": sweep.numbers.whole(channels, 1, *geometry["kernel_shape"])}
-    sweep.check({"stencil"}, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
+    kernels = on_relax({"stencil"}) if rank == 3 else {"stencil"}
+    sweep.check(kernels, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.kernels import references
+from tests.kernels.sweeping import on_relax
 from tests.support.graphs import graph
 
 BLOCK = "float[a, b, c] x"
@@ -72,4 +73,4 @@ def test_sorting_keeps_ties_in_order(sweep, axis, largest):
         order = np.argsort(-x if largest else x, axis, kind="stable")
         return [np.take_along_axis(x, order, axis), order]
 
-    sweep.check({"top_k"}, graph("float[m, n] x", nodes), reference, {"m": (1, 70), "n": (1, 70)})
+    sweep.check(on_relax({"top_k"}), graph("float[m, n] x", nodes), reference, {"m": (1, 70), "n": (1, 70)})

@@ -124,3 +124,13 @@ def test_dynamic_quantisation_comes_back_as_an_integer_product():
     model.graph.initializer.append(onnx.numpy_helper.from_array(random(40, 20, dtype="int8"), "w"))
     names = [node.op.name for node in lift(relay_onnx.from_onnx(model)[0], {}, None, None).nodes]
     assert (names.count("integer_matmul"), names.count("round"), "abs" in names) == (1, 2, False)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_of_fixed_sizes_sorts_nothing(largest):
+    model = parse(f"""g (float[4, 27] x) => (float[4, 5] y, int64[4, 5] at) <int64[1] k = {{5}}> {{
+        y, at = TopK<largest = {largest}>(x, k) }}""")
+    kernels = kernels_of(relay_onnx.from_onnx(model)[0])
+    assert "top_k" in kernels and "argsort" not in kernels
+    x = random(4, 27).round()
+    assert_same(relay_onnx.compile(model).run({"x": x}), oracle(model, [x]), 0, 0)

@@ -19,6 +19,7 @@ from tvm.contrib.graph_executor import GraphModule
 from tvm.relay.op.contrib import dnnl
 
 import relay_onnx
+from tests.cuda.relay_device import receiving_kernels
 from tests.support.checking import assert_same, oracle, parse, random
 
 with_either = pytest.mark.parametrize("kernels", ["own", "tvm"])
@@ -258,6 +259,17 @@ def test_building_is_quiet_and_offline(kernels, monkeypatch, capfd, caplog):
         relay_onnx.compile(model, kernels=kernels)
         relay_onnx.compile(model, shape={"n": 1, "m": 1}, kernels=kernels)
     assert (attempts, caplog.messages, *capfd.readouterr()) == ([], [], "", "")
+
+
+def test_cuda_schedules_download_nothing(monkeypatch):
+    attempts = []
+    monkeypatch.delenv("TOPHUB_LOCATION", raising=False)
+    monkeypatch.setattr(tvm.autotvm.tophub, "REFERENCE_LOG_CACHE", {})
+    monkeypatch.setattr(tvm.autotvm.tophub, "download_package", lambda *arguments: attempts.append(arguments))
+    model = with_weights("g (float[1, 2, 5, 5] x) => (float[1, 3, 5, 5] y) { y = Conv(x, w) }", w=(3, 2, 1, 1))
+    with receiving_kernels() as kernels:
+        relay_onnx.compile(model, "cuda", kernels="tvm")
+    assert kernels and not attempts
 
 
 @with_either

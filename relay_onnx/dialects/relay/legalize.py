@@ -107,6 +107,17 @@ for _name in ("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d"):
     _replaces(_name)(_max_pool(_name))
 
 
+@_replaces("nn.batch_matmul")
+def _batch_matmul(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+    """Its CUDA schedule needs fixed sizes. A sum fuses with the products, so these are never stored."""
+    if tvm.target.Target.current().kind.name != "cuda" or not any(map(relay.ty.is_dynamic, types)):
+        return None
+    rows = relay.transpose(args[0], (0, 2, 1)) if attrs.transpose_a else args[0]
+    columns = args[1] if attrs.transpose_b else relay.transpose(args[1], (0, 2, 1))
+    rows, columns = (relay.cast(x, types[-1].dtype) for x in (rows, columns))
+    return relay.sum(relay.expand_dims(rows, 2) * relay.expand_dims(columns, 1), axis=3)
+
+
 def _fast(function: str, x: Expr) -> Expr:
     """TVM's vectorised float32 approximation, which loses NaN."""
     return relay.Call(tvm.ir.Op.get(f"fast_{function}"), [x])

@@ -1,4 +1,4 @@
-"""The conditions under which TVM's compiler is run: a deep stack, no noise and no work done twice."""
+"""The conditions under which TVM's compiler is run: a deep stack, no network, no noise and no work done twice."""
 
 import contextlib
 import ctypes
@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
+from unittest import mock
 
 import tvm
 from tvm.relay.backend import te_compiler
@@ -64,7 +65,14 @@ def on_deep_stack(work: Callable[[], T]) -> T:
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    with _without_advice(), _without_false_alarms(), _reusing_folding_kernels(), quick_broadcasting():
+    with _offline(), _without_advice(), _without_false_alarms(), _reusing_folding_kernels(), quick_broadcasting():
+        yield
+
+
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    """Some schedules download tuning logs themselves, whatever logs are in force."""
+    with mock.patch.dict(os.environ, TOPHUB_LOCATION="NONE"):
         yield
 
 
