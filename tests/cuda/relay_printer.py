@@ -122,7 +122,8 @@ class _Printer(_KernelPrinter):
             case "address_of":
                 return f"&{self._place(*parts)}"
             case "tvm_storage_sync":
-                return "0" if parts[0].value == "warp" else "__syncthreads()"
+                # TVM prints nothing for a warp, and trusts its lanes to keep step.
+                return "__syncwarp()" if parts[0].value == "warp" else "__syncthreads()"
             case _ if kind.startswith("cuda."):
                 return f"{kind.removeprefix('cuda.')}({', '.join(map(self.expression, parts))})"
         return super().expression(expr)

@@ -16,6 +16,13 @@ from relay_onnx.targets import parse_target, target_options
 KERNELS = f"relax-tvm-{tvm.__version__}"
 """What tuning records would call them. Nothing tunes them."""
 
+_DISABLED_PASSES = [
+    # This gives one branch of an If the storage that only the other allocates, and the VM then crashes.
+    "StaticPlanBlockMemory",
+    # This fails on some products of open dims.
+    "RewriteDataflowReshape",
+]
+
 
 def can_build(target: Any) -> bool:
     """For a GPU, TVM leaves source code that it compiles when the library is loaded."""
@@ -33,7 +40,8 @@ def build(mod: Any, target: Any, params: Mapping[str, Any], _tuned: Mapping[str,
         raise UnsupportedError("on Relax, TVM's own kernels are supported only on the CPU")
     weights = {name: tvm.runtime.tensor(array) for name, array in checked_params(mod, params).items()}
     try:
-        executable = tvm.compile(tvm.relax.transform.BindParams("main", weights)(mod), target)
+        with tvm.transform.PassContext(disabled_pass=_DISABLED_PASSES):
+            executable = tvm.compile(tvm.relax.transform.BindParams("main", weights)(mod), target)
     except Exception as error:  # the type depends on the pass that fails
         raise UnsupportedError(f"TVM cannot compile this module: {str(error).strip().splitlines()[-1]}") from error
     return Model(TvmArtifact("relax", executable.mod, Signature.of(mod), target_options(target)))

@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import importlib.metadata
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -48,7 +49,10 @@ def new_vm(module: Any) -> Any:
 
 def wrap(array: Array) -> Any:
     """A TVM tensor over a contiguous array. Kernels never write to their inputs, but DLPack wants them writable."""
-    return tvm_ffi.from_dlpack(array_at(array.ctypes.data, array.shape, array.dtype, array))
+    view = array_at(array.ctypes.data, array.shape, array.dtype, array)
+    # TVM's kernels check the strides even of an empty array, to which NumPy gives others.
+    strides = [math.prod(array.shape[axis + 1 :]) * array.itemsize for axis in range(array.ndim)]
+    return tvm_ffi.from_dlpack(view if array.size else np.lib.stride_tricks.as_strided(view, strides=strides))
 
 
 class RelaxEngine:

@@ -23,6 +23,8 @@ template <class T, class U> static T atomicAdd(T *place, U value) {
 
 static inline unsigned __activemask() { return 0xFFFFFFFF; }
 
+static inline void __syncwarp() { from_lane(0, threadIdx.x % 32); }
+
 template <class T> static T __shfl_sync(unsigned, T value, int lane, int width) {
   return from_lane(value, threadIdx.x % 32 / width * width + lane % width);
 }

@@ -65,22 +65,23 @@ uint64_t exchange(uint64_t bits, int source) {
 }
 
 // Where the whole warp has stopped, or kReady if its threads have gone different ways.
-// A shuffle does without the threads that have ended, unless it reads from one.
+// A shuffle does without the threads that have ended, unless it reads from one. Threads that only read from themselves,
+// to keep step, also do without those at a barrier.
 State run_warp(unsigned first, unsigned lanes, bool is_reversed) {
   Fiber *warp = &fibers[first];
   for (bool is_start = true;; is_start = false) {
     unsigned counts[kDone + 1] = {};
     for (unsigned turn = 0; turn < lanes; turn++) {
       unsigned lane = is_reversed ? lanes - 1 - turn : turn;
-      if (is_start || warp[lane].state != kDone) resume(first + lane);
+      if (is_start || warp[lane].state == kAtShuffle) resume(first + lane);
       counts[warp[lane].state]++;
     }
     if (!counts[kAtShuffle]) return counts[warp->state] == lanes ? warp->state : kReady;
-    if (counts[kAtBarrier]) return kReady;
-    for (unsigned lane = 0; lane < lanes; lane++) {
-      if (warp[lane].state == kDone) continue;
-      if (warp[warp[lane].source].state == kDone) return kReady;
-      warp[lane].received = warp[warp[lane].source].offered;
+    for (Fiber *fiber = warp; fiber < warp + lanes; fiber++) {
+      if (fiber->state != kAtShuffle) continue;
+      Fiber *source = &warp[fiber->source];
+      if (source->state != kAtShuffle || (counts[kAtBarrier] && source != fiber)) return kReady;
+      fiber->received = source->offered;
     }
   }
 }
