@@ -18,9 +18,15 @@ from tests.support.recording import cover
 _LAST_RESORT = 10**6
 """The cost of a check that computes nothing, and so shows nothing of a target."""
 
+_BEYOND_RELAX_KERNELS = (
+    "test_attention_of_fixed_sizes",  # the greatest score of a wholly masked row is -inf
+    "test_log_softmax_keeps_the_logarithm_of_a_probability_near_one",  # TVM rounds it to 0
+)
+
 
 def cheapest(checks):
     if column_of("llvm") == "relax-tvm/llvm":
+        checks = [check for check in checks if not any(name in check.name for name in _BEYOND_RELAX_KERNELS)]
         ordinary = (replace(check, datasets=list(filter(_is_ordinary, check.datasets))) for check in checks)
         checks = [check for check in ordinary if check.datasets]
     return cover(checks, _cost)

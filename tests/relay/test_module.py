@@ -261,6 +261,24 @@ def test_building_is_quiet_and_offline(kernels, monkeypatch, capfd, caplog):
     assert (attempts, caplog.messages, *capfd.readouterr()) == ([], [], "", "")
 
 
+@pytest.mark.parametrize(("groups", "pads"), [(1, [1, 0, 2, 1]), (8, [1, 1, 1, 1]), (2, [0, 2, 1, 0])])
+def test_a_convolution_takes_an_open_batch(groups, pads):
+    model = with_weights(
+        f"g (float[n, 8, 7, 6] x) => (y) {{ y = Conv<group = {groups}, pads = {pads}, strides = [2, 1]>(x, w) }}",
+        w=(8, 8 // groups, 3, 2),
+    )
+    x = random(3, 8, 7, 6)
+    assert_same(relay_onnx.compile(model, kernels="tvm").run({"x": x}), oracle(model, [x]), 1e-4, 1e-5)
+
+
+def test_a_product_of_open_dims_takes_what_broadcasts_with_it():
+    model = parse("""g (float[n, s, 4] a, float[n, 4, t] b, float[n, 1, t] c, float[s, t] d) => (y) {
+        p = MatMul(a, b) q = Add(p, c) y = Add(q, d) }""")
+    inputs = [random(2, 3, 4), random(2, 4, 5), random(2, 1, 5), random(3, 5)]
+    outputs = relay_onnx.compile(model, kernels="tvm").run(dict(zip("abcd", inputs, strict=True)))
+    assert_same(outputs, oracle(model, inputs), 1e-4, 1e-5)
+
+
 def test_cuda_schedules_download_nothing(monkeypatch):
     attempts = []
     monkeypatch.delenv("TOPHUB_LOCATION", raising=False)

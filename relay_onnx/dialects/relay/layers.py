@@ -9,7 +9,7 @@ from tvm import relay
 from relay_onnx.core import Value, dims
 from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT32
 from relay_onnx.dialects.relay import elementwise
-from relay_onnx.dialects.relay.expressions import Expr, constant
+from relay_onnx.dialects.relay.expressions import Expr, constant, unfused
 from relay_onnx.dialects.relay.rules import Site, emits, is_static
 
 Ints = Sequence[int]
@@ -36,8 +36,10 @@ def _matmul(site: Site, a: Value, b: Value) -> Expr:
     if b.rank == 2:
         return relay.nn.dense(site.read(a), transposed(site, b), b.shape[1])
     if site.config.use_nt_batch_matmul:
-        return relay.nn.batch_matmul(site.read(a), transposed(site, b))
-    return relay.nn.batch_matmul(site.read(a), site.read(b), transpose_b=False)
+        product = relay.nn.batch_matmul(site.read(a), transposed(site, b))
+    else:
+        product = relay.nn.batch_matmul(site.read(a), site.read(b), transpose_b=False)
+    return product if is_static(a, b) else unfused(product)  # TVM loses track of open dims in what it fuses with this
 
 
 @emits("add")

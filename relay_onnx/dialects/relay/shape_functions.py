@@ -14,6 +14,7 @@ _SHAPE_PRESERVING = (
     *("abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "isnan", "sin", "sinh"),
     *("nn.log_softmax", "reinterpret"),
 )
+_BLOCKED_DEPTHWISE = "nn.contrib_depthwise_conv2d_NCHWc"
 _BROADCASTING = (
     *("add", "subtract", "multiply", "divide", "floor_divide", "mod", "power", "maximum", "minimum"),
     *("equal", "less", "less_equal", "logical_and", "logical_xor"),
@@ -55,6 +56,25 @@ def _product_shape(attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[Any]:
     return [te.compute((3,), lambda axis: tir.Select(axis == 0, batch, tir.Select(axis == 1, rows, columns)))]
 
 
+def _convolution_shape(attrs: Any, shapes: Sequence[Any], _ranks: Any) -> list[Any]:
+    """In any layout, also one whose channels are in blocks."""
+    x, w = shapes
+    image = tir.layout(attrs.data_layout)
+    kernel = tir.layout(attrs.kernel_layout)
+    result = tir.layout(attrs.out_layout or attrs.data_layout)
+    block = max(result.factor_of("C"), 1)
+    sizes = {"N": x[image.index_of("N")], "C": (attrs.channels or w[kernel.index_of("O")]) // block, "c": block}
+    for position, axis in enumerate("HW"):
+        padded = x[image.index_of(axis)] + attrs.padding[position] + attrs.padding[position + 2]
+        reach = (w[kernel.index_of(axis)] - 1) * attrs.dilation[position] + 1
+        sizes[axis] = (padded - reach) // attrs.strides[position] + 1
+
+    def size_at(index: Any) -> Any:
+        return sum(tir.Cast("int64", index == result.index_of(axis)) * size for axis, size in sizes.items())
+
+    return [te.compute((len(result),), size_at)]
+
+
 def _replace(name: str, shape_function: Any) -> None:
     tvm.ir.Op.get(name).reset_attr("FShapeFunc")
     tvm.ir.register_op_attr(name, "FShapeFunc", shape_function)
@@ -64,6 +84,11 @@ def register_shape_functions() -> None:
     # For these two, TVM's own take the largest size, and so broadcast 0 and 1 to 1.
     _replace("where", _broadcast_shape)
     _replace("nn.batch_matmul", _product_shape)
+    # TVM's own take the padding for even.
+    _replace("nn.conv2d", _convolution_shape)
+    _replace("nn.contrib_conv2d_NCHWc", _convolution_shape)
+    if tvm.ir.Op.get(_BLOCKED_DEPTHWISE).get_attr("FShapeFunc") is None:
+        register_shape_func(_BLOCKED_DEPTHWISE, False, _convolution_shape)
     for name in _SHAPE_PRESERVING:
         if tvm.ir.Op.get(name).get_attr("FShapeFunc") is None:
             register_shape_func(name, False, _same_shape)
