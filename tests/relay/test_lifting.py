@@ -124,6 +124,7 @@ def test_dynamic_quantisation_comes_back_as_an_integer_product():
     model.graph.initializer.append(onnx.numpy_helper.from_array(random(40, 20, dtype="int8"), "w"))
     names = [node.op.name for node in lift(relay_onnx.from_onnx(model)[0], {}, None, None).nodes]
     assert (names.count("integer_matmul"), names.count("round"), "abs" in names) == (1, 2, False)
+    assert "xor" not in names  # the least and the greatest are found among floats again
 
 
 @pytest.mark.parametrize("largest", [0, 1])

@@ -9,6 +9,7 @@ import numpy as np
 from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.core.dtypes import INT64
 from relay_onnx.core.primitive import as_dims
+from relay_onnx.dialects.relay.readers.keys import extreme_with
 from relay_onnx.dialects.relay.readers.table import READERS, reads
 
 _SAME_NAME = "add equal less less_equal maximum minimum power isnan floor ceil sqrt exp log erf sin cos tan sinh cosh"
@@ -132,4 +133,6 @@ def _cast(attrs: Any, x: Value) -> Value | None:
 
 @reads("reinterpret")
 def _reinterpret(attrs: Any, x: Value) -> Value:
-    return ops.bitcast(x, np.dtype(str(attrs.dtype)))
+    dtype = np.dtype(str(attrs.dtype))
+    extreme = extreme_with(x, dtype) if dtype.kind == "f" and x.dtype.kind == "i" else None
+    return ops.bitcast(x, dtype) if extreme is None else extreme
