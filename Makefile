@@ -72,11 +72,12 @@ gate: .venv/ready ## judge the recorded results against docs/operators.json
 # A failure is a result like any other here, so it stops nothing until the gate.
 matrix: .venv/ready .venv-relay/ready ## run everything on both dialects, and write docs/operators.md and .json
 	rm -f $(RESULTS)/*.jsonl
-	-$(MAKE) test
-	-$(MAKE) cuda
-	-$(RELAY)/python $(RELAY_PYTEST)
+	-$(MAKE) --keep-going test cuda test-relay relay-baseline tvm-kernels relay-cuda
 	-$(RELAX)/python $(OFFICIAL)
 	-$(RELAY)/python $(OFFICIAL)
+	-$(RELAX)/python $(TIERS)
+	-$(BY_TVM) $(RELAY)/python $(REPLAY) $(RELAY_CHECKS) --all --target=llvm
+	-$(BY_TVM) $(RELAY)/python $(OFFICIAL) --target=llvm
 	$(RELAX)/python -m tests.matrix write --results=$(RESULTS)
 	$(MAKE) gate
 

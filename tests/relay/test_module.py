@@ -279,6 +279,24 @@ def test_a_product_of_open_dims_takes_what_broadcasts_with_it():
     assert_same(outputs, oracle(model, inputs), 1e-4, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("declared", "shape", "nodes"),
+    [
+        ("1, 1, 103382", (1, 1, 103382), "y = Conv<pads = [2, 0], strides = [1]>(x, taps)"),
+        ("n, 1, 5, 6", (2, 1, 5, 6), "y = MaxPool<kernel_shape = [2, 2], dilations = [2, 1]>(x)"),
+        ("n, 1, 1, 6", (2, 1, 1, 6), "c = Conv(x, window) axes = Constant<value_ints = [1, 2]>() y = Squeeze(c, axes)"),
+        ("n, n", (1, 1), "scalar = Squeeze(x) e = Exp(scalar) shape = Shape(x) y = Reshape(e, shape)"),
+        ("1, 62100", (1, 62100), "a = Abs(x) y = LayerNormalization(a, scale)"),
+    ],
+    ids=["long conv1d", "dilated pool", "squeezed channel", "scalar to open dims", "long norm"],
+)
+def test_tvm_builds_what_its_operators_would_fail_on(declared, shape, nodes):
+    weights = {"taps": (1, 1, 3), "window": (1, 1, 1, 3), "scale": (62100,)}
+    model = with_weights(f"g (float[{declared}] x) => (y) {{ {nodes} }}", **weights)
+    x = random(*shape)
+    assert_same(relay_onnx.compile(model, kernels="tvm").run({"x": x}), oracle(model, [x]), 2e-5, 2e-5)
+
+
 def test_cuda_schedules_download_nothing(monkeypatch):
     attempts = []
     monkeypatch.delenv("TOPHUB_LOCATION", raising=False)

@@ -156,21 +156,27 @@ def compile_runnable(
     with target:
         mod = legalize(mod)
 
-    def attempt(options: dict[str, Any]) -> Any:
-        # LLVM finds common subexpressions itself, in far less time than TVM's pass takes.
-        options = {"tir.disable_cse_tir": True, **config, **options}
+    # LLVM finds common subexpressions itself, in far less time than TVM's pass takes.
+    options = {"tir.disable_cse_tir": True, **config}
+
+    def attempt() -> Any:
         passes = tvm.transform.PassContext(opt_level=3, disabled_pass=disabled, instruments=instruments, config=options)
-        with configured(tuned.values(), target), session.compiling(), passes:
-            return relay.vm.compile(mod, target).mod if executor == "vm" else relay.build(mod, target).module
+        try:
+            with configured(tuned.values(), target), session.compiling(), passes:
+                return relay.vm.compile(mod, target).mod if executor == "vm" else relay.build(mod, target).module
+        except tvm.TVMError as error:
+            if "dbg_declare" in str(error) and not options.get("tir.disable_vectorize"):
+                # TVM 0.19 describes vector variables to the debugger in a way that LLVM 19 and later reject.
+                options["tir.disable_vectorize"] = True
+            elif "GetStoreRule" in str(error) and "AlterOpLayout" not in disabled:
+                # It cannot carry a blocked layout through an operator that drops the channels.
+                disabled.append("AlterOpLayout")
+            else:
+                raise
+        return attempt()
 
     try:
-        try:
-            return attempt({}), executor
-        except tvm.TVMError as error:
-            if "dbg_declare" not in str(error):
-                raise
-            # TVM 0.19 describes vector variables to the debugger in a way that LLVM 19 and later reject.
-            return attempt({"tir.disable_vectorize": True}), executor
+        return attempt(), executor
     except Exception as error:  # TVM's schedules are Python, and raise whatever they like
         reason = str(error).strip().splitlines()[-1:]
         raise UnsupportedError(f"TVM's Relay cannot compile this model: {''.join(reason)}") from error

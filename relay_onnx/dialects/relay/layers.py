@@ -106,7 +106,8 @@ def _conv_transpose(site: Site, x: Value, w: Value, *, pads: Pads, **geometry: A
 
 
 def _is_plain_pool(x: Value, *, kernel: Ints, pads: Pads, dilations: Ints, count_pads: bool = True, **_: Any) -> bool:
-    if not has_fixed_windows(x, pads) or not (x.rank == 4 or is_static(x)):
+    has_shape_function = x.rank == 4 and set(dilations) == {1}  # TVM's ignores a dilation
+    if not has_fixed_windows(x, pads) or not (has_shape_function or is_static(x)):
         return False
     # TVM counts the elements of a window as if it were dense, and had at least one.
     return count_pads or (

@@ -25,6 +25,7 @@ _ATTRIBUTE = "relay_onnx.legalize"
 Legalizer = Callable[[Any, Sequence[Expr], Sequence[Any]], Expr | None]
 
 _LONGEST_FLOAT32_SUM = 1024
+_LONGEST_FLOAT32_ROW = 8192
 
 
 def legalize(module: Any) -> Any:
@@ -84,9 +85,31 @@ def _long_sum(name: str) -> Legalizer:
         opened = [sum(isinstance(size, tvm.tir.Any) for size in shape) for shape in sizes]
         if opened[0] == opened[1] and fixed[0] <= _LONGEST_FLOAT32_SUM * fixed[1]:
             return None
-        return relay.cast(relay.Call(tvm.ir.Op.get(name), [relay.cast(args[0], "float64")], attrs), "float32")
+        return _in_float64(name, attrs, args)
 
     return in_float64
+
+
+def _in_float64(name: str, attrs: Any, args: Sequence[Expr]) -> Expr:
+    return relay.cast(relay.Call(tvm.ir.Op.get(name), [relay.cast(x, "float64") for x in args], attrs), "float32")
+
+
+def _long_row(name: str) -> Legalizer:
+    """The same for an operator that sums along one axis."""
+
+    def in_float64(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+        length = types[0].shape[int(getattr(attrs, "axis", -1) or 0)]
+        if types[0].dtype != "float32" or (isinstance(length, tvm.tir.IntImm) and length <= _LONGEST_FLOAT32_ROW):
+            return None
+        if name == "cumsum":
+            return relay.cast(relay.cumsum(args[0], attrs.axis, "float64", attrs.exclusive), "float32")
+        return _in_float64(name, attrs, args)
+
+    return in_float64
+
+
+for _name in ("cumsum", "nn.dense", "nn.layer_norm", "nn.softmax"):
+    _replaces(_name)(_long_row(_name))
 
 
 for _name in ("sum", "mean", "nn.global_avg_pool2d"):
@@ -105,6 +128,19 @@ def _max_pool(name: str) -> Legalizer:
 
 for _name in ("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d"):
     _replaces(_name)(_max_pool(_name))
+
+
+@_replaces("nn.conv1d")
+def _conv1d(attrs: Any, args: Sequence[Expr], types: Sequence[Any]) -> Expr | None:
+    """Its x86 schedule makes one vector of the whole length, on which LLVM hangs or aborts."""
+    if tvm.target.Target.current().kind.name != "llvm" or (attrs.data_layout, attrs.kernel_layout) != ("NCW", "OIW"):
+        return None
+    x, w = (relay.reshape(operand, (0, 0, 1, -1)) for operand in args)
+    padding = (0, attrs.padding[0], 0, attrs.padding[-1])
+    geometry = {"strides": (1, *attrs.strides), "padding": padding, "dilation": (1, *attrs.dilation)}
+    channels, _, taps = types[1].shape
+    y = relay.nn.conv2d(x, w, groups=attrs.groups, channels=channels, kernel_size=(1, taps), **geometry)
+    return relay.reshape(y, (0, 0, -1))
 
 
 @_replaces("nn.batch_matmul")

@@ -76,6 +76,8 @@ class Sizes:
             return relay.reshape(x, target)
         if [size for size in source if size != 1] == [size for size in target if size != 1]:
             return _with_other_ones(x, source, target)
+        if not source:  # TVM's shape function cannot take a scalar
+            return self.reshape(relay.reshape(x, (1,)), (1,), target)
         open_axes = [axis for axis, size in enumerate(target) if not isinstance(size, int)]
         copying = [size if isinstance(size, int) else 0 for size in target]
         if all(source[axis : axis + 1] == (target[axis],) for axis in open_axes):
