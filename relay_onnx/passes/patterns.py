@@ -16,7 +16,7 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value | None:
         if node.op is ops.SLICE and uses[node.inputs[0]] == 1:
-            return _top_k(*inputs, **node.params)
+            return _top_k(inputs[0], **node.params)
         if node.subgraphs or len(node.outputs) != 1 or node.output.dtype.kind != "f":
             return None
         is_private = [uses[value] == 1 for value in node.inputs]

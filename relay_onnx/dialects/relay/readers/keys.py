@@ -10,8 +10,10 @@ def extreme_with(bits: Value, dtype: DType) -> Value | None:
     """The reduction whose result has these bits. Building a value again gives the very same one."""
     reduced = _first_operand(bits, ("xor",), ("max", "min"))
     reduction = None if reduced is None else reduced.made_by("reduce")
-    x = reduction and _first_operand(reduction.inputs[0], ("xor",), ("and",), ("bitcast",))
-    if not reduction or x is None or x.dtype != dtype or reduction.params["op"] not in ("max", "min"):
+    if not reduction or reduction.params["op"] not in ("max", "min"):
+        return None
+    x = _first_operand(reduction.inputs[0], ("xor",), ("and",), ("bitcast",))
+    if x is None or x.dtype != dtype:
         return None
     is_least = reduction.params["op"] == "min"
     infinity = int(np.array(np.inf, dtype).view(bits.dtype))
