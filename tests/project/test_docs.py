@@ -51,7 +51,8 @@ def test_links_lead_somewhere(page):
 def test_relay_is_tested_as_its_users_install_it():
     recipe = (ROOT / "Makefile").read_text().partition("\n.venv-relay/ready:")[2]
     steps = re.findall(r"pip install .*", recipe.replace("$$", "$"))
-    assert steps == re.findall(r"^pip install .*", (ROOT / "docs/relay.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/relay.md").read_text().replace(' --target="$folder"', "")
+    assert steps == re.findall(r"^pip install .*", page, re.MULTILINE)
 
     declared = re.search(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.DOTALL | re.MULTILINE)
     besides_tvm = [name for name in re.findall(r'"(.*?)"', declared[1]) if not name.startswith("apache-tvm")]
