@@ -113,6 +113,7 @@ class _Context:
         outputs = signature.output_tensors
         given = (Tensor * len(inputs))()
         self._inputs = [_Input(tensor, len(port.shape)) for tensor, port in zip(given, inputs, strict=True)]
+        self._numbered_inputs = list(enumerate(self._inputs))
         self._results = (Tensor * len(outputs))()
         self._dtypes = [storage(dtype_named(port.dtype)) for port in outputs]
         self._is_on_gpu = (ctypes.c_bool * (len(inputs) + len(outputs)))()
@@ -120,7 +121,8 @@ class _Context:
         self._call_address = ctypes.c_void_p(ctypes.addressof(self._call))
 
         self._axis_count = sum(len(port.shape) for port in outputs)
-        self._shapes: Any = b""
+        self._results_view = memoryview(self._results).cast("B")
+        self._shapes = memoryview(b"")
         self._last_results = b""
         self._readers: list[Array | _Output] = []
         """For the last results: an array to copy, or what to borrow."""
@@ -135,7 +137,8 @@ class _Context:
         while self.returned:
             self.code.entry.take_back(self._handle, self.returned.pop())
         placed = []
-        for slot, x in zip(self._inputs, inputs):  # noqa: B905 (`strict` would cost a tenth of the smallest run)
+        for position, slot in self._numbered_inputs:  # `zip` would cost a twentieth of the smallest run
+            x = inputs[position]
             buffer = slot.buffer
             if buffer is not None and buffer.shape == x.shape:
                 buffer[...] = x
@@ -145,9 +148,12 @@ class _Context:
             self._choose_sides(inputs)
         if failure := self._run(self._handle, self._call_address):
             raise _error(Failure.from_address(failure))
-        if self._has_gpu or bytes(self._results) + bytes(self._shapes) != self._last_results:
+        if self._has_gpu or self._results_view.tobytes() + self._shapes.tobytes() != self._last_results:
             self._read_results()
-        return [self._borrow(reader) if type(reader) is _Output else reader.copy() for reader in self._readers]  # type: ignore[union-attr]
+        outputs = []
+        for reader in self._readers:  # a comprehension costs a call before Python 3.12
+            outputs.append(self._borrow(reader) if type(reader) is _Output else reader.copy())  # type: ignore[union-attr]
+        return outputs
 
     def _choose_sides(self, inputs: Sequence[Any]) -> None:
         are_there = [isinstance(x, GpuTensor) for x in inputs]
@@ -162,10 +168,9 @@ class _Context:
             is_copied = tensor.size <= ALWAYS_COPY_BYTES and not self._is_on_gpu[len(self._inputs) + position]
             output = array_at(tensor.data, shape, dtype) if is_copied else _Output(position, tensor.data, shape, dtype)
             self._readers.append(output)
-        self._shapes = (ctypes.c_int64 * self._axis_count).from_address(
-            ctypes.addressof(self._results[0].shape.contents)
-        )
-        self._last_results = bytes(self._results) + bytes(self._shapes)
+        first_size = ctypes.addressof(self._results[0].shape.contents)
+        self._shapes = memoryview((ctypes.c_int64 * self._axis_count).from_address(first_size))
+        self._last_results = self._results_view.tobytes() + self._shapes.tobytes()
 
     def _borrow(self, output: _Output) -> Array | GpuTensor:
         loan = _Loan(self, self.code.entry.lend(self._handle, output.position))

@@ -45,7 +45,8 @@ class Model:
         self.metadata: dict[str, str] = dict(signature.metadata)
         self._executable = executable
         self._threads = thread_count(threads)
-        self._check = InputChecker(signature, on_gpu=executable.takes_gpu_tensors)
+        # Python calls a bound method faster than it calls an object, which shows on the smallest models.
+        self._check = InputChecker(signature, on_gpu=executable.takes_gpu_tensors).__call__
         self._engine: Engine | None = None
         self._dtypes = [dtype_named(tensor.dtype) for tensor in signature.output_tensors]
         are_tensors = all(port.kind == "tensor" for port in self.outputs)
@@ -78,8 +79,9 @@ class Model:
 
 def start(model: Model) -> Engine:
     """A compiled model starts at its first run: it may be meant only for export, or for another machine."""
-    model._engine = model._executable.start(model._threads)
-    return model._engine
+    engine = model._executable.start(model._threads)
+    model._engine = engine.__call__  # type: ignore[operator]
+    return engine
 
 
 def executable_of(model: Model) -> Executable:
