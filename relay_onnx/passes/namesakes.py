@@ -17,6 +17,7 @@ from relay_onnx.core.graph import Graph, Node, Value, substituted
 from relay_onnx.core.primitive import known, originating, tracing
 
 Ties: TypeAlias = Mapping[Symbol, Dim]
+Sizes: TypeAlias = tuple[Dim, ...]
 
 _LONGEST_ATTENTION = 24
 _BETWEEN_PRODUCTS = {*ops.ELEMENTWISE, "softmax", "where", "cast", "narrow", "reshape", "broadcast", "take"}
@@ -27,7 +28,7 @@ def tie_namesakes(graph: Graph, namesakes: Mapping[Symbol, Symbol]) -> Graph:
     if not namesakes:
         return graph
     ties = _needed_ties(graph, namesakes, {})
-    at_ports = {symbol: size for symbol, size in ties.items() if size == namesakes[symbol].dim}
+    at_ports = {symbol: size for symbol, size in ties.items() if size == namesakes.get(symbol, symbol).dim}
     inputs = [Value(substituted(value.type, at_ports), name=value.name) for value in graph.inputs]
     copier = _Copier(namesakes, dict(zip(graph.inputs, inputs, strict=True)), at_ports)
     with tracing(inputs) as result:
@@ -37,11 +38,24 @@ def tie_namesakes(graph: Graph, namesakes: Mapping[Symbol, Symbol]) -> Graph:
 
 def _needed_ties(graph: Graph, namesakes: Mapping[Symbol, Symbol], ties: Ties) -> dict[Symbol, Dim]:
     """Those beyond `ties` that follow from the graph's own nodes, whatever its branches do."""
-    pairs = [node.params["equates"] for node in graph.nodes if "equates" in node.params]
-    for source, target in _broadcasts_in_attention(graph):
-        pairs += [(part, target) for part in (source, *_broadcast_parts(target))]
+    equal_sizes, masks = _sizes_in_attention(graph, ties)
+    equal_sizes += [substituted(node.params["equates"], ties) for node in graph.nodes if "equates" in node.params]
+    equal = _equal_namesakes(equal_sizes, namesakes)
+    narrowed: dict[Symbol, Dim] = {}
+    for pair in masks.items():
+        of_mask, of_scores = (dims.as_symbol(substituted(size, equal)) for size in pair)
+        if of_mask is None or of_scores is None or of_mask is of_scores:
+            continue
+        if namesakes.get(of_mask, of_mask) is namesakes.get(of_scores, of_scores):
+            # It may still be 1, but `dims.broadcast` now sees that it cannot widen the scores.
+            narrowed[of_mask] = dims.clamp(of_mask.dim, 1, of_scores.dim)
+    return {symbol: dims.substitute(size, narrowed) for symbol, size in equal.items()} | narrowed
+
+
+def _equal_namesakes(equalities: Iterable[Sizes], namesakes: Mapping[Symbol, Symbol]) -> dict[Symbol, Dim]:
+    """The ties among sizes that must be equal, and that differ only by namesakes."""
     tied: list[Sequence[Symbol]] = []
-    for equal_sizes in _connected(substituted(tuple(pair), ties) for pair in pairs):
+    for equal_sizes in _connected(equalities):
         by_form: dict[tuple[Symbol, Dim], list[Symbol]] = {}
         for size in equal_sizes:
             for symbol in dims.symbols(size):
@@ -54,13 +68,40 @@ def _needed_ties(graph: Graph, namesakes: Mapping[Symbol, Symbol], ties: Ties) -
     return {symbol: first.dim for first, *others in groups for symbol in others}
 
 
-def _broadcast_parts(size: Dim) -> Sequence[Dim]:
+def _broadcast_parts(size: Dim) -> Sizes:
     atom = dims.as_atom(size)
-    return atom.args if isinstance(atom, dims.Apply) and atom.op == "broadcast" else [size]
+    return atom.args if isinstance(atom, dims.Apply) and atom.op == "broadcast" else (size,)
 
 
-def _broadcasts_in_attention(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
-    """Attention runs as one kernel only if it needs no broadcasting, so there a name is taken at its word."""
+def _sizes_in_attention(graph: Graph, ties: Ties) -> tuple[list[Sizes], dict[Dim, Dim]]:
+    """Attention runs as one kernel only if nothing but its masks is broadcast, so there a name is taken at its word.
+
+    Gives the sizes that must then be equal, and for each size of a mask, that of the scores which it meets.
+    """
+    in_products: list[Dim] = []
+    widenings: list[tuple[Dim, Dim]] = []
+    for last, *between, first in _attention_paths(graph):
+        in_products += [target for x in (*first.inputs, *last.inputs) for _, target in _broadcast_dims(x)]
+        steps = (node for node in between if not ops.is_open_broadcast(node))
+        widenings += [pair for node in steps for x in node.inputs if x.node in between for pair in _broadcast_dims(x)]
+
+    def parts(size: Dim) -> Sizes:
+        return _broadcast_parts(substituted(size, ties))
+
+    of_masks = {part for source, target in widenings for part in parts(target) if part not in parts(source)}
+    equal_sizes = [tuple(part for part in parts(size) if part not in of_masks) for size in in_products]
+    met: dict[Dim, list[Dim]] = {}
+    for sizes in (parts(target) for _, target in widenings):
+        if of_masks.issuperset(sizes) or not all(map(dims.as_symbol, sizes)):
+            equal_sizes.append(sizes)
+            continue
+        for of_mask in filter(of_masks.__contains__, sizes):
+            met.setdefault(of_mask, []).extend(size for size in sizes if size not in of_masks)
+    return [*equal_sizes, *map(tuple, met.values())], {of_mask: sizes[0] for of_mask, sizes in met.items()}
+
+
+def _attention_paths(graph: Graph) -> Iterator[list[Node]]:
+    """The nodes from an attention's second product back to its first."""
 
     @functools.cache
     def path_to_product(x: Value, depth: int) -> list[Node]:
@@ -76,7 +117,7 @@ def _broadcasts_in_attention(graph: Graph) -> Iterator[tuple[Dim, Dim]]:
     for product in graph.nodes:
         path = path_to_product(product.inputs[0], _LONGEST_ATTENTION) if product.op is ops.MATMUL else []
         if any(node.op is ops.softmax for node in path):
-            yield from (pair for node in (product, *path) for x in node.inputs for pair in _broadcast_dims(x))
+            yield [product, *path]
 
 
 def _broadcast_dims(x: Value) -> Iterator[tuple[Dim, Dim]]:

@@ -5,7 +5,9 @@ import pytest
 
 import relay_onnx
 from relay_onnx import InputError
+from relay_onnx.core import ops
 from relay_onnx.importer import import_model
+from relay_onnx.passes.attention import form_attention
 from relay_onnx.signature import Port
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, parse, random, runner
 
@@ -101,15 +103,42 @@ def test_sizes_must_agree_only_on_the_branch_that_runs():
         runner(model)([np.array(True), random(2, 5), random(2, 0)])
 
 
-def test_a_well_named_transformer_is_as_if_its_names_were_trusted():
+def attention_count(model):
+    return sum(node.op is ops.attention for node in form_attention(import_model(model).graph).nodes)
+
+
+def test_a_well_named_transformer_keeps_its_attentions_whole():
+    assert attention_count(parse(ATTENTION)) == 2
+
+
+def test_a_mask_broadcasts_whatever_its_dims_are_called():
     model = parse(ATTENTION)
-    names = {
-        info.name: [dim.dim_param or dim.dim_value for dim in info.type.tensor_type.shape.dim]
-        for info in model.graph.input
-    }
-    untrusting, trusting = import_model(model), import_model(model, names)
-    assert str(untrusting.graph) == str(trusting.graph)
-    assert untrusting.signature == trusting.signature
+    caches = [random(3, 2, 8), random(3, 2, 8, seed=1)]
+    masks = [(3, 5), (1, 5), (3, 1), (1, 1)]
+    cross_check(model, *([random(3, 5, 8), random(*mask), *caches] for mask in masks), atol=1e-5)
+    for mask in [(2, 5), (4, 5), (3, 4), (3, 6)]:
+        with pytest.raises(InputError, match=r"must be equal|cannot broadcast"):
+            runner(model)([random(3, 5, 8), random(*mask), *caches])
+
+
+@pytest.mark.parametrize("ports", ["float[n, n, 4] x, float[n, n, n] mask", "float[n, n, n] mask, float[n, n, 4] x"])
+def test_a_mask_that_layers_share_broadcasts_along_any_axis(ports):
+    model = parse(f"""g ({ports}) => (y) {{
+        k = Transpose<perm = [0, 2, 1]>(x)
+        scores = MatMul(x, k)
+        masked = Add(scores, mask)
+        weights = Softmax(masked)
+        attended = MatMul(weights, x)
+        hidden = Add(attended, x)
+        more_k = Transpose<perm = [0, 2, 1]>(hidden)
+        more_scores = MatMul(hidden, more_k)
+        more_masked = Add(mask, more_scores)
+        more_weights = Softmax(more_masked)
+        y = MatMul(more_weights, hidden)
+    }}""")
+    assert attention_count(model) == 2
+    feeds = [{"x": random(2, 3, 4), "mask": random(*mask)} for mask in [(2, 3, 3), (1, 3, 3), (2, 1, 3), (1, 3, 1)]]
+    cross_check(model, *([feed[port.name] for port in model.graph.input] for feed in feeds), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["x", "y"])
