@@ -91,12 +91,15 @@ def _sizes_in_attention(graph: Graph, ties: Ties) -> tuple[list[Sizes], dict[Dim
     of_masks = {part for source, target in widenings for part in parts(target) if part not in parts(source)}
     equal_sizes = [tuple(part for part in parts(size) if part not in of_masks) for size in in_products]
     met: dict[Dim, list[Dim]] = {}
-    for sizes in (parts(target) for _, target in widenings):
+    for _, target in widenings:
+        sizes = parts(target)
         if of_masks.issuperset(sizes) or not all(map(dims.as_symbol, sizes)):
-            equal_sizes.append(sizes)
+            equal_sizes.append((substituted(target, ties), *sizes))
             continue
+        of_scores = [size for size in sizes if size not in of_masks]
+        equal_sizes.append((substituted(target, ties), *of_scores))
         for of_mask in filter(of_masks.__contains__, sizes):
-            met.setdefault(of_mask, []).extend(size for size in sizes if size not in of_masks)
+            met.setdefault(of_mask, []).extend(of_scores)
     return [*equal_sizes, *map(tuple, met.values())], {of_mask: sizes[0] for of_mask, sizes in met.items()}
 
 
