@@ -5,13 +5,7 @@ import pytest
 
 from relay_onnx import InputError, ModelError, UnsupportedError
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, parse, random
-from tests.support.operands import around, whole_range
-
-
-def contrib(nodes, outputs, inputs, constants=None):
-    """A model and its dataset. `ms.` stands for the domain."""
-    model = around(nodes.replace("ms.", "com.microsoft."), outputs, inputs, constants, com_microsoft=1)
-    return model, list(inputs.values())
+from tests.support.operands import contrib, whole_range
 
 
 def test_activations_and_products():

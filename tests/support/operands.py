@@ -17,6 +17,12 @@ def around(nodes, outputs, inputs, constants=None, opset=21, **domains):
     return model
 
 
+def contrib(nodes, outputs, inputs, constants=None):
+    """A model and its dataset. `ms.` stands for the domain com.microsoft."""
+    model = around(nodes.replace("ms.", "com.microsoft."), outputs, inputs, constants, com_microsoft=1)
+    return model, list(inputs.values())
+
+
 def whole_range(*shape, dtype="uint8", seed=0):
     """Seeded integers from anywhere in the range of their type."""
     info = np.iinfo(dtype)

@@ -1,4 +1,4 @@
-"""com.microsoft's Attention and QAttention: self-attention together with its input projection."""
+"""com.microsoft's Attention and QAttention, which hold their input projection, and MultiHeadAttention."""
 
 import itertools
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT64, INT64
-from relay_onnx.errors import ModelError
+from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.operands import static_dim
 from relay_onnx.importer.ops.attention import attend, attention_scores, merge_heads, rotary_embedding, split_heads
 from relay_onnx.importer.ops.contrib_quantized import matmul_integer_to_float
@@ -80,23 +80,76 @@ def _attend(
         value = ops.concat([past[1], value], 2)
 
     scores = attention_scores(query, key, scale or None)
-    batch, _, length, total = scores.shape
-    if attention_bias is not None:
-        scores += ops.conform(attention_bias, scores.shape)
-    penalty = ops.constant(0, scores.dtype)
-    if mask_index is not None:
-        is_visible = ops.conform(_visible(mask_index, batch, start, total), scores.shape)
-        penalty = ops.where(is_visible, penalty, mask_filter_value)
-    if unidirectional:  # finite, as in onnxruntime: a query that sees only padding may look ahead instead
-        is_ahead = ops.iota(total) > ops.iota(length)[:, None] + start
-        penalty = ops.where(is_ahead, float(np.finfo(scores.dtype).min), penalty)
-    if mask_index is not None or unidirectional:
-        scores += penalty
+    scores = _masked(scores, attention_bias, mask_index, mask_filter_value, start, unidirectional)
     y = merge_heads(attend(ops.softmax(scores, axis=3), value))
     if key.shape != value.shape:
         return y, None
     present = ops.stack([key, value])
     return y, present if spare is None else ops.concat([present, spare], 3)
+
+
+@converter("MultiHeadAttention", domain="com.microsoft")
+def multi_head_attention(
+    q: Value,
+    k: Value | None = None,
+    v: Value | None = None,
+    bias: Value | None = None,
+    key_padding_mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Value, Value, Value, Value]:
+    if k is None or v is None:
+        raise UnsupportedError(
+            "queries, keys and values that are packed into fewer than three inputs are not supported"
+        )
+    if past_sequence_length is not None or cache_indirection is not None:
+        raise UnsupportedError("the inputs past_sequence_length and cache_indirection are not supported")
+    if q.rank != 3 or (past_key is None) != (past_value is None):
+        raise ModelError("it needs a query of rank 3, and both or neither of past_key and past_value")
+    query, key, value = (split_heads(x, num_heads) for x in (q, k, v))
+    if bias is not None:
+        widths = [static_dim(num_heads * x.shape[3], "the hidden size") for x in (query, key, value)]
+        for_query, for_key, for_value = _separated(bias.reshape(1, 1, bias.size), num_heads, widths)
+        query += for_query
+        if k.rank == 3:  # keys and values that have heads come from a cache, and have their bias
+            key += for_key
+            value += for_value
+    start: Dim = 0
+    if past_key is not None and past_value is not None:
+        key = ops.concat([past_key, key], 2)
+        value = ops.concat([past_value, value], 2)
+        start = past_key.shape[2]
+    scores = attention_scores(query, key, scale or None)
+    scores = _masked(scores, attention_bias, key_padding_mask, mask_filter_value, start, unidirectional)
+    return merge_heads(attend(ops.softmax(scores, axis=3), value)), key, value, scores
+
+
+def _masked(
+    scores: Value, bias: Value | None, mask: Value | None, mask_filter_value: float, start: Dim, unidirectional: int
+) -> Value:
+    """`start` is the position of the first query among the keys."""
+    batch, _, length, total = scores.shape
+    if bias is not None:
+        scores += ops.conform(bias, scores.shape)
+    penalty = ops.constant(0, scores.dtype)
+    if mask is not None:
+        is_visible = ops.conform(_visible(mask, batch, start, total), scores.shape)
+        penalty = ops.where(is_visible, penalty, mask_filter_value)
+    if unidirectional:  # finite, as in onnxruntime: a query that sees only padding may look ahead instead
+        queries = ops.iota(length)[:, None]
+        is_ahead = ops.iota(total) > queries + start
+        if total != start + length:  # onnxruntime lets the last query see every key
+            is_ahead &= queries < length - 1
+        penalty = ops.where(is_ahead, float(np.finfo(scores.dtype).min), penalty)
+    return scores + penalty if mask is not None or unidirectional else scores
 
 
 def _separated(projected: Value, heads: int, widths: list[int] | None) -> list[Value]:
