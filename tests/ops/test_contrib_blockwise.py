@@ -7,6 +7,7 @@ import pytest
 from relay_onnx import ModelError, UnsupportedError
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, random
 from tests.support.operands import contrib, whole_range
+from tests.support.releases import needs_new_onnxruntime
 
 COLUMNS = 5
 
@@ -24,7 +25,7 @@ def product(bits=4, depth=80, block=32, zeros=None, more="", dtype="float32"):
     return node, {"x": random(2, 3, depth, dtype=dtype)}, weights
 
 
-@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("bits", [pytest.param(2, marks=needs_new_onnxruntime), 4, 8])
 @pytest.mark.parametrize("zeros", [None, "packed"])
 @pytest.mark.parametrize(("depth", "block"), [(80, 32), (16, 16), (100, 128), (257, 64)])
 def test_products_at_any_width_and_block_size(bits, zeros, depth, block):
@@ -81,6 +82,7 @@ def test_other_layouts_are_refused(options, error, words):
         interpreter(contrib(node, "y", inputs, weights)[0])
 
 
+@needs_new_onnxruntime
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_gathering_packed_rows(bits):
     nodes = f"""

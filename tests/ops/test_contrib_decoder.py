@@ -6,10 +6,12 @@ import pytest
 from relay_onnx import InputError, UnsupportedError
 from tests.support.checking import assert_same, cross_check, interpreter, oracle, parse, random, runner
 from tests.support.operands import contrib
+from tests.support.releases import needs_new_onnxruntime
 
 ANGLES = np.arange(12, dtype="float32")[:, None] / 3 ** np.arange(8, dtype="float32")
 CACHES = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}
 OPERANDS = ["q", "k", "v", "past_k", "past_v", "last", "total", "cos", "sin", "positions", "bias", "sink"]
+OPERANDS += ["k_scale", "v_scale", "q_norm", "k_norm", "fresh"]
 
 # New tokens, the room in the past cache, and each sample's tokens after the step.
 STEPS = {
@@ -46,9 +48,9 @@ def agrees(model, dataset):
     [
         "",
         ", do_rotary=1, scale=0.3",
-        ", do_rotary=1, rotary_interleaved=1, local_window_size=2",
+        pytest.param(", do_rotary=1, rotary_interleaved=1, local_window_size=2", marks=needs_new_onnxruntime),
         ", softcap=1.5, smooth_softmax=1",
-        ", causal=0",
+        pytest.param(", causal=0", marks=needs_new_onnxruntime),
     ],
 )
 def test_grouped_attention_at_each_kind_of_step(sizes, attributes):
@@ -70,11 +72,23 @@ def test_packed_queries_keys_and_values(sizes):
     agrees(*grouped({"q": packed} | inputs | CACHES, ", do_rotary=1"))
 
 
+@needs_new_onnxruntime
 def test_the_rows_of_a_padded_prompt_that_hold_tokens():
     model, dataset = grouped(step(4, 0, [2, 4]) | CACHES, ", do_rotary=1, local_window_size=1")
     (y, *caches), (expected, *expected_caches) = interpreter(model)(dataset), oracle(model, dataset)
     assert_same([y[0, :2], y[1], *caches], [expected[0, :2], expected[1], *expected_caches], atol=1e-5)
     assert np.isfinite(y).all()
+
+
+@needs_new_onnxruntime
+def test_a_padded_chunk_of_a_later_prompt():
+    inputs = step(3, 8, [5, 4]) | CACHES | {"total": np.array(8, "int32"), "fresh": np.array([3, 1], "int32")}
+    model, dataset = grouped(inputs, ", do_rotary=1")
+
+    def specified(y, keys, values):
+        return [y[0], y[1, :1], keys[0, :, :5], keys[1, :, :4], values[0, :, :5], values[1, :, :4]]
+
+    assert_same(specified(*interpreter(model)(dataset)), specified(*oracle(model, dataset)), atol=1e-5)
 
 
 def test_grouped_attention_in_float16():

@@ -9,6 +9,8 @@ from relay_onnx.testing.oracle import by_name, run_reference
 IS_OLD_ONNXRUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) <= (1, 23)
 """The last one for Python 3.10 has faults that later ones have mended."""
 
+needs_new_onnxruntime = pytest.mark.skipif(IS_OLD_ONNXRUNTIME, reason="this onnxruntime lacks it, or gets it wrong")
+
 
 def expected_if_old(model, datasets):
     """For `expected=`: the answers of onnx's evaluator in place of the old onnxruntime's, and otherwise None."""
