@@ -90,7 +90,7 @@ def _write(reader: Reader, node: Node) -> None:
     code = reader.code
     *lines, length = node.inputs[0].shape
     count = node.output.shape[-1]
-    with code.when(code.index(count) > 0), code.parallel(lines, length + 20 * count) as line:
+    with code.parallel(lines, length + 20 * count) as line, code.when(code.index(count) > 0):
         heap = _Heap(reader, node, line)
         heap.fill()
         if count != length:

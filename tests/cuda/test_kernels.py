@@ -183,6 +183,17 @@ def test_rows(emulated, monkeypatch, width):
     agrees(model, *datasets, expected=expected_if_old(model, datasets))  # it crashes on no rows, and refuses one column
 
 
+@pytest.mark.parametrize("width", [1, 5, 16, 17])
+def test_sorting_short_rows(emulated, width):
+    """A thread sorts each row of up to 16."""
+    model = parse(f"""
+        g (float[m, {width}] x, int64[1] k) => (float[m, ?] top, int64[m, ?] order) {{
+            rounded = Round(x)
+            top, order = TopK(rounded, k)
+        }}""")
+    agrees(model, *([random(m, width), np.array([k])] for m, k in [(300, width), (2, 1)]))
+
+
 def test_rows_too_long_for_registers(emulated):
     model = parse("""
         g (float[2, 17001] x, float[17001] w) => (float[2, 17001] soft, float[2, 17001] normal) {

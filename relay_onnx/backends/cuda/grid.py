@@ -45,7 +45,7 @@ class CudaCode(Code):
 
     @contextlib.contextmanager
     def blocks(self, extents: Sequence[Dim], threads: int = THREADS) -> Iterator[Index]:
-        """A launch, in which all threads of a block share the work of each index."""
+        """A launch, in which all threads of a block share the work of each index. No branch or loop may hold it."""
         count = dims.product(extents)
         self.threads = threads
         grid = dims.minimum(count, MAX_BLOCKS)
