@@ -14,9 +14,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import ENGINES, Job
+from benchmarks.engines import ENGINES, OURS, Job
 
 _PAUSE = 0.05
+_STARTS = 5
 
 
 class EngineFailed(Exception):
@@ -79,6 +80,23 @@ def interleave(workers: Mapping[str, Worker], rounds: int, seconds: float) -> di
             time.sleep(_PAUSE)
             medians[name].append(statistics.median(workers[name].time(seconds)))
     return {name: statistics.median(times) for name, times in medians.items()}
+
+
+def time_ratio(job: Job, reference: Job, feeds: Mapping[str, Any], seconds: float) -> float:
+    """One library's time over another's, to a few percent: the median over pairs of short rounds.
+
+    Pairs cancel the drift of a shared machine. New processes cancel the luck of where the weights lie in memory.
+    """
+    ratios = []
+    for _ in range(_STARTS):
+        with Worker(OURS, job) as first, Worker(OURS, reference) as second:
+            first.run(feeds)
+            second.run(feeds)
+            deadline = time.monotonic() + seconds / _STARTS
+            while time.monotonic() < deadline:
+                latencies = interleave({"job": first, "reference": second}, rounds=2, seconds=0.05)
+                ratios.append(latencies["job"] / latencies["reference"])
+    return statistics.median(ratios)
 
 
 class _Server:

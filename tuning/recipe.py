@@ -1,16 +1,14 @@
 """Tune the benchmark models, keep the records that builds use, and time each model with and without them."""
 
 import argparse
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import relay_onnx
 from benchmarks.building import build, worst_error
 from benchmarks.engines import OURS
 from benchmarks.models import TITLES, model_path, sample_inputs
-from benchmarks.worker import Worker, interleave
+from benchmarks.worker import Worker, time_ratio
 from relay_onnx.building import records_for
 from relay_onnx.records import Record
 from relay_onnx.testing.oracle import OnnxRuntime
@@ -32,14 +30,10 @@ def compare(name: str, records: Path, threads: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         before, _ = build(model, Path(folder, "untuned.so"), threads, feeds)
         after, _ = build(model, Path(folder, "tuned.so"), threads, feeds, records)
-        with Worker(OURS, before) as untuned, Worker(OURS, after) as tuned:
-            untuned.run(feeds)
+        with Worker(OURS, after) as tuned:
             error = worst_error(tuned.run(feeds), OnnxRuntime(model).run(feeds))
-            gains, deadline = list[float](), time.monotonic() + _COMPARING_SECONDS
-            while time.monotonic() < deadline:
-                slow, fast = interleave({"untuned": untuned, "tuned": tuned}, rounds=2, seconds=0.1).values()
-                gains.append(slow / fast)
-    return [f"{statistics.median(gains):.2f}", f"{error:.1e}"]
+        gain = time_ratio(before, after, feeds, _COMPARING_SECONDS)
+    return [f"{gain:.2f}", f"{error:.1e}"]
 
 
 def main() -> None:
