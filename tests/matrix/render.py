@@ -12,7 +12,7 @@ _PAGE = """\
 
 `make matrix` writes this page and [operators.json](operators.json) from test results, with onnx {onnx}. Do not edit
 them. `llvm` is the CPU that ran the tests, and `baseline` a CPU without wide vectors. A column "by TVM" is built
-with `kernels="tvm"`, and the others with our kernels. "Relax by TVM" leaves out the inputs that
+with `kernels="tvm"`, and the others with our kernels. Where it can, "Relax by TVM" avoids the inputs that
 [TVM's kernels get wrong](architecture.md#the-module): empty ones, NaNs and infinities.
 
 **{hardware}**

@@ -25,11 +25,12 @@ _BEYOND_RELAX_KERNELS = (
 
 
 def cheapest(checks):
-    if column_of("llvm") == "relax-tvm/llvm":
-        checks = [check for check in checks if not any(name in check.name for name in _BEYOND_RELAX_KERNELS)]
-        ordinary = (replace(check, datasets=list(filter(_is_ordinary, check.datasets))) for check in checks)
-        checks = [check for check in ordinary if check.datasets]
-    return cover(checks, _cost)
+    if column_of("llvm") != "relax-tvm/llvm":
+        return cover(checks, _cost)
+    checks = [check for check in checks if not any(name in check.name for name in _BEYOND_RELAX_KERNELS)]
+    ordinary = (replace(check, datasets=list(filter(_is_ordinary, check.datasets))) for check in checks)
+    preferred = cover([check for check in ordinary if check.datasets], _cost)
+    return cover(checks, _cost, chosen=preferred)  # some operators are checked only with NaNs among their inputs
 
 
 def _is_ordinary(dataset):
