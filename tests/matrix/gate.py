@@ -46,11 +46,9 @@ def _lost_cells(matrix, published, ran):
 
 
 def _lost_cases(matrix, published):
-    """A known difference lies in the last bits, so another CPU may pass it or not. That is no loss."""
     for column, suites in matrix["official"].items():
         for suite, before in published["official"].get(column, {}).items():
             for outcomes, how in ((PASSES, "pass"), (["pass"], "pass without frozen operands")):
-                counts = suites.get(suite, {})
-                now, then = _passes(counts, outcomes), _passes(before, outcomes)
-                if now + counts.get("differs", 0) < then + before.get("differs", 0):
+                now, then = _passes(suites.get(suite, {}), outcomes), _passes(before, outcomes)
+                if now < then:
                     yield f"{now} official {suite} cases {how} on {column}, down from {then}"

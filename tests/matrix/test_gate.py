@@ -31,10 +31,6 @@ def test_the_gate_judges_only_what_ran(results):
     assert complaints(results, OPERATORS, PUBLISHED) == []
 
 
-def test_a_known_difference_is_no_loss():
-    assert complaints([node("a", "differs"), node("b", "frozen")], OPERATORS, PUBLISHED) == []
-
-
 @pytest.mark.parametrize(
     ("results", "complaint"),
     [
