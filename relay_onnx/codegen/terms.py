@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -115,7 +115,10 @@ class Term:
 
     def part(self, start: int, lanes: int) -> Term:
         """Some of a vector's lanes."""
-        return self.code.let(tir.Shuffle([self.expr], list(range(start, start + lanes))), self.dtype, lanes)
+        return self.shuffled(range(start, start + lanes))
+
+    def shuffled(self, order: Sequence[int]) -> Term:
+        return self.code.let(tir.Shuffle([self.expr], list(order)), self.dtype, len(order))
 
 
 @dataclass(frozen=True)

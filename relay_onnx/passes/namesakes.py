@@ -80,9 +80,11 @@ def _sizes_in_attention(graph: Graph, ties: Ties) -> tuple[list[Sizes], dict[Dim
     """
     in_products: list[Dim] = []
     widenings: list[tuple[Dim, Dim]] = []
+    lengths: list[Sizes] = []
     for last, *between, first in _attention_paths(graph):
         in_products += [target for x in (*first.inputs, *last.inputs) for _, target in _broadcast_dims(x)]
         steps = (node for node in between if not ops.is_open_broadcast(node))
+        lengths += _namesakes_within(first.output.shape[-1], last.inputs[1].shape[-2])
         widenings += [pair for node in steps for x in node.inputs if x.node in between for pair in _broadcast_dims(x)]
 
     def parts(size: Dim) -> Sizes:
@@ -100,7 +102,14 @@ def _sizes_in_attention(graph: Graph, ties: Ties) -> tuple[list[Sizes], dict[Dim
         equal_sizes.append((substituted(target, ties), *of_scores))
         for of_mask in filter(of_masks.__contains__, sizes):
             met.setdefault(of_mask, []).extend(of_scores)
+    equal_sizes += [substituted(sizes, ties) for sizes in lengths]
     return [*equal_sizes, *map(tuple, met.values())], {of_mask: sizes[0] for of_mask, sizes in met.items()}
+
+
+def _namesakes_within(keys: Dim, values: Dim) -> list[Sizes]:
+    """Of the two lengths of a cache, each of which is a sum of what was there and what is new."""
+    are_sums = keys != values and all(len(dims.terms(size)) > 1 for size in (keys, values))
+    return [tuple(symbol.dim for symbol in dims.symbols(keys, values))] * are_sums
 
 
 def _attention_paths(graph: Graph) -> Iterator[list[Node]]:

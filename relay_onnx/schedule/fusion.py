@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from relay_onnx.core import Graph, Node, Shape, TensorType, Value, dims, ops
-from relay_onnx.core.dtypes import INT32
+from relay_onnx.core.dtypes import INT32, UINT8
 from relay_onnx.core.graph import substituted
 from relay_onnx.core.primitive import Primitive, identity_of
 from relay_onnx.schedule.templates import Need, Template, TemplateOf
@@ -30,7 +30,10 @@ WORDS = Primitive(
 )
 """The memory of narrow integers as int32s, along the last axis."""
 
-ALIASES = (ops.RESHAPE, WORDS)
+BYTES = Primitive("bytes", lambda x: TensorType((*x.shape[:-1], 4 * x.shape[-1]), UINT8))
+"""The inverse, for uint8s."""
+
+ALIASES = (ops.RESHAPE, WORDS, BYTES)
 """As steps, these run no code: the result shares the memory of the operand."""
 
 VIEWS = {"reshape", "transpose", "broadcast", "slice"}

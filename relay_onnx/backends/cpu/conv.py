@@ -10,7 +10,8 @@ from relay_onnx.backends.cpu.gemm import gemm
 from relay_onnx.backends.cpu.isa import CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import Plan, Planner
-from relay_onnx.backends.cpu.tiles import Product, Steps, at_own_width, pack
+from relay_onnx.backends.cpu.tiles import Product, Steps, pack
+from relay_onnx.backends.narrow import at_own_width
 from relay_onnx.codegen.reader import Reader, flatten, unflatten
 from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
@@ -51,7 +52,7 @@ def conv(
     plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, factors)
     with folding_everything():
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
-        panels = pack(at_own_width(w, planner.isa), plan.tile, len(kernel) + 1)
+        panels = pack(at_own_width(w, planner.isa.widens_halves), plan.tile, len(kernel) + 1)
         padding = ops.full([channels * kernel[-1] + 1], fill, x.dtype)
     geometry = {"strides": strides, "pads": pads, "dilations": dilations}
     return CONV(x, panels, padding, shape=shape, plan=plan, **geometry).reshape(*shape)

@@ -1,23 +1,29 @@
 """The CPU's table, and the passes around it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from relay_onnx.backends import portable, ranking
 from relay_onnx.backends.choices import Choices
-from relay_onnx.backends.cpu import attention, bfloat16, integer, products, rows
+from relay_onnx.backends.cpu import attention, bfloat16, blockwise, cached_attention, integer, products, rows
 from relay_onnx.backends.cpu.expansion import fuse_expansions
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions
 from relay_onnx.backends.cpu.tied import share_tied_weights
 from relay_onnx.backends.table import Row, Table, is_along_last_axis
-from relay_onnx.core import Graph, ops
+from relay_onnx.core import Graph, Node, Value, ops
 from relay_onnx.passes.attention import form_attention
 from relay_onnx.passes.halves import has_halves, keep_wide
 from relay_onnx.passes.precision import Precision, round_products
 from relay_onnx.passes.quantized import form_integer_products
+
+
+def _lower_attention(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
+    return (cached_attention if cached_attention.suits(node) else attention).lower(options, node, inputs)
+
 
 TABLE = Table[CpuOptions](
     {
@@ -28,7 +34,8 @@ TABLE = Table[CpuOptions](
         ops.AVG_POOL: Row(products.lower_pool),
         ops.INTEGER_MATMUL: Row(integer.lower_matmul, accepts=products.is_worth_packing),
         ops.INTEGER_CONV: Row(integer.lower_conv, accepts=products.has_fixed_filters),
-        ops.attention: Row(attention.lower, accepts=attention.has_fixed_heads),
+        ops.block_matmul: Row(blockwise.lower, accepts=blockwise.has_whole_words),
+        ops.attention: Row(_lower_attention, accepts=attention.has_fixed_heads),
         ops.half_matmul: Row(bfloat16.lower_matmul),
         ops.half_conv: Row(bfloat16.lower_conv),
         ops.half_attention: Row(attention.lower),

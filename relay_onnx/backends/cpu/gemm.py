@@ -7,7 +7,8 @@ from relay_onnx.backends.cpu.amx import AmxProduct, Taps
 from relay_onnx.backends.cpu.isa import CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import AMX_TILE, Plan, Planner
-from relay_onnx.backends.cpu.tiles import Product, Steps, at_own_width, pack
+from relay_onnx.backends.cpu.tiles import Product, Steps, pack
+from relay_onnx.backends.narrow import at_own_width
 from relay_onnx.codegen.reader import Reader, broadcast_index, flatten
 from relay_onnx.codegen.terms import Term
 from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
@@ -27,9 +28,12 @@ def gemm(a: Value, b: Value, planner: Planner, factors: Factors = Factors.FLOAT3
         b = b.reshape(*b.shape[-2:])
     batch = dims.product(ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     (rows, depth) = a.shape[-2:]
-    plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, factors)
+    if b.const is not None and b.rank == 2:
+        plan = planner.product_by_weights(rows, b.const.shape[1], b.const.shape[0], factors)
+    else:
+        plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, factors)
     with folding_everything():
-        panels = pack(at_own_width(b, planner.isa), plan.tile)
+        panels = pack(at_own_width(b, planner.isa.widens_halves), plan.tile)
     kernel = AMX_GEMM if plan.tile == AMX_TILE else GEMM
     return kernel(a, panels, columns=b.shape[-1], plan=plan).reshape(*shape)
 

@@ -10,7 +10,15 @@ from typing import Any
 
 import tvm
 
-from relay_onnx.backends.cpu.microkernels import MICROKERNELS, Factors, MultiplyAdd, by_shifts, fused
+from relay_onnx.backends.cpu.microkernels import (
+    CODE_PRODUCTS,
+    MICROKERNELS,
+    CodeProducts,
+    Factors,
+    MultiplyAdd,
+    by_shifts,
+    fused,
+)
 from relay_onnx.codegen import calls, tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import unflatten
@@ -48,6 +56,9 @@ class InstructionSet:
             return fused
         return next((step for feature, step in MICROKERNELS[factors].items() if feature in self.features), None)
 
+    def code_products(self) -> CodeProducts | None:
+        return next((products for feature, products in CODE_PRODUCTS.items() if feature in self.features), None)
+
     @staticmethod
     def of(target: Any) -> InstructionSet:
         def has(feature: str) -> bool:
@@ -58,7 +69,7 @@ class InstructionSet:
 
         triple = str(target.attrs.get("mtriple", None) or tvm.target.codegen.llvm_get_system_triple())
         if triple.startswith(("aarch64", "arm64")):
-            return InstructionSet(4, 32, True, among("bf16"), widens_halves=True)
+            return InstructionSet(4, 32, True, among("bf16", "dotprod"), widens_halves=True)
         if not triple.startswith("x86"):
             return InstructionSet(4, 16)
         if has("avx512bw"):
@@ -88,21 +99,28 @@ class CpuCode(Code):
         return self.block(wrap)
 
     def parallel(self, extents: Sequence[Dim], work: Dim) -> contextlib.AbstractContextManager[tuple[Dim, ...]]:
-        return self.tasks(extents, estimate(dims.product(extents) * work) >= WORTH_THREADS)
+        operations = dims.product(extents) * work
+        if isinstance(operations, int) or estimate(operations) < WORTH_THREADS:
+            return self.tasks(extents, estimate(operations) >= WORTH_THREADS)
+        return self.tasks(extents, self.index(operations) >= WORTH_THREADS)
 
     @contextlib.contextmanager
     def tasks(
         self,
         extents: Sequence[Dim],
-        threads: bool,
+        threads: Term | bool,
         around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> Iterator[tuple[Dim, ...]]:
         """A loop nest. With `threads`, each takes one range of its iterations. What is `around` surrounds a range."""
         if threads and dims.product(extents) != 1:
             count = dims.product(extents)
             self.index(count)  # whatever this computes stays outside the tasks
+            context = self.context
+            if isinstance(threads, Term):  # without a context, the caller does it all
+                nowhere = tir.as_address(self.literal(0, UINT64).expr)
+                context = tir.start_of(self.memory(self.choose_address(threads, context, nowhere), UINT64).buffer)
             with (
-                self.block(partial(calls.on_pool, self.context)),
+                self.block(partial(calls.on_pool, context)),
                 around(),
                 self.loop(count, kind=tir.ForKind.PARALLEL) as task,
             ):

@@ -5,7 +5,7 @@ Narrow factors that are neighbours along the depth share a word of 32 bits, so t
 
 import enum
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from relay_onnx.codegen.terms import Term
 from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, UINT32, DType
@@ -95,3 +95,33 @@ MICROKERNELS: dict[Factors, dict[str, MultiplyAdd]] = {
     },
 }
 """By LLVM's name for the feature that each needs."""
+
+
+class CodeProducts(NamedTuple):
+    """For words of codes below 16 on the left, and of int8s on the right. A total takes up to eight steps."""
+
+    step: MultiplyAdd
+    finish: Callable[["CpuCode", Term], Term] = lambda _code, total: total
+    """The total as int32s."""
+
+
+def codes_in_int16(multiply_bytes: str, add_pairs: str) -> CodeProducts:
+    """Each lane of the total is two int16s until the end."""
+
+    def step(code: "CpuCode", left: Term, right: Term, total: Term) -> Term:
+        halves = total.view(INT16)
+        return (halves + code.intrinsic(multiply_bytes, halves, left.view(INT8), right.view(INT8))).view(INT32)
+
+    def finish(code: "CpuCode", total: Term) -> Term:
+        return code.intrinsic(add_pairs, total, *code.alike(total.view(INT16), 1))
+
+    return CodeProducts(step, finish)
+
+
+CODE_PRODUCTS: dict[str, CodeProducts] = {
+    **{feature: CodeProducts(step) for feature, step in MICROKERNELS[Factors.INT8].items()},
+    "avx512bw": codes_in_int16("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+    "avx2": codes_in_int16("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    "dotprod": CodeProducts(int8_quads("llvm.aarch64.neon.sdot")),
+}
+"""By feature too, the fastest first."""

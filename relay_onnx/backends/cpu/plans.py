@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from relay_onnx.backends.choices import Choices, Knobs
@@ -17,6 +17,13 @@ _LATENCY = 9
 
 _DIVISIBLE = 1680
 """Stands in for an open dim, since every tile divides it."""
+
+FEW_ROWS = 3
+STREAMS = 4
+"""A product of few rows waits for memory, and a core fetches half again as fast from so many places as from one."""
+
+_STREAMED_BYTES = 1 << 20
+"""Smaller weights may stay in the cache, if nothing else displaces them."""
 
 _TILE_OPTIONS = 10
 _BLOCK_COUNTS = (2, 1, 4, 6, 8, 16, 32)
@@ -58,6 +65,8 @@ class Plan:
     """Tiles of rows in a block."""
     prefetch: bool
     threads: bool
+    streams: int = 1
+    """If more than 1, then few rows do without all the above, and each meets so many panels at once."""
 
 
 def best_tiles(isa: InstructionSet, rows: Dim, columns: Dim, factors: Factors = Factors.FLOAT32) -> list[Tile]:
@@ -79,13 +88,20 @@ class Planner:
     knobs: Knobs
 
     def tile(
-        self, rows: Dim, columns: Dim, factors: Factors = Factors.FLOAT32, knob: str = "tile", multiple: int = 1
+        self,
+        rows: Dim,
+        columns: Dim,
+        factors: Factors = Factors.FLOAT32,
+        knob: str = "tile",
+        multiple: int = 1,
+        widest: int | None = None,
     ) -> Tile:
-        """The default is the cheapest one whose columns are a `multiple`, if there is one."""
+        """The default is the cheapest one whose columns are a `multiple`, of at most `widest` vectors, if any is."""
         if factors is Factors.BFLOAT16 and self.isa.has_amx:
             return AMX_TILE
         tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(self.isa, rows, columns, factors)}
-        usual = min(tiles, key=lambda name: tiles[name].columns % multiple != 0)
+        fitting = (name for name, tile in tiles.items() if tile.vectors <= (widest or tile.vectors))
+        usual = min(fitting, key=lambda name: tiles[name].columns % multiple != 0)
         return tiles[self.knobs.choose(knob, usual, tiles)]
 
     def threads(self, operations: Dim) -> bool:
@@ -93,10 +109,22 @@ class Planner:
         work = estimate(operations)
         return work >= 8 * WORTH_THREADS or self.knobs.switch("threads", work >= WORTH_THREADS)
 
+    def product_by_weights(self, rows: Dim, columns: int, depth: int, factors: Factors) -> Plan:
+        """One matrix by a constant one, which a single row may have to fetch from memory."""
+        least_bytes = _STREAMED_BYTES if rows == 1 else CACHE_BYTES
+        is_streamed = 4 * depth * columns > least_bytes and (rows == 1 or not isinstance(rows, int))
+        if not is_streamed or factors is not Factors.FLOAT32:
+            return self.product(1, rows, columns, depth, 4 * depth, factors)
+        tile = self.tile(rows, columns, widest=2 if rows == 1 else None)
+        plan = self._plan(tile, 1, rows, columns, depth, 4 * depth)
+        return replace(plan, streams=min(STREAMS, self.isa.registers // 2 // tile.vectors))
+
     def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, factors: Factors) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
+        return self._plan(self.tile(rows, columns, factors), batch, rows, columns, depth, row_bytes)
+
+    def _plan(self, tile: Tile, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim) -> Plan:
         knobs = self.knobs
-        tile = self.tile(rows, columns, factors)
         tiles = dims.ceildiv(rows, tile.rows)
         panels = dims.ceildiv(columns, tile.columns)
         threads = self.threads(batch * tiles * panels * depth * tile.rows * tile.vectors)

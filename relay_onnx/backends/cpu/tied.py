@@ -2,21 +2,29 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from relay_onnx.backends.cpu.blockwise import BLOCK_GEMM
 from relay_onnx.backends.cpu.gemm import GEMM
+from relay_onnx.backends.narrow import at_full_width, widened_array
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader
 from relay_onnx.codegen.weights import have_same_bits
 from relay_onnx.core import Graph, Node, TensorType, Value, ops
-from relay_onnx.core.dtypes import Array
+from relay_onnx.core.dtypes import FLOAT32, INT32, UINT8, UINT16, Array
 from relay_onnx.core.rewrite import rewrite
+from relay_onnx.schedule.fusion import BYTES
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
 _LEAST_ELEMENTS = 1 << 16
 """A row is read faster from a table of its own, so a small table keeps one."""
 
+_PANELS_AT_ONCE = 64
+
 
 def share_tied_weights(graph: Graph) -> Graph:
-    packed = [node.inputs[1] for node in graph.walk() if node.op is GEMM and node.inputs[1].const is not None]
+    products = (node for node in graph.walk() if node.op in (GEMM, BLOCK_GEMM))
+    packed = [x for node in products for x in node.inputs[1:] if x.const is not None and x.rank == 3]
     tables = dict.fromkeys(node.inputs[0] for node in graph.walk() if _is_embedding(node))
     ties = {table: panels for table in tables for panels in packed if _holds(panels.const, table.const)}
 
@@ -24,28 +32,34 @@ def share_tied_weights(graph: Graph) -> Graph:
         if not _is_embedding(node) or inputs[0] not in ties:
             return None
         table, indices = inputs
-        return PACKED_TAKE(ties[table], indices, height=table.shape[0]).astype(table.dtype)
+        rows = PACKED_TAKE(ties[table], indices, height=table.shape[0])
+        return BYTES(rows) if rows.dtype == INT32 else rows.astype(table.dtype)
 
     return rewrite(graph, rule) if ties else graph
 
 
 def _is_embedding(node: Node) -> bool:
+    """Its table holds floats, or the codes of quantised blocks."""
     if node.op is not ops.TAKE or node.params["axis"] != 0:
         return False
     table = node.inputs[0].const
-    return table is not None and table.ndim == 2 and table.size >= _LEAST_ELEMENTS and table.dtype.kind == "f"
+    is_large = table is not None and table.ndim == 2 and table.size >= _LEAST_ELEMENTS
+    return is_large and (node.output.dtype.kind == "f" or node.output.dtype == UINT8)
 
 
 def _holds(panels: Array | None, table: Array | None) -> bool:
     assert panels is not None and table is not None
-    if panels.ndim != 3 or panels.dtype.kind != "f":
+    count, depth, width = panels.shape
+    if (table.dtype, panels.dtype, table.shape[1]) == (UINT8, INT32, 4 * depth):
+        table = np.ascontiguousarray(table).view(INT32)
+    if depth != table.shape[1] or count * width < len(table):
         return False
-    _, depth, width = panels.shape
-    if depth != table.shape[1] or len(panels) * width < len(table):
-        return False
-    parts = (table[start : start + width] for start in range(0, len(table), width))
-    pairs = zip(panels, parts, strict=False)
-    return all(have_same_bits(panel.T[: len(rows)].astype(float), rows.astype(float)) for panel, rows in pairs)
+    for first in range(0, count, _PANELS_AT_ONCE):
+        rows = widened_array(table[first * width : (first + _PANELS_AT_ONCE) * width])
+        held = widened_array(panels[first : first + _PANELS_AT_ONCE]).transpose(0, 2, 1).reshape(-1, depth)
+        if not have_same_bits(held[: len(rows)], rows):
+            return False
+    return True
 
 
 def _write(reader: Reader, node: Node) -> None:
@@ -57,12 +71,12 @@ def _write(reader: Reader, node: Node) -> None:
         clamped = arithmetic.at_least(arithmetic.at_most(reader.at(indices, index), height - 1), 0)
         row = code.opaque(clamped, height)
         for position in code.vectors(depth):
-            reader.finish((*index, position), reader.at(panels, (row // width, position, row % width)))
+            reader.finish((*index, position), at_full_width(reader.at(panels, (row // width, position, row % width))))
 
 
-PACKED_TAKE = KernelPrimitive(
-    "packed_take",
-    lambda panels, indices, height: TensorType((*indices.shape, panels.shape[1]), panels.dtype),
-    template=Template(_write, (Need.DENSE, Need.ONCE), has_epilogue=True),
-)
+def _type(panels: Value, indices: Value, **_: object) -> TensorType:
+    return TensorType((*indices.shape, panels.shape[1]), FLOAT32 if panels.dtype.itemsize == 2 else panels.dtype)
+
+
+PACKED_TAKE = KernelPrimitive("packed_take", _type, template=Template(_write, (Need.DENSE, Need.ONCE), has_epilogue=True))
 """TAKE from a table of `height` rows, given the panels of its transpose."""

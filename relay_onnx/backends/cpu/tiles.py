@@ -13,22 +13,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-import numpy as np
-
-from relay_onnx.backends.cpu.isa import CACHE_LINE, CpuCode, InstructionSet
-from relay_onnx.backends.cpu.plans import Plan, Tile
-from relay_onnx.codegen.terms import Memory, Term
+from relay_onnx.backends.cpu.isa import CACHE_LINE, CpuCode
+from relay_onnx.backends.cpu.plans import FEW_ROWS, Plan, Tile
+from relay_onnx.backends.narrow import at_full_width
+from relay_onnx.codegen.terms import Memory, Term, Variable
 from relay_onnx.codegen.totals import DeepSums, is_deep
-from relay_onnx.codegen.weights import sample
 from relay_onnx.core import Dim, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT16, FLOAT32, INT32, UINT32, DType
+from relay_onnx.core.dtypes import INT32, UINT32, DType
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.schedule.fusion import WORDS
 
 _LEFTOVER_ROWS = 2
 """The height of the tiles that finish an open number of rows."""
 
-_LEAST_NARROWED = 1 << 12
 
 
 def pack(b: Value, tile: Tile, depth_axes: int = 1) -> Value:
@@ -54,17 +51,8 @@ def paired_rows(b: Value) -> Value:
         return ops.bitcast(even | odd << 16, INT32)
 
 
-def at_own_width(weights: Value, isa: InstructionSet) -> Value:
-    """Weights that were float16 before they were widened for computing, as float16 again."""
-    wide = weights.const
-    if wide is None or wide.dtype != FLOAT32 or wide.size < _LEAST_NARROWED or not isa.widens_halves:
-        return weights
-    with np.errstate(over="ignore"):
-        if not np.array_equal(sample(wide).astype(FLOAT16), sample(wide)):
-            return weights
-        narrow = wide.astype(FLOAT16)
-    return ops.constant(narrow) if np.array_equal(narrow, wide) else weights
-
+Sums: TypeAlias = list[list[Variable]]
+"""For each row of a tile, a total for each vector of its panels."""
 
 Steps: TypeAlias = Iterator[tuple[Dim, Sequence[Callable[[], Term]]]]
 """Writes the loops over the depth, and yields within them the position and a way to read each row there."""
@@ -156,13 +144,47 @@ class TiledProduct:
 
 
 @dataclass(frozen=True)
-class Product(TiledProduct):
+class RegisterProduct(TiledProduct):
     """In vector registers."""
 
-    steps: Callable[[Sequence[Dim], Sequence[Dim]], Steps]
-    """From a batch index and a tile's rows."""
-    steps_taken: Dim | None = None
-    """How many `steps` there are, if that is less than the panels' depth."""
+    def write(self, batch: Sequence[Dim], plan: Plan) -> None:
+        if plan.streams == 1:
+            super().write(batch, plan)
+        elif dims.le(self.rows, FEW_ROWS):
+            self._write_streams(batch, plan)
+        elif dims.le(FEW_ROWS + 1, self.rows):
+            super().write(batch, plan)
+        else:
+            has_few = self.code.index(self.rows) <= FEW_ROWS
+            with self.code.when(has_few):
+                self._write_streams(batch, plan)
+            with self.code.when(~has_few):
+                super().write(batch, plan)
+
+    def _multiply(
+        self, index: Sequence[Dim], rows: Sequence[Dim], panels: Sequence[Dim], turn: tuple[Dim, int] | None
+    ) -> Sums:
+        """Several panels are each a stream."""
+        raise NotImplementedError
+
+    def _write_streams(self, batch: Sequence[Dim], plan: Plan) -> None:
+        """A task's panels are far apart, and those of the next task follow them in memory."""
+        code = self.code
+        count = dims.ceildiv(self.columns, self.tile.columns)
+        length = dims.ceildiv(count, plan.streams)
+        with code.tasks((*batch, length), plan.threads) as (*index, first), code.loop(self.rows) as row:
+            panels = [dims.minimum(first + stream * length, count - 1) for stream in range(plan.streams)]
+            results = self._stored(self._multiply(index, [row], panels, None))
+            with code.loop(plan.streams) as stream, code.when(code.within([first + stream * length], [count])):
+                panel = code.opaque(first + stream * length, count)
+                self._finish_rows(index, row, 1, panel, results.shifted(stream * self.tile.columns))
+
+    def _stored(self, sums: Sums) -> Memory:
+        totals = [total for row_totals in sums for total in row_totals]
+        results = self.code.scratch(len(totals) * self.tile.lanes, self.tile.factors.sum_dtype)
+        for place, total in enumerate(totals):
+            results.store(place * self.tile.lanes, total.get())
+        return results
 
     def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, int] | None) -> None:
         code = self.code
@@ -192,21 +214,35 @@ class Product(TiledProduct):
         panel: Dim,
         turn: tuple[Dim, int] | None,
     ) -> None:
+        self._finish_rows(index, start, count, panel, self._stored(self._multiply(index, rows, [panel], turn)))
+
+
+@dataclass(frozen=True)
+class Product(RegisterProduct):
+    """Of floats, or of words of narrow factors."""
+
+    steps: Callable[[Sequence[Dim], Sequence[Dim]], Steps]
+    """From a batch index and a tile's rows."""
+    steps_taken: Dim | None = None
+    """How many `steps` there are, if that is less than the panels' depth."""
+
+    def _multiply(
+        self, index: Sequence[Dim], rows: Sequence[Dim], panels: Sequence[Dim], turn: tuple[Dim, int] | None
+    ) -> Sums:
         code = self.code
         tile = self.tile
-        base = (self.first_panel(index) + panel) * self.depth * tile.columns
+        bases = [(self.first_panel(index) + panel) * self.depth * tile.columns for panel in panels]
+        starts = [base + vector * tile.lanes for base in bases for vector in range(tile.vectors)]
         zero = code.literal(0, tile.factors.sum_dtype)
-        totals = [[code.variable(zero, tile.lanes) for _ in range(tile.vectors)] for _ in rows]
+        totals = [[code.variable(zero, tile.lanes) for _ in starts] for _ in rows]
         sums = [total for row_totals in totals for total in row_totals]
         depth = self.depth if self.steps_taken is None else self.steps_taken
-        size = len(sums) * tile.lanes
-        deep = DeepSums(sums, code.scratch(size, zero.dtype)) if is_deep(depth, zero.dtype) else None
+        deep = DeepSums(sums, code.scratch(len(sums) * tile.lanes, zero.dtype)) if is_deep(depth, zero.dtype) else None
         for position, readers in self.steps(index, rows):
+            offset = position * tile.columns
             if turn:
-                self._prefetch_next_panel(base, position, *turn)
-            offset = base + position * tile.columns
-            stored = [self.panels.load(offset + vector * tile.lanes, tile.lanes) for vector in range(tile.vectors)]
-            right = [vector.astype(FLOAT32) for vector in stored] if self.panels.dtype == FLOAT16 else stored
+                self._prefetch_next_panel(bases[0], position, *turn)
+            right = [at_full_width(self.panels.load(start + offset, tile.lanes)) for start in starts]
             for read, row_totals in zip(readers, totals, strict=True):
                 left = read()
                 for total, vector in zip(row_totals, right, strict=True):
@@ -215,7 +251,4 @@ class Product(TiledProduct):
                 deep.step()
         if deep:
             deep.finish()
-        results = code.scratch(size, zero.dtype)
-        for place, total in enumerate(sums):
-            results.store(place * tile.lanes, total.get())
-        self._finish_rows(index, start, count, panel, results)
+        return totals

@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from relay_onnx.core.graph import OPERATIONS
 from relay_onnx.core.ops.attention import *
+from relay_onnx.core.ops.blockwise import *
 from relay_onnx.core.ops.checks import *
 from relay_onnx.core.ops.control import *
 from relay_onnx.core.ops.elementwise import *

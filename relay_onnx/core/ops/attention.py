@@ -1,15 +1,23 @@
 """Attention, which a device computes in one kernel without storing the scores."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from relay_onnx.core.dims import Dim
+from relay_onnx.core.dtypes import FLOAT32, INT32
 from relay_onnx.core.graph import TensorType, Value
 from relay_onnx.core.ops.elementwise import ELEMENTWISE, WHERE, isnan, where
 from relay_onnx.core.ops.linalg import MATMUL
 from relay_onnx.core.ops.nn import softmax
+from relay_onnx.core.ops.reductions import reduce
+from relay_onnx.core.ops.shape import as_value, iota
 from relay_onnx.core.primitive import composite
 
 T = TypeVar("T")
+
+_HIDING = 1e30
+"""A mask that puts a score so far below another leaves it no weight."""
 
 
 class ScoreStep(NamedTuple):
@@ -29,6 +37,27 @@ def apply_steps(steps: Iterable[ScoreStep], apply: Callable[..., T], scores: T, 
     return scores
 
 
+def _apply(name: str, *operands: Value) -> Value:
+    return (WHERE if name == "where" else ELEMENTWISE[name])(*operands)
+
+
+def visible_keys(steps: Sequence[ScoreStep], others: Sequence[Value], keys: Dim) -> tuple[Value, Value]:
+    """For each query, the first key that its masks leave any weight, and the end of those keys.
+
+    They are int32, with a last axis of 1. A query that is masked entirely has them all.
+    """
+    count = len(list(itertools.takewhile(lambda step: step.name in ("add", "where"), reversed(steps))))
+    masking = steps[len(steps) - count :]
+    masks = others[len(others) - sum(step.operand_count - 1 for step in masking) :]
+    bias = apply_steps(masking, _apply, as_value(0, FLOAT32), masks)
+    if bias.shape[-1:] != (keys,):
+        return as_value(0, INT32), as_value(keys, INT32)
+    is_hidden = bias < reduce("max", bias, -1, keepdims=True) - _HIDING
+    places = iota(keys).astype(INT32)
+    first = reduce("min", where(is_hidden, as_value(keys, INT32), places), -1, keepdims=True)
+    return first, reduce("max", where(is_hidden, 0, places + 1), -1, keepdims=True)
+
+
 def _attention_type(q: Value, k: Value, v: Value, *_others: Value, **_params: object) -> TensorType:
     return MATMUL.result_type(Value(MATMUL.result_type(q, k)), v)
 
@@ -39,10 +68,6 @@ def attention(q: Value, k: Value, v: Value, *others: Value, steps: tuple[ScoreSt
 
     With `clears_nan`, a row of weights that is NaN, as one that is masked entirely is, counts as zeros.
     """
-
-    def apply(name: str, *operands: Value) -> Value:
-        return (WHERE if name == "where" else ELEMENTWISE[name])(*operands)
-
-    scores = apply_steps(steps, apply, MATMUL(q, k), others)
+    scores = apply_steps(steps, _apply, MATMUL(q, k), others)
     weights = softmax(scores, axis=scores.rank - 1)
     return MATMUL(where(isnan(weights), 0, weights) if clears_nan else weights, v)

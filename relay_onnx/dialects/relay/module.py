@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import relay
 
-from relay_onnx.core import Graph, dtypes
+from relay_onnx.core import Graph, dtypes, ops
 from relay_onnx.core.dtypes import Array
 from relay_onnx.dialects.composites import sealed
 
@@ -38,7 +38,8 @@ def emit(
     """The module, and the params as TVM's arrays."""
     options = Config.parse(config)
     needs_vm = bool(graph.symbols()) or any(node.subgraphs for node in graph.nodes)
-    graph = lower(graph, may_call=needs_vm)  # the graph executor has no calls
+    has_blocks = any(node.op is ops.block_matmul for node in graph.nodes)  # spelled out, they would become floats
+    graph = lower(graph, may_call=needs_vm or has_blocks)  # the graph executor has no calls
     writer = ModuleWriter(graph, options)
     ports = (*signature.input_tensors, *signature.params)
     parameters = [relay.Var(port.name, type_of(value.type)) for port, value in zip(ports, graph.inputs, strict=True)]

@@ -1,18 +1,13 @@
 """com.microsoft's operators on weights that are quantised in blocks, each with a scale and a zero point of its own."""
 
 from relay_onnx.core import Value, dims, dtypes, ops
-from relay_onnx.core.dtypes import FLOAT32, INT32, INT64, UINT8
+from relay_onnx.core.dtypes import FLOAT32, INT64, UINT8
+from relay_onnx.core.primitive import folding_everything
 from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.registry import converter
 
-
-def _unpacked(packed: Value, bits: int) -> Value:
-    """The codes in the bytes of the last axis, as int32. A byte's lowest bits come first."""
-    if bits not in (2, 4, 8) or packed.dtype != UINT8:
-        raise ModelError(f"codes of 2, 4 or 8 bits are packed in uint8, not of {bits} bits in {packed.dtype.name}")
-    per_byte = 8 // bits
-    codes: Value = (packed.astype(INT32)[..., None] >> ops.iota(per_byte).astype(INT32) * bits) & (2**bits - 1)
-    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * per_byte)
+_INT8_LEVEL = 4
+"""The `accuracy_level` that allows activations to be quantised. The others are met in float32."""
 
 
 @converter("MatMulNBits", domain="com.microsoft")
@@ -27,7 +22,7 @@ def matmul_n_bits(
     K: int,
     N: int,
     block_size: int,
-    accuracy_level: int = 0,  # the least that is asked for, and float32 meets every level
+    accuracy_level: int = 0,
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Value:
@@ -36,14 +31,25 @@ def matmul_n_bits(
     if block_size < 1:
         raise ModelError(f"block_size must be positive, but is {block_size}")
     a = ops.with_dim(a, -1, K, "the last dim of A and the attribute K")
+    ops.require_codes(packed, bits)
     if packed.size == 0:  # stands for a projection that is left out
         y = ops.full((*a.shape[:-1], N), 0, FLOAT32)
     else:
+        if block_size * bits % 8:
+            raise ModelError(f"a block of {block_size} codes of {bits} bits is no whole number of bytes")
         blocks = dims.ceildiv(K, block_size)
-        codes = _unpacked(packed, bits).reshape(N, blocks * block_size)[:, :K]
-        block = ops.iota(K) / block_size if g_idx is None else _given_blocks(g_idx, K, blocks)
-        offsets = ops.take(_zero_points(zeros, N, blocks, bits), block, 1)
-        y = a @ ((codes.astype(FLOAT32) - offsets) * ops.take(scales.reshape(N, blocks), block, 1)).T
+        codes = packed.reshape(N, blocks * block_size * bits // 8)
+        scales = scales.reshape(N, blocks).astype(FLOAT32)
+        zeros = _zero_points(zeros, N, blocks, bits)
+        if g_idx is None:
+            rows = a.reshape(dims.product(a.shape[:-1]), K)
+            in_int8 = accuracy_level == _INT8_LEVEL
+            y = ops.block_matmul(rows, codes, scales, zeros, bits=bits, block=block_size, in_int8=in_int8)
+            y = y.reshape(*a.shape[:-1], N)
+        else:
+            block = _given_blocks(g_idx, K, blocks)
+            offsets = ops.take(ops.broadcast_to(zeros.astype(FLOAT32), scales.shape), block, 1)
+            y = a @ ((ops.unpacked(codes, bits)[:, :K].astype(FLOAT32) - offsets) * ops.take(scales, block, 1)).T
     return y if bias is None else y + bias.reshape(N)
 
 
@@ -55,13 +61,13 @@ def _given_blocks(g_idx: Value, depth: int, blocks: dims.Dim) -> Value:
 
 
 def _zero_points(zeros: Value | None, rows: int, blocks: dims.Dim, bits: int) -> Value:
-    """As float32 [rows, blocks]."""
     if zeros is None:
-        return ops.full((rows, blocks), 2 ** (bits - 1), FLOAT32)
+        return ops.constant(2 ** (bits - 1), UINT8)
     if dtypes.is_float(zeros.dtype):
-        return zeros.reshape(rows, blocks)
-    codes = _unpacked(zeros.reshape(rows, dims.ceildiv(blocks * bits, 8)), bits)
-    return ops.window(codes, 1, 0, blocks).astype(FLOAT32)
+        return zeros.reshape(rows, blocks).astype(FLOAT32)
+    with folding_everything():
+        codes = ops.unpacked(zeros.reshape(rows, dims.ceildiv(blocks * bits, 8)), bits)
+        return ops.window(codes, 1, 0, blocks).astype(UINT8)
 
 
 @converter("GatherBlockQuantized", domain="com.microsoft", widen=False)
@@ -96,7 +102,7 @@ def gather_block_quantized(
 
     def gathered(x: Value, rows: Value) -> Value:
         x = ops.take(x, rows, gather_axis)
-        return _unpacked(x, bits).astype(FLOAT32) if x.dtype == UINT8 else x.astype(FLOAT32)
+        return ops.unpacked(x, bits).astype(FLOAT32) if x.dtype == UINT8 else x.astype(FLOAT32)
 
     def per_element(parameter: Value) -> Value:
         if gather_axis == quantize_axis:

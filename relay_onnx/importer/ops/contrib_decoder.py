@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.core.dtypes import INT64
 from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.operands import static_dim
 from relay_onnx.importer.ops import attention
-from relay_onnx.importer.ops.attention import attend, attention_scores, mask_bias, merge_heads, split_heads
+from relay_onnx.importer.ops.attention import attend, attention_scores, merge_heads, split_heads
 from relay_onnx.importer.registry import converter
 
 _LEFT_OUT = {
@@ -129,7 +131,7 @@ def group_query_attention(
     is_visible = (behind >= 0) & (behind < local_window_size) if local_window_size > 0 else behind >= 0
     if head_sink is None and smooth_softmax == 1:
         head_sink = ops.full([num_heads], 0, scores.dtype)
-    probabilities = _softmax_with_sink(scores + mask_bias(is_visible, scores.dtype), head_sink)
+    probabilities = _softmax_with_sink(ops.where(is_visible, scores, -np.inf), head_sink)
     return merge_heads(attend(probabilities, ops.window(value, 2, 0, total))), key, value
 
 
@@ -176,10 +178,15 @@ def _present(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Va
     if past.rank != 4:
         raise ModelError(f"a cache must have a batch, heads, a sequence and features, but is {past.type}")
     past = ops.with_shape(past, (batch, heads, past.shape[2], features), "the sizes of a cache and of its new tokens")
-    place = ops.iota(capacity, 2, 4) - starts[:, None, None]
+    # What no sample changes is kept apart, so that a state can leave it where it is.
+    kept = dims.minimum(ops.as_size(ops.minimum(ops.reduce("min", starts), dims.MAX_SIZE)), past.shape[2])
+    rest = capacity - kept
+    place = ops.iota(rest, 2, 4) + kept - starts[:, None, None]
     samples_and_heads = [ops.iota(batch, 0, 3), ops.iota(heads, 1, 3)]
     added = ops.index(new, [*samples_and_heads, ops.maximum(ops.minimum(place[..., 0], length - 1), 0)])
-    return ops.where(place < 0, ops.shifted(past, 2, 0, capacity), ops.where(place < length, added, 0))
+    earlier = ops.take(past, ops.iota(rest) + kept, 2)
+    tail = ops.where(place < 0, earlier, ops.where(place < length, added, 0))
+    return ops.concat([ops.window(past, 2, 0, kept), tail], 2)
 
 
 def _softmax_with_sink(scores: Value, sink: Value | None) -> Value:

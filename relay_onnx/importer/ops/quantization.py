@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 from relay_onnx.core import Value, dims, dtypes, ops
 from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
 from relay_onnx.core.ops import emulated
@@ -119,7 +122,30 @@ def dequantize_linear(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype if dtypes.is_half(scale.dtype) else FLOAT32
+    if block_size > 0 and (weights := _in_packed_blocks(x, scale, zero, axis, block_size)) is not None:
+        return ops.narrowed(weights, dtype)
     return dequantized(x, scale, zero, axis, block_size).astype(dtype)
+
+
+def _in_packed_blocks(x: Value, scale: Value, zero: Value | None, axis: int, block: int) -> Value | None:
+    """A constant matrix of narrow integers, dequantised from codes that a product or a lookup can read as they are."""
+    if x.const is None or x.size == 0 or (x.rank, scale.rank) != (2, 2) or not dtypes.is_integer(x.dtype):
+        return None
+    axis = ops.axis_of(axis, x.rank)
+    info = ml_dtypes.iinfo(x.dtype)
+    zero = zero_point(zero, x.dtype)
+    depth = x.const.shape[axis]
+    blocks = ops.replaced(x.shape, axis, dims.ceildiv(depth, block))
+    if info.bits > 8 or block * info.bits % 8 or block > depth or scale.shape != blocks or zero.shape not in (blocks, ()):
+        return None
+    unsigned = (x.const.view(UINT8) ^ -info.min) & (2**info.bits - 1)
+    unsigned = np.pad(unsigned, [(0, -depth % block * (other == axis)) for other in range(2)])
+    places = np.moveaxis(unsigned, axis, 0).reshape(-1, 8 // info.bits, unsigned.shape[1 - axis])
+    codes = np.bitwise_or.reduce(places << np.arange(0, 8, info.bits, dtype=UINT8)[:, None], axis=1)
+    zeros = (zero.astype(INT32) - info.min).astype(UINT8)
+    scales, zeros = (p.T if axis == 0 and p.rank else p for p in (scale.astype(FLOAT32), zeros))
+    weights = ops.dequantize_blocks(ops.constant(codes.T), scales, zeros, bits=info.bits, block=block, depth=depth)
+    return weights.T if axis == 0 else weights
 
 
 @converter("DynamicQuantizeLinear")

@@ -40,10 +40,12 @@ static bool device_finish(Context *context) {
 
 static void device_leave(Context *context) { (void)context; }
 
-/* TVM hands a parallel loop the variables that it uses, and codegen/calls.py makes the context the first of them. */
+/* TVM hands a parallel loop the variables that it uses, and codegen/calls.py makes the context the first of them.
+ * It is NULL where the loop turns out to be too small for the pool. */
 static int launch_in_context(Task task, void *closure, int suggested_count) {
   (void)suggested_count;
   Context *context = *(Context **)closure;
+  if (!context) return task(0, &(Group){NULL, 1}, closure);
   return launch(&context->model->device->pool, task, closure, &context->has_launched);
 }
 
