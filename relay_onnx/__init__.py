@@ -8,7 +8,7 @@ from relay_onnx.errors import Error, InputError, LibraryError, ModelError, Toolc
 if TYPE_CHECKING:
     from relay_onnx.api import build, compile, from_onnx
     from relay_onnx.importer.custom import register_op
-    from relay_onnx.runtime import Model, load
+    from relay_onnx.runtime import Model, State, load
     from relay_onnx.tuning import tune
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "LibraryError",
     "Model",
     "ModelError",
+    "State",
     "ToolchainError",
     "UnsupportedError",
     "build",
@@ -33,6 +34,7 @@ _HOMES = {
     "compile": "api",
     "from_onnx": "api",
     "Model": "runtime",
+    "State": "runtime",
     "load": "runtime",
     "register_op": "importer.custom",
     "tune": "tuning",

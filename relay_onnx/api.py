@@ -9,6 +9,7 @@ from relay_onnx import building
 from relay_onnx.building import BuildOptions, Kernels
 from relay_onnx.importer import ModelSource, import_model
 from relay_onnx.importer.renaming import export_renamed
+from relay_onnx.pairing import Pairs
 from relay_onnx.passes.precision import Precision
 from relay_onnx.records import Paths
 from relay_onnx.runtime import Model
@@ -53,13 +54,15 @@ def build(
     tuning_records: Paths | None = None,
     precision: Precision = "float32",
     kernels: Kernels = "auto",
+    state: Pairs | None = None,
 ) -> Model:
     """Compile a module from `from_onnx`, with the params that came with it, and with any files from `tune`.
 
     `precision` allows the factors of products to be rounded to "bfloat16" or "float16". `kernels` is "own", "tvm" for
-    the dialect's own pipeline and schedules, or "auto" for ours unless the module needs TVM's.
+    the dialect's own pipeline and schedules, or "auto" for ours unless the module needs TVM's. `state` maps inputs to the
+    outputs that are fed back to them, or is "auto" to pair past* with present*.
     """
-    return building.build(mod, params or {}, BuildOptions(target, tuning_records, precision, kernels))
+    return building.build(mod, params or {}, BuildOptions(target, tuning_records, precision, kernels, state))
 
 
 def compile(
@@ -72,7 +75,8 @@ def compile(
     tuning_records: Paths | None = None,
     precision: Precision = "float32",
     kernels: Kernels = "auto",
+    state: Pairs | None = None,
 ) -> Model:
     """`from_onnx`, then `build`."""
     mod, params = from_onnx(model, shape, dtype, constants=constants)
-    return build(mod, target, params, tuning_records=tuning_records, precision=precision, kernels=kernels)
+    return build(mod, target, params, tuning_records=tuning_records, precision=precision, kernels=kernels, state=state)

@@ -3,7 +3,7 @@
 import importlib
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -12,12 +12,15 @@ import tvm
 from relay_onnx.backends.building import Compilation, compile_graph
 from relay_onnx.backends.choices import OWN_KERNELS, Choice, Choices
 from relay_onnx.codegen import linking
+from relay_onnx.codegen.artifact import TvmArtifact
 from relay_onnx.dialects.modules import NeedsTvm, checked_params
 from relay_onnx.errors import InputError
+from relay_onnx.pairing import Pairs, with_state
 from relay_onnx.passes.precision import Precision
 from relay_onnx.records import Paths, Records, RecordScope, as_paths, kernels_named_in
 from relay_onnx.runtime import Model
 from relay_onnx.runtime.installed import installed_dialect
+from relay_onnx.runtime.model import executable_of
 from relay_onnx.signature import ATTRIBUTE, Signature
 from relay_onnx.targets import parse_target, target_options
 
@@ -39,6 +42,7 @@ class BuildOptions:
     tuning_records: Paths | None = None
     precision: Precision = "float32"
     kernels: Kernels = "auto"
+    state: Pairs | None = None
 
     def __post_init__(self) -> None:
         for name, settings in (("precision", get_args(Precision)), ("kernels", get_args(Kernels))):
@@ -65,7 +69,7 @@ def build(mod: Any, params: Mapping[str, Any], options: BuildOptions) -> Model:
     tuned = options.tuned(OWN_KERNELS)
     choices = Choices(tuned)
     try:
-        model = Model(compile_module(mod, options.target, params, choices, precision=options.precision).artifact)
+        compilation = compile_module(mod, options.target, params, choices, precision=options.precision, state=options.state)
     except NeedsTvm as error:
         if options.kernels == "own" or not dialect().can_build(parse_target(options.target)):
             raise
@@ -79,7 +83,7 @@ def build(mod: Any, params: Mapping[str, Any], options: BuildOptions) -> Model:
     for kernel, knobs in choices.made.items():
         if knobs.is_misfit:
             warnings.warn(f"ignoring what does not fit its kernel in the tuning record for {kernel}", stacklevel=3)
-    return model
+    return Model(compilation.artifact)
 
 
 def listing(mod: Any, stage: str, options: BuildOptions) -> str:
@@ -94,7 +98,7 @@ def listing(mod: Any, stage: str, options: BuildOptions) -> str:
 def compile_as_built(mod: Any, options: BuildOptions, *, profile: bool = False) -> Compilation:
     """With our kernels, for a module that holds its weights."""
     choices = Choices(options.tuned(OWN_KERNELS))
-    return compile_module(mod, options.target, {}, choices, precision=options.precision, profile=profile)
+    return compile_module(mod, options.target, {}, choices, precision=options.precision, state=options.state, profile=profile)
 
 
 def compile_module(
@@ -104,16 +108,20 @@ def compile_module(
     choices: Choices | None = None,
     *,
     precision: Precision = "float32",
+    state: Pairs | None = None,
     profile: bool = False,
 ) -> Compilation:
     """With our kernels."""
+    signature = with_state(Signature.of(mod), state)
     target = parse_target(target)
     choices = choices or Choices()
     linking.prepare_runtime(target_options(target))
     graph = dialect().lift(mod, checked_params(mod, params), target, choices)
-    return compile_graph(graph, Signature.of(mod), installed_dialect(), target, choices, precision, profile=profile)
+    return compile_graph(graph, signature, installed_dialect(), target, choices, precision, profile=profile)
 
 
 def _built_by_tvm(mod: Any, params: Mapping[str, Any], options: BuildOptions) -> Model:
-    model: Model = dialect().build(mod, options.target, dict(params), options.tuned(dialect().KERNELS))
-    return model
+    signature = with_state(Signature.of(mod), options.state)
+    artifact = executable_of(dialect().build(mod, options.target, dict(params), options.tuned(dialect().KERNELS)))
+    assert isinstance(artifact, TvmArtifact)
+    return Model(replace(artifact, signature=signature))

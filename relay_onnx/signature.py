@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, TypeAlias
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, TypeAlias, TypeVar
+
+T = TypeVar("T")
 
 ATTRIBUTE = "relay_onnx.signature"
 """The module attribute that holds `Signature.to_json()`."""
@@ -19,6 +23,14 @@ ANY_RANK = ("...",)
 
 NO_DIM = -1
 """What a sequence's table holds past the last dim of an element."""
+
+UNNAMED = {"None", "*"}
+"""What exporters write for a dim that has no name."""
+
+FIXED = -1
+
+Axis: TypeAlias = tuple[int, int]
+"""A place in `input_tensors` and one of its axes, or FIXED and a size."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,29 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Feedback:
+    """One tensor of a state: a place in `input_tensors`, and the place in `output_tensors` that is fed back to it."""
+
+    input: int
+    output: int
+    initial: tuple[Axis, ...]
+    """Where each dim of a new state has its size from."""
+    axis: int = 0
+    """The axis of the model's own ports that has been moved to the front, in these and in `initial`."""
+
+    @staticmethod
+    def from_fields(fields: Any) -> Feedback:
+        return Feedback(**fields | {"initial": tuple(map(tuple, fields["initial"]))})
+
+
+def _moved(items: tuple[T, ...], source: int, destination: int) -> tuple[T, ...]:
+    moved = list(items)
+    if moved:
+        moved.insert(destination, moved.pop(source))
+    return tuple(moved)
+
+
+@dataclass(frozen=True)
 class Signature:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -69,6 +104,9 @@ class Signature:
     """Sizes that the model accepts, for those of the inputs' open dims that cannot be 1."""
     metadata: tuple[tuple[str, str], ...] = ()
     """The model's `metadata_props`."""
+    equal_axes: tuple[tuple[Axis, ...], ...] = ()
+    """Groups of the inputs' open axes, perhaps with a size, that some part of the graph takes to be equal."""
+    state: tuple[Feedback, ...] = ()
 
     @property
     def input_tensors(self) -> tuple[Port, ...]:
@@ -79,6 +117,65 @@ class Signature:
     def output_tensors(self) -> tuple[Port, ...]:
         """The main function's results."""
         return tuple(tensor for port in self.outputs for tensor in port.tensors)
+
+    @property
+    def state_ports(self) -> tuple[Port, ...]:
+        """The inputs that are state, as the model declares them."""
+        tensors = self.input_tensors
+        return tuple(replace(tensors[x.input], shape=_moved(tensors[x.input].shape, 0, x.axis)) for x in self.state)
+
+    @property
+    def visible_inputs(self) -> list[int]:
+        """The places in `input_tensors` that are not state."""
+        return sorted({*range(len(self.input_tensors))} - {feedback.input for feedback in self.state})
+
+    @property
+    def visible_outputs(self) -> list[int]:
+        return sorted({*range(len(self.output_tensors))} - {feedback.output for feedback in self.state})
+
+    def visible(self) -> Signature:
+        """What a caller sees, who leaves the state to the model."""
+        return replace(self._rearranged(self.visible_inputs, self.visible_outputs), state=()) if self.state else self
+
+    def with_state_last(self, axes: Sequence[int]) -> tuple[Signature, list[int], list[int]]:
+        """Also with these axes of the state moved to the front. Gives the old places of the inputs and outputs too."""
+        inputs = [*self.visible_inputs, *(feedback.input for feedback in self.state)]
+        outputs = [*self.visible_outputs, *(feedback.output for feedback in self.state)]
+        state = []
+        for old, axis in zip(self.state, axes, strict=True):
+            initial = tuple((FIXED if place == FIXED else inputs.index(place), size) for place, size in old.initial)
+            state.append(Feedback(inputs.index(old.input), outputs.index(old.output), _moved(initial, axis, 0), axis))
+        moved = self._rearranged(inputs, outputs)
+        count = len(state)
+
+        def stored(ports: tuple[Port, ...]) -> tuple[Port, ...]:
+            pairs = zip(ports[-count:], axes, strict=True)
+            return (*ports[:-count], *(replace(port, shape=_moved(port.shape, axis, 0)) for port, axis in pairs))
+
+        order = {x.input: _moved(tuple(range(len(x.initial))), x.axis, 0) for x in state}
+        untied = [(place, order[place].index(axis) if place in order else axis) for place, axis in moved.untied]
+        signature = replace(moved, inputs=stored(moved.inputs), outputs=stored(moved.outputs), untied=tuple(untied))
+        return replace(signature, state=tuple(state)), inputs, outputs
+
+    def _rearranged(self, inputs: Sequence[int], outputs: Sequence[int]) -> Signature:
+        """With the tensors at these places, which hold whole ports."""
+
+        def ports(old: Sequence[Port], places: Sequence[int]) -> tuple[Port, ...]:
+            starts = itertools.accumulate((len(port.tensors) for port in old), initial=0)
+            by_start = dict(zip(starts, old, strict=False))
+            return tuple(by_start[place] for place in places if place in by_start)
+
+        def marks(old: Sequence[tuple[int, int]], places: Sequence[int]) -> tuple[tuple[int, int], ...]:
+            return tuple((places.index(place), axis) for place, axis in old if place in places)
+
+        return replace(
+            self,
+            inputs=ports(self.inputs, inputs),
+            outputs=ports(self.outputs, outputs),
+            untied=marks(self.untied, inputs),
+            squeezed=marks(self.squeezed, outputs),
+            equal_axes=(),
+        )
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -107,4 +204,5 @@ class Signature:
             pairs("squeezed"),
             pairs("example_sizes"),
             pairs("metadata"),
+            tuple(tuple(map(tuple, group)) for group in groups.get("equal_axes", ())),
         )

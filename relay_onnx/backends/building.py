@@ -21,6 +21,7 @@ from relay_onnx.core import Graph
 from relay_onnx.errors import UnsupportedError
 from relay_onnx.passes.precision import Precision
 from relay_onnx.passes.scalars import keep_scalars_on_host
+from relay_onnx.passes.state import grow_in_place
 from relay_onnx.runtime.description import Dialect
 from relay_onnx.schedule.fusion import Kernel, Step
 from relay_onnx.schedule.known import place_known_values
@@ -47,6 +48,13 @@ class Compilation:
         return str(tvm.IRModule(self.functions.by_name))
 
 
+def _with_output(signature: Signature, port: Port) -> Signature:
+    """It is the last before the state."""
+    place = len(signature.outputs) - len(signature.state)
+    outputs = (*signature.outputs[:place], port, *signature.outputs[place:])
+    return replace(signature, outputs=outputs, state=tuple(replace(x, output=x.output + 1) for x in signature.state))
+
+
 def compile_graph(
     graph: Graph,
     signature: Signature,
@@ -61,6 +69,7 @@ def compile_graph(
     if isinstance(device, CudaDevice) and (profile or any(node.op is FOREIGN for node in graph.walk())):
         what = "profiling is" if profile else "the operators and functions that a pass has added to the module are"
         raise UnsupportedError(f"{what} supported only on the CPU")
+    graph, signature = grow_in_place(graph, signature)
     graph = device.lower(graph)
     graph = place_known_values(keep_scalars_on_host(graph, puts_off_checks=device.has_own_memory))
     schedule = schedule_graph(graph, device.template_of)
@@ -68,10 +77,10 @@ def compile_graph(
     timed = [step for step, _ in schedule.walk() if isinstance(step, Kernel) or step.op is FOREIGN] if profile else []
     slots: list[Hashable] = [*timed, PROGRAM] if profile else []
     if profile:
-        signature = replace(signature, outputs=(*signature.outputs, Port("nanoseconds", "int64", (len(slots),))))
+        signature = _with_output(signature, Port("nanoseconds", "int64", (len(slots),)))
     functions = Functions(device)
     weights = WeightBlock()
-    write_program(schedule, functions, weights, slots)
+    write_program(schedule, functions, weights, slots, len(signature.state))
 
     module = compile_functions(functions.by_name, device.host)
     artifact = Artifact(dialect, module, signature, target_options(target), weights.block())

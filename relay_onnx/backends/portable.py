@@ -95,8 +95,6 @@ def _write_scatter(reader: Reader, node: Node) -> None:
     output = reader.output
     (x, rows, updates) = node.inputs
     op = node.params["op"]
-    for index in elements(code, x.shape):
-        output[flatten(index, x.shape)] = reader.at(x, index)
     for (column,) in elements(code, x.shape[1:], rows.size):
         with code.loop(rows.size) as update:
             row = reader.at(rows, (update,))
@@ -107,7 +105,6 @@ def _write_scatter(reader: Reader, node: Node) -> None:
 
 
 def _write_row(reader: Reader, node: Node) -> None:
-    """The output is the buffer itself."""
     code = reader.code
     (_, position, row) = node.inputs
     for index in elements(code, row.shape):
@@ -124,5 +121,5 @@ def sorts_before(a: Term, b: Term, i: Term, j: Term) -> Term:
 REDUCE = Template(_write_reduce, (Need.ONCE,), has_epilogue=True)
 CONCAT = Template(_write_concat, (Need.ONCE,))
 CUMULATIVE = Template(_write_cumulative, (Need.ONCE,))
-SCATTER = Template(_write_scatter, (Need.ONCE, Need.STRIDED, Need.ONCE))
-WRITE_ROW = Template(_write_row, (Need.DENSE, Need.STRIDED, Need.ONCE))
+SCATTER = Template(_write_scatter, (Need.DENSE, Need.DENSE, Need.ONCE), is_in_place=True)
+WRITE_ROW = Template(_write_row, (Need.DENSE, Need.STRIDED, Need.ONCE), is_in_place=True)

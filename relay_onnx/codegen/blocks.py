@@ -1,4 +1,4 @@
-"""The program's side of runtime/native/library/heap.c."""
+"""The program's side of runtime/native/library/heap.c and journal.c."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -30,6 +30,12 @@ class HeapBlock(NamedTuple):
     def release(self) -> None:
         self._call("release")
 
+    def save_rows(self, rows: Any, count: Dim, row_bytes: Dim) -> None:
+        """Before they are overwritten, in case the block is a state's. `rows` is the address of their numbers."""
+        code = self.handle.code
+        arguments = self.handle.expr, rows, code.index(count).expr, code.index(row_bytes).expr
+        calls.succeed(code, calls.runtime_call(code.context, "save_rows", "int32", *arguments))
+
     def _call(self, name: str) -> None:
         code = self.handle.code
         code.emit(tir.Evaluate(calls.runtime_call(code.context, name, "void", self.handle.expr)))
@@ -44,6 +50,18 @@ def allocate(code: Code, size: Dim, shapes: Iterable[Shape]) -> HeapBlock:
     handle = code.local(1, UINT64)
     arguments = bytes_wanted.expr, int32(is_fixed), handle.address()
     calls.succeed(code, calls.runtime_call(code.context, "allocate", "int32", *arguments))
+    return HeapBlock.at(handle[0])
+
+
+def extend(code: Code, old: HeapBlock | None, head: tuple[Any, Dim], tail: tuple[Any, Dim], shape: Shape) -> HeapBlock:
+    """A block with two runs of bytes, each given by its address and size. It may be `old`, which holds the first."""
+    _require_room(code, shape)
+    handle = code.local(1, UINT64)
+    arguments = [(old.handle if old else code.literal(0, UINT64)).expr]
+    for address, size in (head, tail):
+        arguments += [address, code.index(size).expr]
+    arguments += [int32(dims.is_static(shape)), handle.address()]
+    calls.succeed(code, calls.runtime_call(code.context, "extend", "int32", *arguments))
     return HeapBlock.at(handle[0])
 
 

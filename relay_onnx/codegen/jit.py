@@ -27,6 +27,8 @@ _SERVICES = {
     "allocate": ["int64", "int32", "handle"],
     "retain": ["uint64"],
     "release": ["uint64"],
+    "save_rows": ["uint64", "handle", "int64", "int64"],
+    "extend": ["uint64", "handle", "int64", "handle", "int64", "int32", "handle"],
     "refuse": ["handle", "handle"],
 }
 """What the program calls, with the types of the arguments after the context."""
@@ -112,6 +114,17 @@ class _Services:
         self.blocks[handle].references -= 1
         if not self.blocks[handle].references:
             del self.blocks[handle]
+
+    def save_rows(self, *_: int) -> None:
+        """Every block here is a copy, so a run that fails has nothing to restore."""
+
+    def extend(self, _old: int, head: int, head_size: int, tail: int, tail_size: int, is_fixed: int, result: int) -> bool:
+        if self.allocate(head_size + tail_size, is_fixed, result):
+            return True
+        start = self.blocks[ctypes.c_uint64.from_address(result).value].data.ctypes.data
+        ctypes.memmove(start, head, head_size)
+        ctypes.memmove(start + head_size, tail, tail_size)
+        return False
 
     def refuse(self, text: int, sizes: int) -> None:
         template = ctypes.string_at(text).decode(errors="replace")

@@ -69,7 +69,7 @@ def link(compiler: Compiler, folder: Path, files: Mapping[str, bytes]) -> Path:
 
 def runtime_source(kind: str) -> str:
     """All that a library has besides its model, for a kind of target."""
-    parts = ("heap.c", "model.c", "tvm_entry.c", _DEVICE_SOURCES[kind])
+    parts = ("heap.c", "journal.c", "model.c", "state.c", "tvm_entry.c", _DEVICE_SOURCES[kind])
     return "#define _GNU_SOURCE\n" + "".join(f'#include "{part}"\n' for part in parts)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from relay_onnx.codegen import blocks, calls, foreign, tir
@@ -24,9 +24,11 @@ MAIN = "relay_onnx_main"
 """It takes the context, the blocks of the inputs and then of the outputs, all their sizes, and the weights."""
 
 
-def write_program(schedule: Schedule, functions: Functions, weights: WeightBlock, timed: Sequence[Hashable]) -> None:
-    """If there are slots to be `timed`, one more output holds their nanoseconds."""
-    functions.add(MAIN, _ProgramWriter(functions, weights).write_main(schedule, timed))
+def write_program(
+    schedule: Schedule, functions: Functions, weights: WeightBlock, timed: Sequence[Hashable], state_count: int
+) -> None:
+    """If there are slots to be `timed`, one more output holds their nanoseconds. It comes before the state's."""
+    functions.add(MAIN, _ProgramWriter(functions, weights).write_main(schedule, timed, state_count))
 
 
 class _Carried:
@@ -67,13 +69,15 @@ class _ProgramWriter:
         self._weights_address = tir.variable("weights", "handle")
         self._blocks: dict[Value, HeapBlock] = {}
         self._in_arena: dict[Value, Any] = {}
-        self._owners: dict[Value, Value] = {}
+        self._owner: Callable[[Value], Value] = lambda value: value
+        self._extended: set[Value] = set()
+        """The values whose blocks may be a state's."""
         self._stopwatch: Stopwatch | None = None
 
-    def write_main(self, schedule: Schedule, timed: Sequence[Hashable]) -> Any:
+    def write_main(self, schedule: Schedule, timed: Sequence[Hashable], state_count: int) -> Any:
         code = self._code
         graph = schedule.graph
-        self._owners = schedule.owners
+        self._owner = schedule.owner
         pointers = [tir.variable(name, "handle") for name in ("blocks", "shapes")]
         handles = code.memory(pointers[0], UINT64)
         sizes = code.memory(pointers[1], INT64)
@@ -86,8 +90,12 @@ class _ProgramWriter:
         times = [blocks.allocate(code, INT64.itemsize * len(timed), ())] if timed else []
         self._stopwatch = Stopwatch(code, timed, times[0].address) if timed else None
 
-        results = self._write(schedule) + times
-        result_sizes = [size for value in graph.outputs for size in value.shape] + [len(timed)] * len(times)
+        results = self._write(schedule)
+        shapes = [value.shape for value in graph.outputs]
+        place = len(results) - state_count
+        results[place:place] = times
+        shapes[place:place] = [(len(timed),)] * len(times)
+        result_sizes = [size for shape in shapes for size in shape]
         for position, block in enumerate(results, len(graph.inputs)):
             handles[position] = block.handle
         for position, size in enumerate(result_sizes, len(given_sizes)):
@@ -131,6 +139,10 @@ class _ProgramWriter:
     def _write_step(self, schedule: Schedule, step: Step) -> None:
         code = self._code
         if isinstance(step, Kernel):
+            if step.anchor and (target := self._owner(step.root.output)) in self._extended:
+                (x, rows, *_) = step.anchor.inputs
+                row_bytes = dims.product(x.shape[1:]) * x.dtype.itemsize
+                self._blocks[target].save_rows(self._address(rows), rows.size, row_bytes)
             addresses = map(self._address, [*step.inputs, step.root.output])
             arguments = [code.context, *addresses, *(code.index(symbol.dim).expr for symbol in step.symbols)]
             calls.succeed(code, tir.call(self._functions.of_kernel(step), arguments))
@@ -143,6 +155,8 @@ class _ProgramWriter:
             self._write_cond(schedule, step)
         elif step.op is ops.WHILE:
             self._write_loop(schedule, step)
+        elif step.op is ops.EXTEND:
+            self._write_extend(step)
         elif step.op is ops.CHECK:
             calls.require(code, self._scalar(step.inputs[0]), step.params["message"])
         elif step.op is ops.BIND_DIM:
@@ -188,6 +202,17 @@ class _ProgramWriter:
             proceeds.set(condition.get().astype(BOOL))
         take(node.outputs)
 
+    def _write_extend(self, node: Node) -> None:
+        """Without a tail, it is a copy."""
+        (x, *tails) = node.inputs
+        old = self._blocks[self._owner(x)] if node.params.get("may_take") else None
+        tail_bytes = sum(map(byte_size, tails))
+        head = self._address(x), byte_size(node.output) - tail_bytes
+        tail = self._address(node.inputs[-1]), tail_bytes
+        self._blocks[node.output] = blocks.extend(self._code, old, head, tail, node.output.shape)
+        self._extended.add(node.output)
+        self._charge(PROGRAM)
+
     def _write_entropy(self, seed: Value) -> None:
         code = self._code
         size = code.index(seed.dtype.itemsize).expr
@@ -211,7 +236,7 @@ class _ProgramWriter:
         return copy[0]
 
     def _address(self, value: Value) -> Any:
-        value = self._owners.get(value, value)
+        value = self._owner(value)
         if value.const is not None:
             return self._shifted(self._weights_address, self._weights.offset(value))
         return self._in_arena[value] if value in self._in_arena else self._blocks[value].address

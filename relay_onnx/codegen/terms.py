@@ -117,8 +117,9 @@ class Term:
         """Some of a vector's lanes."""
         return self.shuffled(range(start, start + lanes))
 
-    def shuffled(self, order: Sequence[int]) -> Term:
-        return self.code.let(tir.Shuffle([self.expr], list(order)), self.dtype, len(order))
+    def shuffled(self, order: Sequence[int], *others: Term) -> Term:
+        """These lanes, counted on through any other vectors."""
+        return self.code.let(tir.Shuffle([term.expr for term in (self, *others)], list(order)), self.dtype, len(order))
 
 
 @dataclass(frozen=True)

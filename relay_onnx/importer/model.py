@@ -22,7 +22,7 @@ from relay_onnx.importer.registry import canonical_domain
 from relay_onnx.importer.squeezing import SqueezedOutput
 from relay_onnx.importer.walk import Scope, declared_ranks, opsets_of
 from relay_onnx.passes.blockwise import keep_blocks_packed
-from relay_onnx.passes.namesakes import tie_namesakes
+from relay_onnx.passes.namesakes import equal_axes, tie_namesakes
 from relay_onnx.passes.patterns import simplify
 from relay_onnx.signature import Port, Signature
 
@@ -163,5 +163,6 @@ def _convert(proto: onnx.GraphProto, scope: Scope, weights: dict[str, Any], free
             for axis in (result.axes if isinstance(result, SqueezedOutput) else ())
         ),
         example_sizes=tuple(example_sizes(graph).items()),
+        equal_axes=equal_axes(graph),
     )
     return Imported(simplify(keep_blocks_packed(graph)), signature, {name: weights[name].const for name in params})

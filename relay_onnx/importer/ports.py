@@ -18,10 +18,7 @@ from relay_onnx.importer.operands import InputPart
 from relay_onnx.importer.sequences import Listed, Packed
 from relay_onnx.importer.squeezing import SqueezedOutput
 from relay_onnx.importer.tensors import dtype_of
-from relay_onnx.signature import ANY_RANK, Kind, Port
-
-_PLACEHOLDERS = {"None", "*"}
-"""What exporters write for a dim that has no name."""
+from relay_onnx.signature import ANY_RANK, UNNAMED, Kind, Port
 
 
 def _listing(names: Iterable[str]) -> str:
@@ -166,7 +163,7 @@ class Inputs:
         if first is None or self._trusts_names or size in self._given_names:
             return self._dim(size, name, axis)
         namesake = Symbol(first.name)
-        self.namesakes[namesake] = namesake if size in _PLACEHOLDERS else first
+        self.namesakes[namesake] = namesake if size in UNNAMED else first
         return namesake.dim
 
     def _dim(self, size: Any, name: str, axis: int) -> Dim:

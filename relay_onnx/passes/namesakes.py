@@ -15,6 +15,7 @@ from relay_onnx.core import dims, ops
 from relay_onnx.core.dims import Dim, Symbol
 from relay_onnx.core.graph import Graph, Node, Value, substituted
 from relay_onnx.core.primitive import known, originating, tracing
+from relay_onnx.signature import FIXED, Axis
 
 Ties: TypeAlias = Mapping[Symbol, Dim]
 Sizes: TypeAlias = tuple[Dim, ...]
@@ -34,6 +35,31 @@ def tie_namesakes(graph: Graph, namesakes: Mapping[Symbol, Symbol]) -> Graph:
     with tracing(inputs) as result:
         result.outputs = copier.copy(graph)
     return result
+
+
+def equal_axes(graph: Graph) -> tuple[tuple[Axis, ...], ...]:
+    """See `Signature.equal_axes`. Dims that are broadcast together count as equal."""
+    axes: dict[Dim, list[Axis]] = {}
+    for place, value in enumerate(graph.inputs):
+        for axis, size in enumerate(value.shape):
+            if not isinstance(size, int):
+                axes.setdefault(size, []).append((place, axis))
+    meetings: list[Sizes] = [(size,) for size in axes]
+    for node in graph.walk() if axes else ():
+        sizes = node.params.get("equates", ())
+        if ops.is_open_broadcast(node):
+            sizes = node.inputs[0].shape[node.params["axis"]], node.inputs[1].size
+        meetings.append(tuple(part for size in sizes for part in _broadcast_parts(size)))
+    fixed = {sizes[0]: sizes[1] for pair in meetings for sizes in (pair, pair[::-1]) if _is_fixed_by(sizes)}
+    groups = (
+        [*(axis for size in group for axis in axes.get(size, ())), *{(FIXED, fixed[size]) for size in group if size in fixed}]
+        for group in _connected([size for size in sizes if not isinstance(size, int)] for sizes in meetings)
+    )
+    return tuple(tuple(group) for group in groups if len(group) > 1)  # type: ignore[misc]
+
+
+def _is_fixed_by(sizes: Sizes) -> bool:
+    return len(sizes) == 2 and not isinstance(sizes[0], int) and isinstance(sizes[1], int)
 
 
 def _needed_ties(graph: Graph, namesakes: Mapping[Symbol, Symbol], ties: Ties) -> dict[Symbol, Dim]:

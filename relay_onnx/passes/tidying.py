@@ -12,6 +12,8 @@ def tidy(graph: Graph) -> Graph:
     def rule(node: Node, inputs: Sequence[Value]) -> Value | None:
         if node.op is ops.TRANSPOSE:
             return _drop_idle_transpose(node, inputs[0])
+        if node.op is ops.SCATTER:  # its kernel works in place, and the schedule drops the copy where it can
+            return ops.SCATTER(ops.COPY(inputs[0]), *inputs[1:], **node.params)
         return _split_concat(node, inputs) if node.op is ops.CONCAT else None
 
     return rewrite(graph, rule)

@@ -2,5 +2,6 @@
 
 from relay_onnx.runtime.loading import load
 from relay_onnx.runtime.model import Model
+from relay_onnx.runtime.state import State
 
-__all__ = ["Model", "load"]
+__all__ = ["Model", "State", "load"]

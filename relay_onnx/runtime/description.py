@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from relay_onnx.elements import dtype_named, storage
 from relay_onnx.runtime.cpu import CpuNeeds
-from relay_onnx.signature import Port, Signature
+from relay_onnx.signature import Feedback, Port, Signature
 
 Dialect: TypeAlias = Literal["relax", "relay"]
 
@@ -66,6 +66,7 @@ class Description:
         optional = {
             "example_sizes": dict(signature.example_sizes),
             "metadata": dict(signature.metadata),
+            "state": [asdict(feedback) for feedback in signature.state],
             "weights_sha256": self.weights_sha256,
         }
         return {
@@ -101,6 +102,7 @@ class Description:
             squeezed=_marked_axes(fields["output_tensors"], "squeezed"),
             example_sizes=tuple(fields.get("example_sizes", {}).items()),
             metadata=tuple(fields.get("metadata", {}).items()),
+            state=tuple(map(Feedback.from_fields, fields.get("state", ()))),
         )
         weights = fields["weights"]
         tensors = tuple(StoredTensor(x["dtype"], tuple(x["shape"]), x["offset"]) for x in weights["tensors"])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from relay_onnx.elements import Array, DType, dtype_named, storage
 from relay_onnx.errors import Error, InputError, LibraryError
 from relay_onnx.runtime import gpu
-from relay_onnx.runtime.entry import Call, Cause, Entry, Failure, Tensor
+from relay_onnx.runtime.entry import Call, Cause, Entry, Failure, StateEntry, Tensor
 from relay_onnx.runtime.gpu import GpuTensor
 from relay_onnx.runtime.memory import ALWAYS_COPY_BYTES, aligned_empty, array_at
 from relay_onnx.runtime.private_copy import HIDDEN, Pieces, private_copy
@@ -30,6 +31,11 @@ class LoadedCode:
                 self.entry = Entry.in_dll(library, "relay_onnx_entry")
             except ValueError:
                 raise LibraryError(HIDDEN) from None
+        self._library = library
+
+    @property
+    def states(self) -> StateEntry:
+        return StateEntry.in_dll(self._library, "relay_onnx_state_entry")
 
 
 class NativeEngine:
@@ -46,6 +52,19 @@ class NativeEngine:
             raise LibraryError(gpu.why_not(card, target["arch"], str(failure)) if card else str(failure))
         self._first = _Context(code, handle, block, signature, has_gpu=card is not None)
         self._idle = [self._first]
+        self.code = code
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[_Context]:
+        """One for this caller alone. `__call__` does the same in less time."""
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._first.share()
+        try:
+            yield context
+        finally:
+            self._idle.append(context)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         try:
@@ -56,6 +75,52 @@ class NativeEngine:
             return context.run(inputs)
         finally:
             self._idle.append(context)
+
+
+class NativeStore:
+    """See `state.Store`. The tensors stay in the library's runtime, on its device."""
+
+    def __init__(self, engine: NativeEngine, signature: Signature) -> None:
+        self._engine = engine
+        self._entry = engine.code.states
+        self._dtypes = [storage(dtype_named(port.dtype)) for port in signature.state_ports]
+
+    def new(self, given: Mapping[int, Array]) -> _NativeState:
+        with self._engine.context() as context:
+            state = _NativeState(context)
+            for place, x in given.items():
+                tensor = Tensor()
+                _alive = (slot := _Input(tensor, x.ndim)), slot.place(x, may_keep=False)
+                _succeed(self._entry.set(context.handle, state.handle, place, tensor))
+        return state
+
+    def copy(self, held: _NativeState) -> _NativeState:
+        with self._engine.context() as context:
+            state = _NativeState(context)
+            _succeed(self._entry.copy(context.handle, state.handle, held.handle))
+        return state
+
+    def read(self, held: _NativeState) -> dict[int, Array]:
+        arrays = {}
+        tensor = Tensor()
+        with self._engine.context() as context:
+            for place, dtype in enumerate(self._dtypes):
+                _succeed(self._entry.get(context.handle, held.handle, place, tensor))
+                if tensor.data:
+                    arrays[place] = array_at(tensor.data, tensor.shape[: tensor.rank], dtype).copy()
+        return arrays
+
+    def run(self, inputs: Sequence[Any], held: _NativeState) -> list[Any]:
+        with self._engine.context() as context:
+            return context.run(inputs, held.handle)
+
+
+class _NativeState:
+    def __init__(self, context: _Context) -> None:
+        self.handle: int = context.code.states.create(context.handle)
+        if not self.handle:
+            raise InputError("there is not enough memory for another state")
+        weakref.finalize(self, _destroy_state, context.code, self.handle).atexit = False
 
 
 class _Input:
@@ -103,20 +168,22 @@ class _Context:
         self.returned: list[int] = []
         """Blocks that were lent. Any thread may add one, and the next run takes them back."""
         weakref.finalize(self, _destroy, code, handle, self.returned, weights).atexit = False
-        self._handle = ctypes.c_void_p(handle)
+        self.handle = ctypes.c_void_p(handle)
         self._weights = weights
         self._signature = signature
         self._has_gpu = has_gpu
-        self._run = code.entry.run
+        self._run = code.states.run if signature.state else code.entry.run
 
-        inputs = signature.input_tensors
-        outputs = signature.output_tensors
+        self._visible = signature.visible()
+        inputs = self._visible.input_tensors
+        outputs = self._visible.output_tensors
         given = (Tensor * len(inputs))()
         self._inputs = [_Input(tensor, len(port.shape)) for tensor, port in zip(given, inputs, strict=True)]
         self._numbered_inputs = list(enumerate(self._inputs))
         self._results = (Tensor * len(outputs))()
         self._dtypes = [storage(dtype_named(port.dtype)) for port in outputs]
-        self._is_on_gpu = (ctypes.c_bool * (len(inputs) + len(outputs)))()
+        self._first_output = len(signature.input_tensors)
+        self._is_on_gpu = (ctypes.c_bool * (self._first_output + len(outputs)))()
         self._call = Call(given, self._results, self._is_on_gpu)
         self._call_address = ctypes.c_void_p(ctypes.addressof(self._call))
 
@@ -128,14 +195,14 @@ class _Context:
         """For the last results: an array to copy, or what to borrow."""
 
     def share(self) -> _Context:
-        handle = self.code.entry.share(self._handle)
+        handle = self.code.entry.share(self.handle)
         if not handle:
             raise InputError("there is not enough memory for another caller of the model")
         return _Context(self.code, handle, self._weights, self._signature, self._has_gpu)
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], *state: int) -> list[Any]:
         while self.returned:
-            self.code.entry.take_back(self._handle, self.returned.pop())
+            self.code.entry.take_back(self.handle, self.returned.pop())
         placed = []
         for position, slot in self._numbered_inputs:  # `zip` would cost a twentieth of the smallest run
             x = inputs[position]
@@ -146,7 +213,7 @@ class _Context:
                 placed.append(slot.place(x, may_keep=not self._has_gpu))
         if self._has_gpu:
             self._choose_sides(inputs)
-        if failure := self._run(self._handle, self._call_address):
+        if failure := self._run(self.handle, self._call_address, *state):
             raise _error(Failure.from_address(failure))
         if self._has_gpu or self._results_view.tobytes() + self._shapes.tobytes() != self._last_results:
             self._read_results()
@@ -158,23 +225,25 @@ class _Context:
     def _choose_sides(self, inputs: Sequence[Any]) -> None:
         are_there = [isinstance(x, GpuTensor) for x in inputs]
         stays = any(are_there)
-        self._is_on_gpu[:] = [*are_there, *(stays and may_stay for may_stay in gpu.may_stay(self._signature))]
+        self._is_on_gpu[: len(inputs)] = are_there
+        self._is_on_gpu[self._first_output :] = [stays and may_stay for may_stay in gpu.may_stay(self._visible)]
 
     def _read_results(self) -> None:
         self._last_results = b""
         self._readers = []
         for position, (tensor, dtype) in enumerate(zip(self._results, self._dtypes, strict=True)):
             shape = tensor.shape[: tensor.rank]
-            is_copied = tensor.size <= ALWAYS_COPY_BYTES and not self._is_on_gpu[len(self._inputs) + position]
+            is_copied = tensor.size <= ALWAYS_COPY_BYTES and not self._is_on_gpu[self._first_output + position]
             output = array_at(tensor.data, shape, dtype) if is_copied else _Output(position, tensor.data, shape, dtype)
             self._readers.append(output)
-        first_size = ctypes.addressof(self._results[0].shape.contents)
-        self._shapes = memoryview((ctypes.c_int64 * self._axis_count).from_address(first_size))
+        if self._axis_count:
+            first_size = ctypes.addressof(self._results[0].shape.contents)
+            self._shapes = memoryview((ctypes.c_int64 * self._axis_count).from_address(first_size))
         self._last_results = self._results_view.tobytes() + self._shapes.tobytes()
 
     def _borrow(self, output: _Output) -> Array | GpuTensor:
-        loan = _Loan(self, self.code.entry.lend(self._handle, output.position))
-        wrap = GpuTensor if self._is_on_gpu[len(self._inputs) + output.position] else array_at
+        loan = _Loan(self, self.code.entry.lend(self.handle, output.position))
+        wrap = GpuTensor if self._is_on_gpu[self._first_output + output.position] else array_at
         return wrap(output.address, output.shape, output.dtype, loan)
 
 
@@ -197,6 +266,15 @@ def _destroy(code: LoadedCode, handle: int, returned: list[int], _weights: Array
     for block in returned:
         code.entry.take_back(handle, block)
     code.entry.destroy(handle)
+
+
+def _destroy_state(code: LoadedCode, handle: int) -> None:
+    code.states.destroy(handle)
+
+
+def _succeed(failure: int | None) -> None:
+    if failure:
+        raise _error(Failure.from_address(failure))
 
 
 def _error(failure: Failure) -> Error:

@@ -41,3 +41,16 @@ class Entry(ctypes.Structure):
         ("lend", CFUNCTYPE(c_void_p, c_void_p, c_int)),
         ("take_back", CFUNCTYPE(None, c_void_p, c_void_p)),
     )
+
+
+class StateEntry(ctypes.Structure):
+    _fields_ = (
+        ("count", c_void_p),
+        ("port", c_void_p),
+        ("create", CFUNCTYPE(c_void_p, c_void_p)),
+        ("destroy", CFUNCTYPE(None, c_void_p)),
+        ("copy", CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_void_p)),
+        ("set", CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_int, POINTER(Tensor))),
+        ("get", CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_int, POINTER(Tensor))),
+        ("run", CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_void_p)),
+    )

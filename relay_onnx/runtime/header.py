@@ -57,10 +57,15 @@ def _fields(description: Description, gpu_kernels: Sequence[str]) -> Iterator[ob
     yield description.cpu.architecture
     yield " ".join(description.cpu.features)
     yield " ".join(gpu_kernels)
-    yield from (len(inputs), len(outputs), sum(len(port.shape) for port in (*inputs, *outputs)))
+    state = signature.state_ports
+    yield from (len(inputs), len(outputs), sum(len(port.shape) for port in (*inputs, *outputs, *state)), len(state))
     for ports, marked in ((inputs, set(signature.untied)), (outputs, set(signature.squeezed))):
         for position, port in enumerate(ports):
             yield from _port_fields(port, [(position, axis) in marked for axis in range(len(port.shape))])
+    for port in state:
+        yield from _port_fields(port, [True] * len(port.shape))
+    for feedback in signature.state:
+        yield from (feedback.axis, len(feedback.initial), *(number for axis in feedback.initial for number in axis))
 
 
 def _port_fields(port: Port, marks: Sequence[bool]) -> Iterator[object]:

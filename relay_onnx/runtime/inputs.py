@@ -44,11 +44,18 @@ class InputChecker:
         _check_names(inputs, self._ports)
         values = [value for port in self._ports for value in containers.pack(port, inputs.get(port.name))]
         arrays = [_as_array(value, port, self._on_gpu) for value, port in zip(values, self._tensors, strict=True)]
-        _check_shapes(arrays, self._tensors, self._untied)
+        check_shapes(arrays, self._tensors, self._untied)
         if self._all_plain:
             self._accepted = [(port.name, x.dtype, x.shape) for port, x in zip(self._ports, arrays, strict=True)]
             return arrays
         return [array.view(storage(array.dtype)) for array in arrays]
+
+
+def checked_array(value: Any, port: Port) -> Array:
+    """One tensor in the host's memory, whose open dims are tied to nothing, in its storage dtype."""
+    array: Array = _as_array(value, port, on_gpu=False)
+    check_shapes([array], [port], [(0, axis) for axis in range(array.ndim)])
+    return array.view(storage(array.dtype))
 
 
 def _check_names(inputs: Any, ports: Sequence[Port]) -> None:
@@ -118,7 +125,7 @@ def from_numbers(value: Any, dtype: DType, name: str) -> Array:
     return array
 
 
-def _check_shapes(arrays: Sequence[Array], ports: Sequence[Port], untied: Collection[tuple[int, int]]) -> None:
+def check_shapes(arrays: Sequence[Array], ports: Sequence[Port], untied: Collection[tuple[int, int]]) -> None:
     bound: dict[str, tuple[int, str]] = {}
     for position, (array, port) in enumerate(zip(arrays, ports, strict=True)):
         if array.ndim != len(port.shape) or any(

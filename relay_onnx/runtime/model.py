@@ -8,8 +8,10 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 from relay_onnx.elements import dtype_named, is_emulated
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers
-from relay_onnx.runtime.inputs import InputChecker
+from relay_onnx.runtime.engine import NativeEngine, NativeStore
+from relay_onnx.runtime.inputs import InputChecker, checked_array
 from relay_onnx.runtime.paths import as_path
+from relay_onnx.runtime.state import FedBack, State, Store, run_with_state
 from relay_onnx.runtime.threads import thread_count
 from relay_onnx.signature import Port, Signature
 
@@ -39,7 +41,7 @@ class Model:
     """What `compile`, `build` and `load` return. It may be shared between threads, and used after a fork."""
 
     def __init__(self, executable: Executable, threads: int | None = None) -> None:
-        signature = executable.signature
+        signature = executable.signature.visible()
         self.inputs: tuple[Port, ...] = signature.inputs
         self.outputs: tuple[Port, ...] = signature.outputs
         self.metadata: dict[str, str] = dict(signature.metadata)
@@ -47,22 +49,39 @@ class Model:
         self._threads = thread_count(threads)
         # Python calls a bound method faster than it calls an object, which shows on the smallest models.
         self._check = InputChecker(signature, on_gpu=executable.takes_gpu_tensors).__call__
-        self._engine: Engine | None = None
+        self._engine: Engine | None = _without_state if executable.signature.state else None
+        self._stores: list[Store] = []
+        """Threads may start the model together, and then all use the first."""
         self._dtypes = [dtype_named(tensor.dtype) for tensor in signature.output_tensors]
         are_tensors = all(port.kind == "tensor" for port in self.outputs)
         self._outputs_are_plain = are_tensors and not any(map(is_emulated, self._dtypes))
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def run(self, inputs: Mapping[str, Any], state: State | None = None) -> list[Any]:
         """The outputs in the graph's order, as NumPy arrays that belong to the caller.
 
         A sequence is a list of arrays, and an absent optional is None. A model for CUDA also takes tensors that are
-        on the GPU, through DLPack, and then leaves its outputs there.
+        on the GPU, through DLPack, and then leaves its outputs there. A model that was built with `state` needs one
+        from `new_state`, which the run advances unless it fails.
         """
         arrays = self._check(inputs)
-        results = (self._engine or start(self))(arrays)
+        results = (self._engine or start(self))(arrays) if state is None else run_with_state(_store(self), arrays, state)
         if self._outputs_are_plain:
             return results
         return containers.unpack(self.outputs, (x.view(dtype) for x, dtype in zip(results, self._dtypes, strict=True)))
+
+    def new_state(self, given: Mapping[str, Any] | None = None) -> State:
+        """Zeros, with the dim that grows empty, or copies of the arrays that are given by their inputs' names."""
+        store = _store(self)
+        signature = self._executable.signature
+        places = {port.name: place for place, port in enumerate(signature.state_ports)}
+        given = {} if given is None else given
+        if not isinstance(given, Mapping):
+            raise InputError(f"pass a state's arrays as a dict keyed by name, not as {type(given).__name__}")
+        for name in given.keys() - places.keys():
+            raise InputError(f"the state has no tensor {name!r}; it has {', '.join(map(repr, places))}")
+        ports = signature.state_ports
+        arrays = {places[name]: checked_array(x, ports[places[name]]) for name, x in given.items()}
+        return State(store, signature, store.new(arrays))
 
     def export(self, path: str | os.PathLike[str], *, cc: str | os.PathLike[str] | None = None) -> None:
         """Write a shared library for `load` or the C interface. `cc` names the C compiler that links it."""
@@ -80,8 +99,25 @@ class Model:
 def start(model: Model) -> Engine:
     """A compiled model starts at its first run: it may be meant only for export, or for another machine."""
     engine = model._executable.start(model._threads)
-    model._engine = engine.__call__  # type: ignore[operator]
+    signature = model._executable.signature
+    if signature.state:
+        store = NativeStore(engine, signature) if isinstance(engine, NativeEngine) else FedBack(engine, signature)
+        model._stores.append(store)
+    else:
+        model._engine = engine.__call__  # type: ignore[operator]
     return engine
+
+
+def _store(model: Model) -> Store:
+    if not model._executable.signature.state:
+        raise InputError('the model has no state; compile it with state="auto", or with the pairs of its ports')
+    if not model._stores:
+        start(model)
+    return model._stores[0]
+
+
+def _without_state(_inputs: Sequence[Any]) -> NoReturn:
+    raise InputError("the model carries a state; make one with new_state(), and run it with state=")
 
 
 def executable_of(model: Model) -> Executable:
@@ -89,7 +125,7 @@ def executable_of(model: Model) -> Executable:
 
 
 def signature_of(model: Model) -> Signature:
-    return model._executable.signature
+    return model._executable.signature.visible()
 
 
 def with_threads(model: Model, threads: int | None) -> Model:

@@ -1,10 +1,8 @@
 """Giving known values the memory or the code that they need."""
 
 from relay_onnx.core import Graph, Node, TensorType, Value, ops
-from relay_onnx.core.primitive import Primitive, same_type
+from relay_onnx.core.primitive import Primitive
 from relay_onnx.core.rewrite import clone
-
-COPY = Primitive("copy", same_type, is_repeatable=False, is_elementwise=True)
 
 DIMS = Primitive("dims", lambda elements, type: type, is_repeatable=False)
 """A tensor of symbolic dims, as a node."""
@@ -29,7 +27,7 @@ def _place(graph: Graph) -> None:
     def placed(value: Value, is_handed_on: bool) -> Value:
         if value.dims is not None:
             return made(DIMS, (), value.type, elements=tuple(value.dims.flat), type=value.type)
-        return made(COPY, (value,), value.type) if value.const is not None and is_handed_on else value
+        return made(ops.COPY, (value,), value.type) if value.const is not None and is_handed_on else value
 
     for node in graph.nodes:
         if not node.op.has_effect:  # those are for the host

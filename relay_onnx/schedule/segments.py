@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from relay_onnx.core import Dim, Graph, Node, Value, ops
 from relay_onnx.schedule.arena import plan_arena
 from relay_onnx.schedule.fusion import ALIASES, Kernel, Step, fuse
+from relay_onnx.schedule.in_place import spare_copies
 from relay_onnx.schedule.templates import TemplateOf
 
 
@@ -37,7 +38,9 @@ class Schedule:
     """The values whose blocks it still holds at its end."""
 
     def owner(self, value: Value) -> Value:
-        return self.owners.get(value, value)
+        while value in self.owners:
+            value = self.owners[value]
+        return value
 
     def walk(self, is_nested: bool = False) -> Iterator[tuple[Step, bool]]:
         """Every step in order, and whether it is within a branch or a loop."""
@@ -60,14 +63,11 @@ def schedule_graph(graph: Graph, template_of: TemplateOf, outer: Schedule | None
     """A loop's body holds the blocks of its inputs, and the whole graph does not."""
     schedule = Schedule(graph, outer.owners if outer else {})
     steps = fuse(graph, template_of)
-    for step in steps:
-        node = node_of(step)
-        if node.op is ops.WRITE_ROW or (step is node and node.op in ALIASES):
-            schedule.owners[node.output] = schedule.owner(node.inputs[0])
-        for subgraph in node.subgraphs:
-            schedule.nested[subgraph] = schedule_graph(subgraph, template_of, schedule)
-    last_use = {schedule.owner(value): position for position, step in enumerate(steps) for value in _reads(step)}
-    last_use |= {schedule.owner(value): len(steps) for value in graph.outputs}
+    last_use = _note_owners(schedule, steps, template_of)
+    steps = spare_copies(steps, graph.inputs, schedule.owner, last_use)
+    last_use = _note_owners(schedule, steps, template_of)
+    for subgraph in (subgraph for step in steps for subgraph in node_of(step).subgraphs):
+        schedule.nested[subgraph] = schedule_graph(subgraph, template_of, schedule)
 
     alive = list(graph.inputs) if outer else []
     for positions in _runs(steps):
@@ -75,7 +75,7 @@ def schedule_graph(graph: Graph, template_of: TemplateOf, outer: Schedule | None
         for position in positions:
             node = node_of(steps[position])
             own = [value for value in node.outputs if schedule.owner(value) is value]
-            if node.subgraphs:
+            if node.subgraphs or node.op is ops.EXTEND:  # they bring their own blocks
                 alive += own
             else:
                 births |= dict.fromkeys(own, position)
@@ -88,6 +88,17 @@ def schedule_graph(graph: Graph, template_of: TemplateOf, outer: Schedule | None
         schedule.segments.append(Segment(steps[positions.start : positions.stop], *plan_arena(brief), kept, dead))
     schedule.survivors.extend(alive)
     return schedule
+
+
+def _note_owners(schedule: Schedule, steps: Sequence[Step], template_of: TemplateOf) -> dict[Value, int]:
+    """Gives the last step that reads each owner's memory."""
+    for step in steps:
+        node = node_of(step)
+        template = template_of(node.op)
+        if (template and template.is_in_place) or (step is node and node.op in ALIASES):
+            schedule.owners[node.output] = schedule.owner(node.inputs[0])
+    last_use = {schedule.owner(value): position for position, step in enumerate(steps) for value in _reads(step)}
+    return last_use | {schedule.owner(value): len(steps) for value in schedule.graph.outputs}
 
 
 def _runs(steps: Sequence[Step]) -> Iterator[range]:

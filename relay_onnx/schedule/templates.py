@@ -27,6 +27,8 @@ class Template:
     """One for each operand; the last also serves any that follow."""
     has_epilogue: bool = False
     """It hands each result to `Reader.finish`, so that elementwise work after it can join its kernel."""
+    is_in_place: bool = False
+    """Its output is the memory of its first operand, which nothing else uses. The second says which rows it writes."""
 
 
 @dataclass(frozen=True, eq=False)

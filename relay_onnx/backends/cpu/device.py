@@ -7,7 +7,7 @@ from typing import Any
 
 from relay_onnx.backends import portable, ranking
 from relay_onnx.backends.choices import Choices
-from relay_onnx.backends.cpu import attention, bfloat16, blockwise, cached_attention, integer, products, rows
+from relay_onnx.backends.cpu import attention, bfloat16, blockwise, cached, integer, products, rows
 from relay_onnx.backends.cpu.expansion import fuse_expansions
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
@@ -22,7 +22,7 @@ from relay_onnx.passes.quantized import form_integer_products
 
 
 def _lower_attention(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
-    return (cached_attention if cached_attention.suits(node) else attention).lower(options, node, inputs)
+    return (cached if cached.suits(node) else attention).lower(options, node, inputs)
 
 
 TABLE = Table[CpuOptions](

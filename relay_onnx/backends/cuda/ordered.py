@@ -10,6 +10,7 @@ from relay_onnx.codegen.terms import Term
 from relay_onnx.codegen.totals import Total
 from relay_onnx.core import Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import INT64
+from relay_onnx.core.primitive import same_type
 from relay_onnx.schedule.fusion import estimate
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
@@ -20,8 +21,18 @@ def overwrites(scatter: Node) -> bool:
 
 def lower_overwriting(_: None, _scatter: Node, inputs: Sequence[Value]) -> Value:
     x, rows, updates = inputs
-    last = LAST_UPDATE(rows, height=x.shape[0])
-    return ops.where((last < 0)[:, None], x, ops.take(updates, last, 0))
+    return OVERWRITE(ops.COPY(x), rows, LAST_UPDATE(rows, height=x.shape[0]), updates)
+
+
+def _write_overwrite(reader: Reader, node: Node) -> None:
+    code = on_gpu(reader)
+    (x, rows, last, updates) = node.inputs
+    with code.parallel(updates.shape, 1) as (update, column):
+        named = reader.at(rows, (update,))
+        with code.when((named >= 0) & (named < code.index(x.shape[0]))):
+            row = code.opaque(named, x.shape[0])
+            with code.when(reader.at(last, (row,)).equals(code.index(update))):
+                reader.output[flatten((row, column), x.shape)] = reader.at(updates, (update, column))
 
 
 def _write_last_update(reader: Reader, node: Node) -> None:
@@ -117,6 +128,13 @@ LAST_UPDATE = KernelPrimitive(
     template=Template(_write_last_update, (Need.ONCE,)),
 )
 """For each of `height` rows, the last position at which the operand names it, or -1."""
+
+OVERWRITE = KernelPrimitive(
+    "overwrite",
+    same_type,
+    template=Template(_write_overwrite, (Need.DENSE, Need.DENSE, Need.DENSE, Need.ONCE), is_in_place=True),
+)
+"""(x, rows, their `LAST_UPDATE`, updates)"""
 
 CUMULATIVE = Template(_write_cumulative, (Need.ONCE,))
 ARGSORT = Template(_write_argsort, (Need.STRIDED,))

@@ -26,6 +26,14 @@ ALLOCATE = Primitive("allocate", lambda shape, dtype: TensorType(shape, dtype), 
 WRITE_ROW = Primitive("write_row", same_type, is_repeatable=False)
 """(buffer, position, row): the buffer with one in-range row set. The old buffer is dead, so this may work in place."""
 
+COPY = Primitive("copy", same_type, is_repeatable=False, is_elementwise=True)
+"""The same elements in memory that nothing else sees."""
+
+EXTEND = Primitive(
+    "extend", lambda x, tail, kept: TensorType((kept + tail.shape[0], *x.shape[1:]), x.dtype), is_repeatable=False
+)
+"""The first `kept` rows of x, and then the tail. If x is dead afterwards and its block has room, they stay there."""
+
 ENTROPY = Primitive("entropy", lambda: TensorType((), UINT64), is_repeatable=False)
 """A number that differs from run to run, to seed random operators."""
 

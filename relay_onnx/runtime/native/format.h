@@ -72,4 +72,23 @@ typedef struct {
   void (*take_back)(Context *context, Block *block);
 } Entry;
 
+/* The tensors that one sequence of runs carries along. It keeps its library's runtime alive, but not the code. */
+typedef struct State State;
+
+/* The symbol `relay_onnx_state_entry`. A state stands for the last `count` inputs and outputs of `Ports`. */
+typedef struct {
+  int (*count)(const Context *context);
+  /* As the model declares it. Within `Ports`, the axis that grows comes first. */
+  const RelayOnnxPort *(*port)(const Context *context, int place);
+  State *(*create)(const Context *context);
+  void (*destroy)(State *state);
+  /* These give NULL on success. The copy goes into a new state. */
+  const Failure *(*copy)(Context *context, State *to, const State *from);
+  const Failure *(*set)(Context *context, State *state, int place, const RelayOnnxTensor *tensor);
+  /* It lasts until the next `get`. Its data is NULL if it has been neither set nor computed. */
+  const Failure *(*get)(Context *context, State *state, int place, RelayOnnxTensor *tensor);
+  /* The call's tensors are those of the other ports. Its `is_on_gpu` has a place for every port. */
+  const Failure *(*run)(Context *context, const Call *call, State *state);
+} StateEntry;
+
 #endif

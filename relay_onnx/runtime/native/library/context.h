@@ -21,7 +21,8 @@ typedef struct {
 struct Block {
   void *data; /* first, since the program reads it */
   int64_t references;
-  Block **spare_list; /* NULL for a caller's memory */
+  Block **spare_list; /* NULL for a caller's memory and a state's */
+  size_t state_size;  /* how much of it a state holds */
   Block *next_spare;
   Block *next;
   int size_class;
@@ -30,13 +31,28 @@ struct Block {
 
 typedef struct Device Device;
 typedef struct Queue Queue;
+typedef struct Saved Saved;
+
+/* One dim of a new state: `value` itself if `input` is negative, and otherwise that axis of that input. */
+typedef struct {
+  int64_t input;
+  int64_t value;
+} InitialSize;
+
+/* An output that is fed back to an input. */
+typedef struct {
+  int moved_axis; /* which is stored first */
+  const InitialSize *initial;
+} Feedback;
 
 /* What contexts have in common. */
 typedef struct {
-  atomic_int contexts;
-  Ports ports;
+  atomic_int users; /* contexts and states */
+  Ports ports;      /* after the outputs come the state's, as the model declares them */
   PortDetails *details;
   int axis_count; /* of all ports together */
+  int state_count;
+  Feedback *feedback;
   const void *weights;
   Device *device;
 } Model;
@@ -46,6 +62,8 @@ struct Context {
   Queue *queue;
   Heap on_device;
   Heap downloads;
+  Saved *saved;        /* what this run has overwritten of a state, the latest first */
+  RelayOnnxTensor *tensors; /* the inputs */
   Block *borrowed;     /* one for each input */
   Block **blocks;      /* the program's inputs, then its outputs */
   Block **results;     /* the outputs of the last run, unless they have been lent */

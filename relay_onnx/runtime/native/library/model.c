@@ -9,13 +9,30 @@ static const char *next_field(const char **fields) {
 
 static int next_number(const char **fields) { return (int)strtol(next_field(fields), NULL, 10); }
 
+static bool read_feedback(Model *model, const char *fields) {
+  size_t count = (size_t)model->state_count;
+  if (!count) return true;
+  model->feedback = malloc(count * sizeof(Feedback) + (size_t)model->axis_count * sizeof(InitialSize));
+  if (!model->feedback) return false;
+  InitialSize *sizes = (InitialSize *)(model->feedback + count);
+  for (size_t place = 0; place < count; place++) {
+    model->feedback[place] = (Feedback){next_number(&fields), sizes};
+    for (int rank = next_number(&fields); rank--; sizes++) {
+      sizes->input = next_number(&fields);
+      sizes->value = next_number(&fields);
+    }
+  }
+  return true;
+}
+
 /* The ports and all their arrays are one allocation. */
 static bool read_ports(Model *model) {
   const char *fields = field_at(&relay_onnx_header, FIRST_PORT_FIELD);
   model->ports.input_count = next_number(&fields);
   model->ports.output_count = next_number(&fields);
   model->axis_count = next_number(&fields);
-  size_t count = (size_t)(model->ports.input_count + model->ports.output_count);
+  model->state_count = next_number(&fields);
+  size_t count = (size_t)(model->ports.input_count + model->ports.output_count + model->state_count);
   size_t axes = (size_t)model->axis_count;
   RelayOnnxPort *ports =
       malloc(count * (sizeof *ports + sizeof(PortDetails)) + axes * (sizeof(int64_t) + sizeof(char *) + sizeof(bool)));
@@ -41,12 +58,13 @@ static bool read_ports(Model *model) {
       *marks++ = next_number(&fields);
     }
   }
-  return true;
+  return read_feedback(model, fields);
 }
 
 static void free_model(Model *model) {
   device_close(model);
   free((void *)model->ports.ports);
+  free(model->feedback);
   free(model);
 }
 
@@ -54,16 +72,17 @@ static Context *new_context(Model *model) {
   size_t inputs = (size_t)model->ports.input_count;
   size_t outputs = (size_t)model->ports.output_count;
   size_t axes = (size_t)model->axis_count;
-  Context *context = calloc(1, sizeof *context + inputs * sizeof(Block) + 2 * axes * sizeof(int64_t) +
-                                   (inputs + 2 * outputs) * sizeof(Block *));
+  Context *context = calloc(1, sizeof *context + inputs * (sizeof(Block) + sizeof(RelayOnnxTensor)) +
+                                   2 * axes * sizeof(int64_t) + (inputs + 2 * outputs) * sizeof(Block *));
   if (!context) return NULL;
   context->model = model;
   context->borrowed = (Block *)(context + 1);
-  context->shapes = (int64_t *)(context->borrowed + inputs);
+  context->tensors = (RelayOnnxTensor *)(context->borrowed + inputs);
+  context->shapes = (int64_t *)(context->tensors + inputs);
   context->seen_shapes = context->shapes + axes;
   context->blocks = (Block **)(context->seen_shapes + axes);
   context->results = context->blocks + inputs + outputs;
-  model->contexts++;
+  model->users++;
   return context;
 }
 
@@ -92,7 +111,7 @@ static void destroy(Context *context) {
     free_spare_blocks(model, heap_of(context, is_on_device));
   }
   free(context);
-  if (--model->contexts == 0) free_model(model);
+  if (--model->users == 0) free_model(model);
 }
 
 static const Ports *ports_of(const Context *context) { return &context->model->ports; }
@@ -101,28 +120,29 @@ static bool is_on_device(const Call *call, int port) {
   return device_is_host() || (call->is_on_gpu && call->is_on_gpu[port]);
 }
 
-static Block *copy_of(Context *context, int port, bool to_device, const void *data, bool from_device, size_t size) {
-  const RelayOnnxPort *declared = &context->model->ports.ports[port];
+static Block *copy_of(Context *context, const RelayOnnxPort *port, bool to_device, const void *data, bool from_device,
+                      size_t size) {
   bool is_fixed = true;
-  for (int axis = 0; axis < declared->rank; axis++) is_fixed &= declared->shape[axis] >= 0;
+  for (int axis = 0; axis < port->rank; axis++) is_fixed &= port->shape[axis] >= 0;
   Block *block = take_block(context, to_device, size, is_fixed);
   bool ok = block && (size == 0 || device_copy(context, block->data, to_device, data, from_device, size));
   return ok ? block : NULL;
 }
 
-/* Gives where the outputs' shapes go, or NULL. */
-static int64_t *take_inputs(Context *context, const Call *call) {
+/* The first `count`. Gives where the next shapes go, or NULL. */
+static int64_t *take_inputs(Context *context, const Call *call, int count) {
   const Model *model = context->model;
   int64_t *shape = context->shapes;
-  for (int position = 0; position < model->ports.input_count; position++) {
+  for (int position = 0; position < count; position++) {
     if (!check_input(model->ports.ports, model->details, call->inputs, position, &context->failure)) return NULL;
     const RelayOnnxTensor *input = &call->inputs[position];
+    context->tensors[position] = *input;
     for (int axis = 0; axis < input->rank; axis++) *shape++ = input->shape[axis];
     bool is_there = is_on_device(call, position);
     Block *block = &context->borrowed[position];
     if (is_there && input->size && (uintptr_t)input->data % ALIGNMENT == 0) {
       *block = (Block){.data = (void *)input->data, .references = 1};
-    } else if (!(block = copy_of(context, position, true, input->data, is_there, input->size))) {
+    } else if (!(block = copy_of(context, &model->ports.ports[position], true, input->data, is_there, input->size))) {
       return NULL;
     }
     context->blocks[position] = block;
@@ -131,20 +151,27 @@ static int64_t *take_inputs(Context *context, const Call *call) {
 }
 
 /* An output may be an input or another output under a new name, or be wanted on the host. It is then copied. */
-static bool separate_outputs(Context *context, const Call *call, const int64_t *shape) {
+static bool separate_output(Context *context, int position, bool stays, const int64_t *shape) {
+  Block *block = context->blocks[position];
+  if (stays && block->spare_list && block->references == 1) return true;
+  const RelayOnnxPort *port = &context->model->ports.ports[position];
+  context->blocks[position] = copy_of(context, port, stays, block->data, true, byte_size(port, shape));
+  if (context->blocks[position]) relay_onnx_release(context, block);
+  return context->blocks[position];
+}
+
+/* Run the program, and separate the first `count` outputs. Gives where the next shapes are, or NULL. */
+static const int64_t *compute(Context *context, const Call *call, int count, const int64_t *shape) {
   const Ports *ports = &context->model->ports;
-  for (int port = 0; port < ports->input_count; port++) relay_onnx_release(context, context->blocks[port]);
-  for (int port = ports->input_count; port < ports->input_count + ports->output_count; port++) {
-    Block *block = context->blocks[port];
-    bool stays = is_on_device(call, port);
-    if (!stays || !block->spare_list || block->references > 1) {
-      context->blocks[port] = copy_of(context, port, stays, block->data, true, byte_size(&ports->ports[port], shape));
-      if (!context->blocks[port]) return false;
-      relay_onnx_release(context, block);
-    }
-    shape += ports->ports[port].rank;
+  if (relay_onnx_main(context, context->blocks, context->shapes, context->model->weights) != 0) return NULL;
+  for (int position = 0; position < ports->input_count; position++) {
+    relay_onnx_release(context, context->blocks[position]);
   }
-  return true;
+  for (int position = ports->input_count; position < ports->input_count + count; position++) {
+    if (!separate_output(context, position, is_on_device(call, position), shape)) return NULL;
+    shape += ports->ports[position].rank;
+  }
+  return shape;
 }
 
 static void release_results(Context *context) {
@@ -154,11 +181,11 @@ static void release_results(Context *context) {
   }
 }
 
-static void give_outputs(Context *context, const Call *call, const int64_t *shape) {
+static void give_outputs(Context *context, const Call *call, int count, const int64_t *shape) {
   const Model *model = context->model;
   int64_t *seen = context->seen_shapes;
   release_results(context);
-  for (int output = 0; output < model->ports.output_count; output++) {
+  for (int output = 0; output < count; output++) {
     int position = model->ports.input_count + output;
     const RelayOnnxPort *port = &model->ports.ports[position];
     Block *block = context->results[output] = context->blocks[position];
@@ -168,24 +195,39 @@ static void give_outputs(Context *context, const Call *call, const int64_t *shap
   }
 }
 
-static const Failure *run(Context *context, const Call *call) {
-  static const Failure busy = {BAD_INPUT, ALREADY_RUNNING};
-  if (atomic_exchange_explicit(&context->is_running, true, memory_order_acquire)) return &busy;
-  const Model *model = context->model;
+static const Failure ALREADY_BUSY = {BAD_INPUT, ALREADY_RUNNING};
+
+static bool begin_run(Context *context, const Call *call) {
+  if (atomic_exchange_explicit(&context->is_running, true, memory_order_acquire)) return false;
   context->has_launched = false;
   if (!call->keeps_last_outputs) release_results(context);
-  const int64_t *shapes = take_inputs(context, call);
-  bool ok = shapes && relay_onnx_main(context, context->blocks, context->shapes, model->weights) == 0 &&
-            separate_outputs(context, call, shapes);
-  if (device_finish(context) && ok) {
-    give_outputs(context, call, shapes);
+  return true;
+}
+
+/* Give the first `count` outputs, or undo the run. */
+static bool finish_run(Context *context, const Call *call, bool ok, int count, const int64_t *shapes) {
+  ok = device_finish(context) && ok;
+  close_journal(context, !ok);
+  if (ok) {
+    give_outputs(context, call, count, shapes);
   } else {
-    ok = false;
-    reclaim(&context->on_device, context->results, model->ports.output_count);
-    reclaim(&context->downloads, context->results, model->ports.output_count);
+    reclaim(&context->on_device, context->results, context->model->ports.output_count);
+    reclaim(&context->downloads, context->results, context->model->ports.output_count);
   }
+  return ok;
+}
+
+static const Failure *end_run(Context *context, bool ok) {
   atomic_store_explicit(&context->is_running, false, memory_order_release);
   return ok ? NULL : &context->failure;
+}
+
+static const Failure *run(Context *context, const Call *call) {
+  if (!begin_run(context, call)) return &ALREADY_BUSY;
+  const Ports *ports = &context->model->ports;
+  const int64_t *shapes = take_inputs(context, call, ports->input_count);
+  bool ok = shapes && compute(context, call, ports->output_count, shapes);
+  return end_run(context, finish_run(context, call, ok, ports->output_count, shapes));
 }
 
 static Block *lend(Context *context, int output) {
