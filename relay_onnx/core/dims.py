@@ -21,6 +21,9 @@ _MOST_RIVALS = 6
 _HUGE_INTEGER = 50
 """The complexity of one past MAX_SIZE. Repeated halving or doubling would soon take it past int64 too."""
 
+_REMEMBERED = 1 << 14
+"""How many results a function keeps. A model's layers ask the same questions again and again."""
+
 _serials = itertools.count()
 
 
@@ -205,6 +208,11 @@ def is_static(dims: Iterable[Dim]) -> bool:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    return _product(*dims)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED, typed=True)
+def _product(*dims: Dim) -> Dim:
     total: Dim = 1
     for dim in dims:
         total *= dim
@@ -212,6 +220,22 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    if not isinstance(dim, Expr):
+        return dim
+    if symbol := as_symbol(dim):
+        return values.get(symbol, dim)
+    return _substituted(dim, tuple((symbol, values[symbol]) for symbol in _symbols_of(dim) if symbol in values))
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _symbols_of(dim: Expr) -> tuple[Symbol, ...]:
+    return tuple(symbols(dim))
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _substituted(dim: Expr, pairs: tuple[tuple[Symbol, Dim], ...]) -> Dim:
+    values = dict(pairs)
+
     @functools.cache
     def replace(atom: Atom) -> Dim:
         if isinstance(atom, Apply):
@@ -222,9 +246,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     def visit(dim: Dim) -> Dim:
         return sum(c * product(map(replace, m)) for m, c in terms(dim).items())
 
-    if symbol := as_symbol(dim):
-        return values.get(symbol, dim)
-    return visit(dim) if isinstance(dim, Expr) else dim
+    return visit(dim)
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
@@ -253,7 +275,7 @@ def differ(a: Dim, b: Dim) -> bool:
     return (step > 1 and difference.get((), 0) % step != 0) or le(a + 1, b) or le(b + 1, a)
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=_REMEMBERED)
 def _nonnegative(dim: Dim, depth: int) -> bool:
     """Eliminate the newest atom that can be bounded by older ones, and try again."""
     low, high = bounds(dim)
@@ -386,10 +408,12 @@ def _extreme(op: str, dims: Iterable[Dim], wins: Callable[[Dim, Dim], bool]) -> 
     return _apply(op, kept, pick(lows), pick(highs))
 
 
+@functools.lru_cache(maxsize=_REMEMBERED, typed=True)
 def minimum(*dims: Dim) -> Dim:
     return _extreme("min", dims, le)
 
 
+@functools.lru_cache(maxsize=_REMEMBERED, typed=True)
 def maximum(*dims: Dim) -> Dim:
     return _extreme("max", dims, lambda a, b: le(b, a))
 
@@ -398,6 +422,7 @@ def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
     return minimum(maximum(dim, low), high)
 
 
+@functools.lru_cache(maxsize=_REMEMBERED, typed=True)
 def broadcast(*dims: Dim) -> Dim:
     """The size that dims broadcast to, given that they are compatible: any of them that is not 1."""
 
@@ -417,6 +442,7 @@ def less(a: Dim, b: Dim) -> Dim:
     return clamp(b - a, 0, 1)
 
 
+@functools.lru_cache(maxsize=_REMEMBERED, typed=True)
 def equal(a: Dim, b: Dim) -> Dim:
     """a == b as a dim that is 0 or 1."""
     if differ(a, b):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -22,6 +22,9 @@ from relay_onnx.core.primitive import Primitive, identity_of
 from relay_onnx.schedule.templates import Need, Template, TemplateOf
 
 MAX_FUSED_DEPTH = 64
+
+_MOST_GATHERING = 8
+"""A view that has to be read an element at a time is stored, if more kernels than this would each do that."""
 
 WORDS = Primitive(
     "words",
@@ -139,8 +142,23 @@ def fuse(graph: Graph, template_of: TemplateOf) -> list[Step]:
                 demands[value].append(_passed_on(node, position, demand, template))
     for step in steps:
         if isinstance(step, Kernel):
-            step.members.reverse()
+            step.members = _in_order_of_use(step.root, step.members)
     return steps[::-1]
+
+
+def _in_order_of_use(root: Node, members: Collection[Node]) -> list[Node]:
+    """Producers first, and whatever their order in the graph, so that layers which are alike share their kernels."""
+    by_output = {node.output: node for node in members}
+    ordered: dict[Node, None] = {}
+    pending = [(root, False)]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            ordered[node] = None
+        elif node not in ordered:
+            producers = (producer for x in reversed(node.inputs) if (producer := by_output.get(x)))
+            pending += [(node, True), *((producer, False) for producer in producers)]
+    return list(ordered)
 
 
 def _can_join(node: Node, demands: Sequence[_Demand], template: Template | None) -> bool:
@@ -148,6 +166,8 @@ def _can_join(node: Node, demands: Sequence[_Demand], template: Template | None)
         isinstance(demand, _Access) and demand.depth > MAX_FUSED_DEPTH for demand in demands
     ):
         return False
+    if node.op is ops.TRANSPOSE and node.params["axes"][-1] != node.output.rank - 1:
+        return len({demand.kernel for demand in demands if not isinstance(demand, Need)}) <= _MOST_GATHERING
     if node.op.name in VIEWS | _GENERATORS:
         return True
     match demands:
@@ -186,6 +206,7 @@ def _picks_few(take: Node) -> bool:
     return estimate(take.output.size) <= estimate(take.inputs[0].size)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def estimate(dim: dims.Dim) -> int:
     """A dim's value if every open dim had a typical size, for choices that only affect speed."""
     size = dims.substitute(dim, dict.fromkeys(dims.symbols(dim), 64))

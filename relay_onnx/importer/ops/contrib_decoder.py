@@ -6,11 +6,13 @@ import numpy as np
 
 from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.core.dtypes import INT64
+from relay_onnx.core.primitive import once
 from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.operands import static_dim
 from relay_onnx.importer.ops import attention
 from relay_onnx.importer.ops.attention import attend, attention_scores, merge_heads, split_heads
 from relay_onnx.importer.registry import converter
+from relay_onnx.signature import UNNAMED
 
 _LEFT_OUT = {
     "k_quant_type": "NONE",
@@ -97,6 +99,8 @@ def group_query_attention(
     query, key, value = _with_heads(q, k, v, num_heads, kv_num_heads)
     batch, _, length, _ = query.shape
     total = ops.as_size(total_sequence_length, "total_sequence_length")
+    if past_key is not None and past_value is not None:
+        past_key, past_value = (_like_other_layers(cache, seqlens_k) for cache in (past_key, past_value))
     room = 0 if past_key is None else past_key.shape[2]
     capacity = dims.maximum(total, room)
 
@@ -161,6 +165,20 @@ def _with_heads(q: Value, k: Value | None, v: Value | None, heads: int, kv_heads
     return query, key, value
 
 
+def _like_other_layers(cache: Value, seqlens_k: Value) -> Value:
+    """Caches that go by the same lengths, and whose own have one name, are taken to be equally long.
+
+    The layers can then share their masks and their checks.
+    """
+    if cache.rank != 4:
+        raise ModelError(f"a cache must have a batch, heads, a sequence and features, but is {cache.type}")
+    length = cache.shape[2]
+    if str(length) in UNNAMED:
+        return cache
+    first = once((_like_other_layers, seqlens_k, str(length)), lambda: length)
+    return ops.with_dim(cache, 2, first, "the lengths of the caches")
+
+
 def _given_positions(position_ids: Value, is_first_prompt: Value, length: Dim) -> Value:
     """In a first prompt, onnxruntime counts up from the very first of them."""
     if position_ids.rank != 2:
@@ -175,8 +193,6 @@ def _present(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Va
     batch, heads, length, features = new.shape
     if past is None:
         past = ops.full((batch, heads, 0, features), 0, new.dtype)
-    if past.rank != 4:
-        raise ModelError(f"a cache must have a batch, heads, a sequence and features, but is {past.type}")
     past = ops.with_shape(past, (batch, heads, past.shape[2], features), "the sizes of a cache and of its new tokens")
     # What no sample changes is kept apart, so that a state can leave it where it is.
     kept = dims.minimum(ops.as_size(ops.minimum(ops.reduce("min", starts), dims.MAX_SIZE)), past.shape[2])
