@@ -18,7 +18,7 @@ export PIP_CONSTRAINT := .ci/constraints.txt
 # Packages are installed without bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cuda relay-cuda gpu-bundle lint package gate matrix bench bench-relay tune accuracy clean
+.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cuda relay-cuda gpu-bundle lint package gate matrix bench bench-llm bench-relay tune accuracy clean
 .NOTPARALLEL:
 
 help:
@@ -84,6 +84,9 @@ matrix: .venv/ready .venv-relay/ready ## run everything on both dialects, and wr
 bench: .venv/openvino ## time ten models beside onnxruntime and OpenVINO
 	$(RELAX)/python -m benchmarks.speed $(ARGS)
 
+bench-llm: .venv/genai ## time SmolLM2 beside onnxruntime-genai and onnxruntime, and compile a large decoder
+	$(RELAX)/python -m benchmarks.language $(ARGS)
+
 bench-relay: .venv/ready .venv-relay/ready ## time those and the applications' models on Relay, beside Relax
 	$(RELAX)/python -m benchmarks.dialects $(RELAY)/python $(ARGS)
 
@@ -111,6 +114,10 @@ $(RELAY_CHECKS):
 # Without its dependencies, which would add its telemetry.
 .venv/openvino: .venv/ready
 	$(RELAX)/pip install --quiet --no-deps openvino
+	@touch $@
+
+.venv/genai: .venv/ready
+	$(RELAX)/pip install --quiet onnxruntime-genai tokenizers
 	@touch $@
 
 # Stands in for a user's own TVM with Relay. It is another project's build of 0.19, and only for tests.

@@ -32,7 +32,7 @@ def ours(job: Job) -> Run:
     return relay_onnx.load(job.library, threads=job.threads).run
 
 
-def onnxruntime(job: Job) -> Run:
+def onnxruntime_session(job: Job) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -41,7 +41,11 @@ def onnxruntime(job: Job) -> Run:
     options.intra_op_num_threads = job.threads
     for name, size in job.dims.items():
         options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(job.model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(job.model, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime(job: Job) -> Run:
+    session = onnxruntime_session(job)
     return lambda feeds: session.run(None, feeds)
 
 

@@ -33,7 +33,7 @@ _ON_THE_HUB = {
     "whisper-decoder": ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
-_EXPORT_NEEDS = ("torch==2.13.0", "transformers>=5,<6", "onnxscript")
+EXPORT_NEEDS = ("torch==2.13.0", "transformers>=5,<6", "onnxscript")
 
 
 def model_path(name: str) -> Path:
@@ -47,19 +47,20 @@ def model_path(name: str) -> Path:
 
             shutil.copyfile(hf_hub_download(*_ON_THE_HUB[name]), partial)
         else:
-            subprocess.run([_export_python(), Path(__file__).with_name("export.py"), name, partial], check=True)
+            python = environment("export-environment", *EXPORT_NEEDS)
+            subprocess.run([python, Path(__file__).with_name("export.py"), name, partial], check=True)
         partial.replace(path)
     return path
 
 
-def _export_python() -> Path:
-    """PyTorch is large and only exports, so it gets an environment of its own, the first time that it is needed."""
-    folder = CACHE / "export-environment"
+def environment(name: str, *packages: str) -> Path:
+    """Its Python. PyTorch is large and only exports, so each tool gets an environment, when it is first needed."""
+    folder = CACHE / name
     python = folder / "bin/python"
     ready = folder / "ready"
     if not ready.exists():
         venv.create(folder, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *_EXPORT_NEEDS], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
         ready.touch()
     return python
 

@@ -50,14 +50,18 @@ def _race(job: Job, feeds: dict[str, Array], expected: list[Array], args: argpar
         return {engine: Timing(latencies[engine], errors[engine], workers[engine].peak_memory()) for engine in workers}
 
 
-def _setting(args: argparse.Namespace) -> str:
+def machine(*packages: str) -> str:
+    """The CPU, and the versions of these packages and of TVM."""
     cpuinfo = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    packages = [peer for peer in args.peers if peer in ("onnxruntime", "openvino")]
     versions = [f"{name} {importlib.metadata.version(name)}" for name in packages]
     versions.append(f"TVM {importlib.import_module('tvm').__version__}")
-    method = f"Batch 1, {args.precision}; the median of {args.rounds} interleaved rounds."
-    return f"{cpu[1] if cpu else platform.machine()}; {', '.join(versions)}. {method}"
+    return f"{cpu[1] if cpu else platform.machine()}; {', '.join(versions)}"
+
+
+def _setting(args: argparse.Namespace) -> str:
+    packages = [peer for peer in args.peers if peer in ("onnxruntime", "openvino")]
+    return f"{machine(*packages)}. Batch 1, {args.precision}; the median of {args.rounds} interleaved rounds."
 
 
 def main() -> int:

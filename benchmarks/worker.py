@@ -10,11 +10,11 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engines import ENGINES, OURS, Job
+from benchmarks.engines import ENGINES, OURS, Job, Run
 
 _PAUSE = 0.05
 _STARTS = 5
@@ -27,13 +27,14 @@ class EngineFailed(Exception):
 class Worker:
     """Starts loading at once. Between requests it is stopped, since an idle thread pool would spin."""
 
-    def __init__(self, engine: str, job: Job) -> None:
+    def __init__(self, engine: str, job: Job, load: Callable[[Job], Run] | None = None) -> None:
+        """`load` is a function of some module, and by default the engine's in ENGINES."""
         self.engine = engine
         command = [sys.executable, "-m", "benchmarks.worker"]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1]
         )
-        self._send((engine, job))
+        self._send((load or ENGINES[engine], job))
 
     def __enter__(self) -> "Worker":
         return self
@@ -100,8 +101,8 @@ def time_ratio(job: Job, reference: Job, feeds: Mapping[str, Any], seconds: floa
 
 
 class _Server:
-    def __init__(self, engine: str, job: Job) -> None:
-        self._run = ENGINES[engine](job)
+    def __init__(self, load: Callable[[Job], Run], job: Job) -> None:
+        self._run = load(job)
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
 

@@ -59,8 +59,8 @@ def build(
     """Compile a module from `from_onnx`, with the params that came with it, and with any files from `tune`.
 
     `precision` allows the factors of products to be rounded to "bfloat16" or "float16". `kernels` is "own", "tvm" for
-    the dialect's own pipeline and schedules, or "auto" for ours unless the module needs TVM's. `state` maps inputs to the
-    outputs that are fed back to them, or is "auto" to pair past* with present*.
+    the dialect's own pipeline and schedules, or "auto" for ours unless the module needs TVM's. `state` maps inputs to
+    the outputs that are fed back to them, or is "auto" to pair past* with present*.
     """
     return building.build(mod, params or {}, BuildOptions(target, tuning_records, precision, kernels, state))
 

@@ -69,7 +69,9 @@ def build(mod: Any, params: Mapping[str, Any], options: BuildOptions) -> Model:
     tuned = options.tuned(OWN_KERNELS)
     choices = Choices(tuned)
     try:
-        compilation = compile_module(mod, options.target, params, choices, precision=options.precision, state=options.state)
+        compilation = compile_module(
+            mod, options.target, params, choices, precision=options.precision, state=options.state
+        )
     except NeedsTvm as error:
         if options.kernels == "own" or not dialect().can_build(parse_target(options.target)):
             raise
@@ -98,7 +100,9 @@ def listing(mod: Any, stage: str, options: BuildOptions) -> str:
 def compile_as_built(mod: Any, options: BuildOptions, *, profile: bool = False) -> Compilation:
     """With our kernels, for a module that holds its weights."""
     choices = Choices(options.tuned(OWN_KERNELS))
-    return compile_module(mod, options.target, {}, choices, precision=options.precision, state=options.state, profile=profile)
+    return compile_module(
+        mod, options.target, {}, choices, precision=options.precision, state=options.state, profile=profile
+    )
 
 
 def compile_module(

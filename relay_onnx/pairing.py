@@ -31,7 +31,9 @@ def with_state(signature: Signature, state: Pairs | None) -> Signature:
         _check_fit(inputs[taken], outputs[given])
 
     def initial(place: int, output: Port) -> tuple[Axis, ...]:
-        return tuple(_initial_size(signature, (place, axis), after, fed_back) for axis, after in enumerate(output.shape))
+        return tuple(
+            _initial_size(signature, (place, axis), after, fed_back) for axis, after in enumerate(output.shape)
+        )
 
     feedback = (Feedback(taken, given, initial(taken, outputs[given])) for taken, given in sorted(places))
     return replace(signature, state=tuple(feedback))

@@ -5,7 +5,7 @@ import numpy as np
 from relay_onnx.codegen.terms import Term
 from relay_onnx.codegen.weights import sample
 from relay_onnx.core import Value, ops
-from relay_onnx.core.dtypes import FLOAT16, FLOAT32, UINT16, UINT32, Array
+from relay_onnx.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT32, Array
 
 _LEAST_NARROWED = 1 << 12
 
@@ -42,6 +42,5 @@ def at_full_width(stored: Term) -> Term:
 
 def widened_array(stored: Array) -> Array:
     """The same in NumPy."""
-    if stored.dtype == UINT16:
-        return (stored.astype(UINT32) << 16).view(FLOAT32)
-    return stored.astype(FLOAT32) if stored.dtype == FLOAT16 else stored
+    halves = stored.view(BFLOAT16) if stored.dtype == UINT16 else stored
+    return halves.astype(FLOAT32) if halves.dtype in (FLOAT16, BFLOAT16) else stored

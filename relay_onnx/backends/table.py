@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from relay_onnx.core import Graph, Node, Value, ops
+from relay_onnx.core import Graph, Node, Value, dims, ops
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.core.rewrite import decompose, rewrite
 from relay_onnx.passes.layout import sink_transpose
@@ -56,6 +56,12 @@ class Table(Generic[Options]):
     def _stays_whole(self, node: Node) -> bool:
         is_inlined = node.op.is_elementwise or node.op is ops.PAD
         return is_inlined or (node.op in self._rows and self._rows[node.op].accepts(node))
+
+
+def has_whole_words(product: Node) -> bool:
+    """Whether each block of a `block_matmul` fills words of 32 bits, whatever its codes' width."""
+    a, codes, *_ = product.inputs
+    return product.params["block"] % 16 == 0 and dims.is_static((a.shape[-1], *codes.shape))
 
 
 def is_along_last_axis(node: Node) -> bool:

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from relay_onnx.cli import comparing, sources
-    from relay_onnx.runtime.model import signature_of
+    from relay_onnx.runtime.model import executable_of
+    from relay_onnx.runtime.repeating import Repetition
     from relay_onnx.runtime.threads import thread_count
 
     source = None
@@ -32,7 +33,7 @@ def main(args: argparse.Namespace) -> int:
         source = sources.Source(args)
         given = source.read_inputs(args.input)
         model = source.compile(args.target, args.threads)
-        inputs = sources.inputs_for(signature_of(model), given, args.seed)
+        inputs = sources.inputs_for(executable_of(model).signature, given, args.seed)
     elif args.compare or args.profile:
         raise InputError("--compare and --profile need the ONNX model, not a library")
     else:
@@ -40,11 +41,12 @@ def main(args: argparse.Namespace) -> int:
 
     threads = thread_count(args.threads)
     with terminal.progress("Timing"):
-        model.run(inputs)
-        times: dict[str, float | None] = {"relay-onnx": comparing.milliseconds(lambda: model.run(inputs))}
+        runs = Repetition(model, inputs)
+        runs.prepared()()
+        times: dict[str, float | None] = {"relay-onnx": comparing.milliseconds(runs.prepared)}
         kernels = _profile(source, args, inputs) if source and args.profile else []
         if source and args.compare:
-            times[args.compare] = comparing.Reference(source, inputs, threads).milliseconds
+            times[args.compare] = comparing.Reference(source, runs.all_inputs(), threads).milliseconds
     if args.json:
         terminal.say_json({"threads": threads, "milliseconds": times, "kernels": list(map(asdict, kernels))})
         return 0
@@ -66,15 +68,22 @@ def _profile(source: "Source", args: argparse.Namespace, inputs: dict[str, Any])
 
 
 def _print_profile(kernels: list["KernelTime"]) -> None:
+    """Kernels with the same code, as those of a model's layers have, make one row."""
     total = sum(kernel.milliseconds for kernel in kernels) or 1
+    by_code: dict[object, list[KernelTime]] = {}
+    for kernel in kernels:
+        by_code.setdefault((kernel.kernel, kernel.code), []).append(kernel)
+    times = {code: sum(kernel.milliseconds for kernel in alike) for code, alike in by_code.items()}
 
-    def row(kernel: "KernelTime") -> tuple[str, ...]:
-        elapsed = kernel.milliseconds
-        rates = (
-            f"{amount / elapsed / 1e6:.1f}" if amount and elapsed else "-" for amount in (kernel.flops, kernel.bytes)
-        )
-        return f"{elapsed:.3f}", f"{elapsed / total:.1%}", *rates, kernel.kernel, ", ".join(kernel.nodes)
+    def row(code: object) -> tuple[str, ...]:
+        elapsed = times[code]
+        first = by_code[code][0]
+        count = len(by_code[code])
+        amounts = first.flops, first.bytes
+        rates = (f"{count * amount / elapsed / 1e6:.1f}" if amount and elapsed else "-" for amount in amounts)
+        nodes = ", ".join(first.nodes) + f" and {count - 1} more like it" * (count > 1)
+        return f"{elapsed:.3f}", f"{elapsed / total:.1%}", str(count), *rates, first.kernel, nodes
 
-    slowest_first = sorted(kernels, key=lambda kernel: -kernel.milliseconds)
-    terminal.table([("ms", "share", "GFLOP/s", "GB/s", "kernel", "nodes"), *map(row, slowest_first)])
+    slowest_first = sorted(times, key=lambda code: -times[code])
+    terminal.table([("ms", "share", "times", "GFLOP/s", "GB/s", "kernel", "nodes"), *map(row, slowest_first)])
     terminal.say()

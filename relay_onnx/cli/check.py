@@ -77,6 +77,8 @@ def main(args: argparse.Namespace) -> int:
         raise InputError(
             "--per-node compiles parts of the model for one --target, so it takes no --library or --targets"
         )
+    if args.per_node and args.state:
+        raise InputError("--per-node compiles parts of the model, so it takes no --state")
     outcomes = list(_Check(args).outcomes())
     status = max((outcome.status for outcome in outcomes), key=_EXIT_STATUS.__getitem__)
     if args.json:
@@ -112,7 +114,8 @@ class _Check:
     def _outcome(self, target: str) -> Outcome:
         from relay_onnx.cli import comparing, culprit, sources
         from relay_onnx.importer import load_model
-        from relay_onnx.runtime.model import signature_of
+        from relay_onnx.runtime.model import executable_of
+        from relay_onnx.runtime.repeating import Repetition
         from relay_onnx.runtime.threads import thread_count
         from relay_onnx.testing.judgement import Judge
 
@@ -124,11 +127,15 @@ class _Check:
         else:
             given = source.read_inputs(args.input)
             model = source.compile(target, args.threads)
-            self.inputs = self.inputs or sources.inputs_for(signature_of(model), given, args.seed)
-        inputs = self.inputs
+            self.inputs = self.inputs or sources.inputs_for(executable_of(model).signature, given, args.seed)
         with terminal.progress("Running"):
-            outputs = model.run(inputs)
-            elapsed = comparing.milliseconds(lambda: model.run(inputs))
+            runs = Repetition(model, self.inputs)
+            outputs = runs.prepared()()
+            if runs.state:
+                named = dict(zip((port.name for port in model.outputs), outputs, strict=True)) | runs.fed_back()
+                outputs = [named[info.name] for info in load_model(source.path)[0].graph.output if info.name in named]
+            elapsed = comparing.milliseconds(runs.prepared)
+            inputs = runs.all_inputs()
             reference = self.reference = self.reference or comparing.Reference(
                 source, inputs, thread_count(args.threads)
             )

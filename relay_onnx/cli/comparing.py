@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from relay_onnx.cli.sources import Source
@@ -14,10 +15,11 @@ _TIMING_SECONDS = 0.5
 _MOST_TIMED_RUNS = 200
 
 
-def milliseconds(run: Callable[[], Any]) -> float:
-    """The median time of a function that has been run once already."""
+def milliseconds(prepared: Callable[[], Callable[[], Any]]) -> float:
+    """The median time of the runs that a function prepares. There has been one already."""
     times: list[float] = []
     while len(times) < _MOST_TIMED_RUNS and sum(times) < _TIMING_SECONDS:
+        run = prepared()
         started = time.perf_counter()
         run()
         times.append(time.perf_counter() - started)
@@ -43,7 +45,7 @@ class Reference:
             session = OnnxRuntime(source.path, threads)
             self.name = "onnxruntime"
             self.outputs = session.run(feeds)
-            self.milliseconds = milliseconds(lambda: session.run(feeds))
+            self.milliseconds = milliseconds(lambda: partial(session.run, feeds))
         except UnsupportedError:
             answer = consult(source.path, feeds)
             self.name = answer.oracle

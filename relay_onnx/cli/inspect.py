@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from relay_onnx.cli import options, terminal
@@ -38,7 +39,11 @@ def _library_facts(path: Any, verify: bool) -> dict[str, Any]:
     library = Library(path)
     if verify:
         library.verify()
-    return {"format": library.format} | library.description.to_dict() | ({"verified": True} if verify else {})
+    signature = library.description.signature
+    facts = {"format": library.format} | replace(library.description, signature=signature.visible()).to_dict()
+    if signature.state:
+        facts["state"] = list(map(asdict, signature.state_ports))
+    return facts | ({"verified": True} if verify else {})
 
 
 def _print_library(facts: Mapping[str, Any]) -> None:
@@ -86,7 +91,7 @@ def _print_ports(facts: Mapping[str, Any]) -> None:
         tensor = terminal.tensor_type(port["dtype"], port["shape"])
         return tensor if port["kind"] == "tensor" else f"{port['kind'].replace('_', ' ')} of {tensor}"
 
-    for group in ("inputs", "outputs"):
+    for group in ("inputs", "outputs", *["state"] * ("state" in facts)):
         _section(group.title(), [(port["name"], kind(port)) for port in facts[group]])
 
 

@@ -101,6 +101,16 @@ def add_building(parser: argparse.ArgumentParser) -> None:
         help="allow the factors of products to be rounded to this, where the hardware gains by it",
     )
     add_kernels(parser)
+    add_state(parser)
+
+
+def add_state(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--state",
+        action="append",
+        metavar="auto|INPUT=OUTPUT",
+        help="keep an output inside the library, as the next run's input; auto pairs past* with present*",
+    )
 
 
 def add_kernels(parser: argparse.ArgumentParser) -> None:

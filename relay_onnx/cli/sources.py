@@ -20,7 +20,7 @@ from relay_onnx.cli.values import Numbers
 from relay_onnx.elements import is_emulated
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import Model, elf
-from relay_onnx.runtime.model import signature_of, with_threads
+from relay_onnx.runtime.model import executable_of, with_threads
 from relay_onnx.signature import Port, Signature
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ class Source:
         self.path: Path = args.model
         self.building = _build_options(args)
         """Keywords for `build`."""
+        if "state" in self.building:
+            self.building["state"] = self._pairs(self.building["state"])
         self.shape: dict[str, Any] = {}
         self.dtype = dict(map(_dtype_entry, args.dtype))
         frozen = read_arrays(args.constant, list(self.declared)) if args.constant else {}
@@ -57,6 +59,19 @@ class Source:
 
         inputs = fed_inputs(load_model(self.path)[0])
         return {info.name: copy.deepcopy(declared_type(info.type, f"the input {info.name!r}")[1]) for info in inputs}
+
+    def _pairs(self, arguments: Sequence[str]) -> Any:
+        if [argument.strip() for argument in arguments] == ["auto"]:
+            return "auto"
+        pairs = {}
+        for argument in arguments:
+            is_one = argument.count("=") == 1  # so a name may hold a comma
+            for entry in [argument] if is_one else filter(None, re.split(r"[,\s]+", argument)):
+                taken, sign, given = (part.strip() for part in entry.partition("="))
+                if not (taken and sign and given):
+                    raise InputError(f"cannot read --state {argument!r}; write auto, or pairs like state=stateN")
+                pairs[taken] = given
+        return pairs
 
     def _typed(self, name: str, value: Numbers) -> Any:
         from relay_onnx.importer.tensors import dtype_of
@@ -91,7 +106,7 @@ class Source:
 
 
 def _build_options(args: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(args, name, None) for name in ("tuning_records", "precision", "kernels")}
+    given = {name: getattr(args, name, None) for name in ("tuning_records", "precision", "kernels", "state")}
     return {name: setting for name, setting in given.items() if setting}
 
 
@@ -105,24 +120,29 @@ def _dtype_entry(text: str) -> tuple[str, str]:
 def load_library(path: Path, args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
     """A library, and the inputs to run it on. Its shapes are settled, so --shape sizes the generated inputs."""
     if args.dtype or args.constant or args.target or _build_options(args):
-        flags = "--target, --dtype, --constant, --precision, --kernels and --tuning-records"
+        flags = "--target, --dtype, --constant, --precision, --kernels, --state and --tuning-records"
         raise InputError(f"{path} is compiled already; {flags} belong to `compile`")
     model = relay_onnx.load(path, args.threads)
-    names = [port.name for port in model.inputs]
+    names = [port.name for port in (*model.inputs, *executable_of(model).signature.state_ports)]
     dims = dict.fromkeys(dim for port in model.inputs for dim in port.shape if isinstance(dim, str))
     sizes = parse_shapes(args.shape, names, dims)
-    return model, inputs_for(signature_of(model), read_arrays(args.input, names), args.seed, sizes)
+    return model, inputs_for(executable_of(model).signature, read_arrays(args.input, names), args.seed, sizes)
 
 
 def inputs_for(
     signature: Signature, given: Mapping[str, Any], seed: int, shapes: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """What is given. Unless some of that is from files, the other inputs are generated."""
-    ports = signature.inputs
-    inputs = {port.name: _restored(given[port.name], port) for port in ports if port.name in given}
-    if all(isinstance(value, Numbers) for value in given.values()) and len(inputs) < len(ports):
-        return _generated(signature, inputs, seed, shapes or {})
-    return inputs
+    """What is given. Unless some of that is from files, the other inputs are generated. A state never is."""
+    state = restored(given, signature.state_ports)
+    signature = signature.visible()
+    inputs = restored(given, signature.inputs)
+    if all(isinstance(given[name], Numbers) for name in inputs) and len(inputs) < len(signature.inputs):
+        return _generated(signature, inputs, seed, shapes or {}) | state
+    return inputs | state
+
+
+def restored(given: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
+    return {port.name: _restored(given[port.name], port) for port in ports if port.name in given}
 
 
 def _generated(signature: Signature, inputs: Mapping[str, Any], seed: int, shapes: Mapping[str, Any]) -> dict[str, Any]:

@@ -118,7 +118,9 @@ class _Services:
     def save_rows(self, *_: int) -> None:
         """Every block here is a copy, so a run that fails has nothing to restore."""
 
-    def extend(self, _old: int, head: int, head_size: int, tail: int, tail_size: int, is_fixed: int, result: int) -> bool:
+    def extend(
+        self, _old: int, head: int, head_size: int, tail: int, tail_size: int, is_fixed: int, result: int
+    ) -> bool:
         if self.allocate(head_size + tail_size, is_fixed, result):
             return True
         start = self.blocks[ctypes.c_uint64.from_address(result).value].data.ctypes.data

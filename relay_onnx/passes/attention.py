@@ -55,8 +55,11 @@ def _attention(uses: Counter[Value], node: Node, inputs: Sequence[Value]) -> Val
     product = scores.made_by("matmul")
     if not product or uses[old] != 1 or scores.shape != shape or shape[:-1] != node.output.shape[:-1]:
         return None
-    others = [x if x.shape[-1:] in ((), (1,)) else ops.with_dim(x, -1, shape[-1], "the numbers of keys") for x in others]
-    return ops.attention(*_grouped(*product.inputs, v, others), steps=tuple(steps), clears_nan=clears_nan)
+    others = [
+        x if x.shape[-1:] in ((), (1,)) else ops.with_dim(x, -1, shape[-1], "the numbers of keys") for x in others
+    ]
+    q, k = product.inputs
+    return ops.attention(*_grouped(q, k, v, others), steps=tuple(steps), clears_nan=clears_nan)
 
 
 def _operand(value: Value, place: int) -> Value:

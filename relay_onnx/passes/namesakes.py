@@ -6,6 +6,7 @@ Where it does, one symbol takes the place of the others: in the whole graph, or 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -49,17 +50,13 @@ def equal_axes(graph: Graph) -> tuple[tuple[Axis, ...], ...]:
         sizes = node.params.get("equates", ())
         if ops.is_open_broadcast(node):
             sizes = node.inputs[0].shape[node.params["axis"]], node.inputs[1].size
-        meetings.append(tuple(part for size in sizes for part in _broadcast_parts(size)))
-    fixed = {sizes[0]: sizes[1] for pair in meetings for sizes in (pair, pair[::-1]) if _is_fixed_by(sizes)}
-    groups = (
-        [*(axis for size in group for axis in axes.get(size, ())), *{(FIXED, fixed[size]) for size in group if size in fixed}]
-        for group in _connected([size for size in sizes if not isinstance(size, int)] for sizes in meetings)
-    )
-    return tuple(tuple(group) for group in groups if len(group) > 1)  # type: ignore[misc]
-
-
-def _is_fixed_by(sizes: Sizes) -> bool:
-    return len(sizes) == 2 and not isinstance(sizes[0], int) and isinstance(sizes[1], int)
+        parts = [part for size in sizes for part in _broadcast_parts(size)]
+        meetings.append(tuple(part for part in parts if not isinstance(part, int)))
+        for size, number in itertools.product(meetings[-1], parts):
+            if isinstance(number, int) and size in axes:
+                axes[size].append((FIXED, number))
+    groups = (dict.fromkeys(axis for size in group for axis in axes.get(size, ())) for group in _connected(meetings))
+    return tuple(tuple(group) for group in groups if len(group) > 1)
 
 
 def _needed_ties(graph: Graph, namesakes: Mapping[Symbol, Symbol], ties: Ties) -> dict[Symbol, Dim]:

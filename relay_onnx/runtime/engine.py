@@ -225,7 +225,7 @@ class _Context:
     def _choose_sides(self, inputs: Sequence[Any]) -> None:
         are_there = [isinstance(x, GpuTensor) for x in inputs]
         stays = any(are_there)
-        self._is_on_gpu[: len(inputs)] = are_there
+        self._is_on_gpu[: len(inputs)] = [*are_there]
         self._is_on_gpu[self._first_output :] = [stays and may_stay for may_stay in gpu.may_stay(self._visible)]
 
     def _read_results(self) -> None:

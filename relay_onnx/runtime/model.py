@@ -64,7 +64,9 @@ class Model:
         from `new_state`, which the run advances unless it fails.
         """
         arrays = self._check(inputs)
-        results = (self._engine or start(self))(arrays) if state is None else run_with_state(_store(self), arrays, state)
+        results = (
+            (self._engine or start(self))(arrays) if state is None else run_with_state(_store(self), arrays, state)
+        )
         if self._outputs_are_plain:
             return results
         return containers.unpack(self.outputs, (x.view(dtype) for x, dtype in zip(results, self._dtypes, strict=True)))

@@ -9,7 +9,7 @@ from relay_onnx.backends.cpu.isa import InstructionSet
 from relay_onnx.building import compile_module
 from relay_onnx.codegen.weights import have_same_bits
 from relay_onnx.targets import parse_target
-from tests.support.checking import cross_check, parse, random
+from tests.support.checking import assert_same, cross_check, parse, random, runner
 
 
 def with_weights(text, **weights):
@@ -74,3 +74,20 @@ def test_twins_have_the_same_bits():
     other[1] = -0.0
     assert not have_same_bits(zeros, other)
     assert have_same_bits(zeros + np.nan, other + np.nan)
+
+
+def test_weights_that_bfloat16_holds_are_stored_so_and_change_no_result():
+    table = (random(1003, 67).view(np.uint32) & 0xFFFF0000).view(np.float32)
+    model = with_weights(TIED.format("float"), table=table, columns=table.T.copy())
+    cross_check(model, IDS, rtol=1e-4, atol=1e-4)
+    assert stored_bytes(model) < 0.55 * table.nbytes
+
+
+@pytest.mark.parametrize("rows", ["n", 1])
+def test_few_rows_stream_large_weights(rows):
+    w = np.random.default_rng(0).integers(-999, 999, (300, 1001)).astype(np.float32)
+    model = with_weights(f"g (float[{rows}, 300] x) => (y) {{ product = MatMul(x, w) y = Neg(product) }}", w=w)
+    run = runner(model)
+    for count in range(6) if rows == "n" else [1]:
+        x = random(count, 300, dtype="int32").astype(np.float32)
+        assert_same(run([x]), [-x @ w], 0, 0)

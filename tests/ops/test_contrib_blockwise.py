@@ -59,7 +59,7 @@ def test_naming_the_blocks_in_their_order_changes_nothing():
     assert_same(interpreter(model)(dataset), oracle(*contrib(node, "y", inputs, weights)), atol=2e-5)
 
 
-def test_a_lower_accuracy_level_is_met_in_float32():
+def test_a_lower_accuracy_level_only_allows_rounding():
     node, inputs, weights = product()
     exact = oracle(*contrib(node, "y", inputs, weights))
     model, dataset = contrib(product(more=", accuracy_level=4")[0], "y", inputs, weights)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from relay_onnx.backends.choices import Knobs
-from relay_onnx.backends.cpu import amx, amx_conv, attention, conv, products, winograd
+from relay_onnx.backends.cpu import amx, amx_conv, attention, cached, conv, products, winograd
 from relay_onnx.backends.cpu.gemm import gemm
 from relay_onnx.backends.cpu.isa import InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
@@ -24,7 +24,7 @@ _DEPTHS = range(8, 1 << 16)
 def gains(isa: InstructionSet, node: Node) -> bool:
     """Whether a float32 product, convolution or attention is faster in bfloat16."""
     if node.op is ops.attention:
-        return attention.has_fixed_heads(node)
+        return attention.has_fixed_heads(node) and not cached.is_over_cache(node)
     x, w = node.inputs
     depth = x.shape[-1] if node.op is ops.MATMUL else dims.product(w.shape[1:])
     if not (isinstance(depth, int) and depth in _DEPTHS) or dims.le(node.output.size * depth, _LEAST_PRODUCT):

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from relay_onnx.backends.cpu.isa import CACHE_BYTES, CACHE_LINE, CpuCode
-from relay_onnx.backends.cpu.plans import STREAMS, CpuOptions, Plan, Tile, best_tiles
+from relay_onnx.backends.cpu.plans import STREAMS, CpuOptions, Plan, Tile
 from relay_onnx.backends.cpu.tiles import Product, RegisterProduct, Steps, Sums, pack
-from relay_onnx.backends.narrow import at_own_width, at_full_width
+from relay_onnx.backends.narrow import at_full_width, at_own_width
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader
 from relay_onnx.codegen.terms import Term
 from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT32, INT8, INT32
+from relay_onnx.core.dtypes import FLOAT32, INT8, INT32, DType
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.schedule.fusion import WORDS
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
@@ -25,7 +25,6 @@ from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 _LONGEST_GROUP = 32
 """So many products of a code of 4 bits and an int8 add up in pairs to less than an int16 holds."""
 
-_SHORTEST_GROUP = 16
 _VECTORS = 2
 """In a panel, whatever the rows are, so that products and lookups can share a table."""
 
@@ -35,16 +34,14 @@ _LONGEST_CHUNK = 768
 _LEAST_BLOCK_ROWS = 48
 """They share the cost of that."""
 
+_GROUPS_AHEAD = 4
+"""How far the prefetching runs."""
+
 _ROUNDER = 1.5 * 2**23
 """Adding it leaves the nearest integer in the low bits."""
 
 _LEAST_PEAK = 1e-36
 """A group of smaller numbers counts as zeros, since its scale would have no inverse."""
-
-
-def has_whole_words(node: Node) -> bool:
-    a, codes, *_ = node.inputs
-    return node.params["block"] % _SHORTEST_GROUP == 0 and dims.is_static((a.shape[-1], *codes.shape))
 
 
 def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
@@ -69,7 +66,7 @@ def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
     with folding_everything():
         tables = WORDS(codes), at_own_width(scales, isa.widens_halves), zeros
         panels = [pack(table.T, tile) if table.rank else table for table in tables]
-    layout = {"bits": bits, "block": block, "group": group}
+    layout = {"bits": bits, "block": block, "group": group, "depth": depth}
     left = QUANTIZE_ROWS(a, group=group, per_byte=8 // bits) if in_int8 else a
     return BLOCK_GEMM(left, *panels, columns=codes.shape[0], plan=plan, **layout)
 
@@ -141,9 +138,9 @@ class _Weights:
         assert isinstance(code, CpuCode)
         places = (group + ahead) * self.words_in_group, self._block(group + ahead)
         for table, place, rows in zip(self.node.inputs[1:3], places, (self.words_in_group, 1), strict=True):
-            _, depth, width = table.shape
-            for line in range(0, rows * width, CACHE_LINE // table.dtype.itemsize):  # type: ignore[arg-type]
-                code.prefetch(self.reader.dense(table), (self.panel * depth + place) * width + line)
+            width = _VECTORS * code.vector_lanes
+            for line in range(0, rows * width, CACHE_LINE // table.dtype.itemsize):
+                code.prefetch(self.reader.dense(table), (self.panel * table.shape[1] + place) * width + line)
 
     def _block(self, group: Dim) -> Dim:
         return group // int(self.node.params["block"] // self.node.params["group"])
@@ -166,17 +163,13 @@ class _BlockProduct(RegisterProduct):
     def _weights(self, panels: Sequence[Dim]) -> list[_Weights]:
         return [_Weights(self.reader, self.node, panel, vector) for panel in panels for vector in range(_VECTORS)]
 
-    def _zeros(self, rows: Sequence[Dim], vectors: Sequence[_Weights], dtype: object = FLOAT32) -> Sums:
-        zero = self.code.literal(0, dtype)  # type: ignore[arg-type]
+    def _zeros(self, rows: Sequence[Dim], vectors: Sequence[_Weights], dtype: DType = FLOAT32) -> Sums:
+        zero = self.code.literal(0, dtype)
         return [[self.code.variable(zero, self.tile.lanes) for _ in vectors] for _ in rows]
 
     def _prefetch(self, vectors: Sequence[_Weights], group: Dim) -> None:
         for weights in vectors[::_VECTORS]:
-            weights.prefetch(group, AHEAD)
-
-
-import os
-AHEAD = int(os.environ.get("AHEAD", 4))
+            weights.prefetch(group, _GROUPS_AHEAD)
 
 
 @dataclass(frozen=True)
@@ -194,7 +187,9 @@ class _InIntegers(_BlockProduct):
             for low_bit in range(0, self.node.params["bits"], 4):
                 sums = self._add_up(rows, vectors, group, low_bit)
                 for row, row_totals, row_sums in zip(rows, totals, sums, strict=True):
-                    scale, negated_sum = (self.reader.at(left, (row, group, size - end)).view(FLOAT32) for end in (2, 1))
+                    scale, negated_sum = (
+                        self.reader.at(left, (row, group, size - end)).view(FLOAT32) for end in (2, 1)
+                    )
                     for weights, total, exact in zip(vectors, row_totals, row_sums, strict=True):
                         if low_bit:
                             term = exact.astype(FLOAT32) * (scale * 2**low_bit)
@@ -298,7 +293,7 @@ def _write(reader: Reader, node: Node) -> None:
     (rows, columns) = node.output.shape
     plan = node.params["plan"]
     kind = _InFloats if left.dtype == FLOAT32 else _InIntegers
-    groups = left.shape[1] // node.params["group"] if kind is _InFloats else left.shape[1]
+    groups = node.params["depth"] // node.params["group"]
 
     def finish(_: Sequence[Dim], row: Dim, column: Dim, result: Term) -> None:
         reader.finish((row, column), result)

@@ -13,7 +13,7 @@ from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions
 from relay_onnx.backends.cpu.tied import share_tied_weights
-from relay_onnx.backends.table import Row, Table, is_along_last_axis
+from relay_onnx.backends.table import Row, Table, has_whole_words, is_along_last_axis
 from relay_onnx.core import Graph, Node, Value, ops
 from relay_onnx.passes.attention import form_attention
 from relay_onnx.passes.halves import has_halves, keep_wide
@@ -22,7 +22,8 @@ from relay_onnx.passes.quantized import form_integer_products
 
 
 def _lower_attention(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
-    return (cached if cached.suits(node) else attention).lower(options, node, inputs)
+    lower = cached.lower if cached.suits(node) else attention.lower
+    return lower(options, node, inputs)
 
 
 TABLE = Table[CpuOptions](
@@ -34,7 +35,7 @@ TABLE = Table[CpuOptions](
         ops.AVG_POOL: Row(products.lower_pool),
         ops.INTEGER_MATMUL: Row(integer.lower_matmul, accepts=products.is_worth_packing),
         ops.INTEGER_CONV: Row(integer.lower_conv, accepts=products.has_fixed_filters),
-        ops.block_matmul: Row(blockwise.lower, accepts=blockwise.has_whole_words),
+        ops.block_matmul: Row(blockwise.lower, accepts=has_whole_words),
         ops.attention: Row(_lower_attention, accepts=attention.has_fixed_heads),
         ops.half_matmul: Row(bfloat16.lower_matmul),
         ops.half_conv: Row(bfloat16.lower_conv),

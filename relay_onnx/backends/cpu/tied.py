@@ -11,7 +11,7 @@ from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader
 from relay_onnx.codegen.weights import have_same_bits
 from relay_onnx.core import Graph, Node, TensorType, Value, ops
-from relay_onnx.core.dtypes import FLOAT32, INT32, UINT8, UINT16, Array
+from relay_onnx.core.dtypes import FLOAT32, INT32, UINT8, Array
 from relay_onnx.core.rewrite import rewrite
 from relay_onnx.schedule.fusion import BYTES
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
@@ -78,5 +78,7 @@ def _type(panels: Value, indices: Value, **_: object) -> TensorType:
     return TensorType((*indices.shape, panels.shape[1]), FLOAT32 if panels.dtype.itemsize == 2 else panels.dtype)
 
 
-PACKED_TAKE = KernelPrimitive("packed_take", _type, template=Template(_write, (Need.DENSE, Need.ONCE), has_epilogue=True))
+PACKED_TAKE = KernelPrimitive(
+    "packed_take", _type, template=Template(_write, (Need.DENSE, Need.ONCE), has_epilogue=True)
+)
 """TAKE from a table of `height` rows, given the panels of its transpose."""

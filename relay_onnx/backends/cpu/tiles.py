@@ -27,7 +27,6 @@ _LEFTOVER_ROWS = 2
 """The height of the tiles that finish an open number of rows."""
 
 
-
 def pack(b: Value, tile: Tile, depth_axes: int = 1) -> Value:
     """[..., *depth, columns] as [..., panels, *depth, columns of a tile], with zeros to fill the last panel."""
     panels = dims.ceildiv(b.shape[-1], tile.columns)

@@ -5,10 +5,10 @@ from typing import Any
 import tvm
 
 from relay_onnx.backends import portable
-from relay_onnx.backends.cuda import attention, gemm, nvcc, ordered, rows, windows
+from relay_onnx.backends.cuda import attention, blockwise, gemm, nvcc, ordered, rows, windows
 from relay_onnx.backends.cuda.grid import CudaCode
 from relay_onnx.backends.cuda.source import KernelSource, translation_unit
-from relay_onnx.backends.table import Row, Table, is_along_last_axis
+from relay_onnx.backends.table import Row, Table, has_whole_words, is_along_last_axis
 from relay_onnx.core import Graph, Node, ops
 from relay_onnx.passes.attention import form_attention
 from relay_onnx.passes.half_products import form_half_products
@@ -19,6 +19,7 @@ TABLE = Table[None](
     {
         ops.MATMUL: Row(gemm.lower),
         ops.half_matmul: Row(gemm.lower),
+        ops.block_matmul: Row(blockwise.lower, accepts=has_whole_words),
         ops.CONV: Row(windows.lower_conv, accepts=windows.has_fixed_filters),
         ops.half_conv: Row(windows.lower_conv, accepts=windows.suits_tensor_cores),
         ops.MAX_POOL: Row(windows.lower_pool),

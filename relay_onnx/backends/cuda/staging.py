@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from relay_onnx.backends.cuda.grid import on_gpu
 from relay_onnx.codegen.reader import Index, Reader
-from relay_onnx.codegen.terms import Memory
+from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.core import Dim, Value, dims
 
 VECTOR_BYTES = 16
@@ -24,6 +24,8 @@ class Operand:
     """Whether neighbours in memory are neighbours in the depth."""
     padded: tuple[int, ...] = ()
     """The axes on which the index may lie outside the value."""
+    compute: Callable[[Index], Term] | None = None
+    """An element from its index, if the value only stands for a matrix that is stored in some other way."""
 
     def layout(self, lines: int, depth: int) -> "SharedLayout":
         return SharedLayout(lines, depth, self.is_along_depth, self.value.dtype.itemsize)
@@ -92,6 +94,10 @@ class Panel:
                 source = self.reader.locate(operand.value, index)
                 if source and run * layout.itemsize >= 4:
                     code.start_copy(k_tile.shifted(place), source, run, exists)
+                elif operand.compute:
+                    k_tile[place] = 0
+                    with code.when(exists):
+                        k_tile[place] = operand.compute(index)
                 else:
                     k_tile[place] = self.reader.guarded(operand.value, index, exists, code.literal(0, k_tile.dtype))
 

@@ -136,7 +136,13 @@ def _in_packed_blocks(x: Value, scale: Value, zero: Value | None, axis: int, blo
     zero = zero_point(zero, x.dtype)
     depth = x.const.shape[axis]
     blocks = ops.replaced(x.shape, axis, dims.ceildiv(depth, block))
-    if info.bits > 8 or block * info.bits % 8 or block > depth or scale.shape != blocks or zero.shape not in (blocks, ()):
+    if (
+        info.bits > 8
+        or block * info.bits % 8
+        or block > depth
+        or scale.shape != blocks
+        or zero.shape not in (blocks, ())
+    ):
         return None
     unsigned = (x.const.view(UINT8) ^ -info.min) & (2**info.bits - 1)
     unsigned = np.pad(unsigned, [(0, -depth % block * (other == axis)) for other in range(2)])

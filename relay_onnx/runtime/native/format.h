@@ -75,7 +75,8 @@ typedef struct {
 /* The tensors that one sequence of runs carries along. It keeps its library's runtime alive, but not the code. */
 typedef struct State State;
 
-/* The symbol `relay_onnx_state_entry`. A state stands for the last `count` inputs and outputs of `Ports`. */
+/* The symbol `relay_onnx_state_entry`. A state stands for the last `count` inputs and outputs of `Ports`.
+ * It may meet only the context that made it, and those that `share` with that one. */
 typedef struct {
   int (*count)(const Context *context);
   /* As the model declares it. Within `Ports`, the axis that grows comes first. */

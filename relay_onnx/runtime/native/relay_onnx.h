@@ -46,6 +46,30 @@ const RelayOnnxPort *relay_onnx_output(const RelayOnnxModel *model, int position
  * can be its inputs. */
 int relay_onnx_run(RelayOnnxModel *model, const RelayOnnxTensor *inputs, RelayOnnxTensor *outputs);
 
+/* What a model that was compiled with a state carries from one run to the next. Those tensors are not among its inputs
+ * and outputs. A model serves any number of states, and each call on one counts as a call on that model. */
+typedef struct RelayOnnxState RelayOnnxState;
+
+/* How many tensors a state of this model has, and the input that each stands for. NULL if there is no such position. */
+int relay_onnx_state_count(const RelayOnnxModel *model);
+const RelayOnnxPort *relay_onnx_state_port(const RelayOnnxModel *model, int position);
+
+/* Zeros, with the dim that grows empty. NULL on failure, here and for a copy. */
+RelayOnnxState *relay_onnx_state_create(RelayOnnxModel *model);
+RelayOnnxState *relay_onnx_state_copy(const RelayOnnxState *state);
+
+/* Copy a tensor in, or out. 0 on success. What `get` gives lasts until the next `get` on this state; its data is NULL if
+ * the tensor has been neither set nor computed. */
+int relay_onnx_state_set(RelayOnnxState *state, int position, const RelayOnnxTensor *tensor);
+int relay_onnx_state_get(RelayOnnxState *state, int position, RelayOnnxTensor *tensor);
+
+/* relay_onnx_run for such a model. After -1 the state is as it was. */
+int relay_onnx_run_with_state(RelayOnnxModel *model, RelayOnnxState *state, const RelayOnnxTensor *inputs,
+                              RelayOnnxTensor *outputs);
+
+/* NULL is allowed. A state may outlive its model, whose memory is then freed with the last of its states. */
+void relay_onnx_state_destroy(RelayOnnxState *state);
+
 /* Why the last call that failed on this thread did. */
 const char *relay_onnx_last_error(void);
 

@@ -14,11 +14,21 @@ from relay_onnx.core import Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
-import os
+
 def suits(attention: Node) -> bool:
-    """Where the keys are the queries' own, packing them once is faster."""
+    """Where each head has keys of its own, as many as its queries, packing them once is faster."""
     (q, k, v, *_) = attention.inputs
-    return k.shape[-1] != q.shape[-2] or group_size(attention.output, k, v) > 1 or bool(os.environ.get("ALL"))
+    return (
+        k.shape[-1] != q.shape[-2]
+        or group_size(attention.output, k, v) > 1
+        or bool(__import__("os").environ.get("ALL"))
+    )
+
+
+def is_over_cache(attention: Node) -> bool:
+    """Whether the keys grow from run to run, or a single query reads them. Any copy would cost as much as attending."""
+    (q, k, *_) = attention.inputs
+    return q.shape[-2] == 1 or len(dims.terms(k.shape[-1])) > 1 or (suits(attention) and attention.output.rank > 4)
 
 
 def lower(_options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from relay_onnx.backends.cpu.cached.operands import LEAST_PEAK, Operands
 from relay_onnx.backends.cpu.plans import best_tiles
 from relay_onnx.backends.cpu.rows import store_and_find_peak
-from relay_onnx.backends.portable import fold_row
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Index, flatten
 from relay_onnx.codegen.terms import Memory, Term
@@ -100,7 +99,9 @@ class _Part:
         self.caches = caches or 1
         self.number = number
         tiles = best_tiles(code.isa, operands.group, operands.width)
-        self.tile = next(tile for tile in [*tiles, *best_tiles(code.isa, 1, operands.width)] if operands.group % tile.rows == 0)
+        self.tile = next(
+            tile for tile in [*tiles, *best_tiles(code.isa, 1, operands.width)] if operands.group % tile.rows == 0
+        )
         self.rows = rows = self.caches * operands.group
         self.scores = code.scratch(rows * _SPAN, FLOAT32)
         self.sums = code.scratch(rows * operands.width, operands.sum_dtype)
@@ -161,11 +162,11 @@ class _Part:
             self.peaks[row] = LEAST_PEAK
             self.totals[row] = 0
         parts = code.index(operands.workspace.shape[-2])
-        own_first, own_end = (
-            code.opaque(first.get() + (end.get() - first.get()) * code.index(self.number + step) / parts)
-            for step in (0, 1)
+        start, stop = (
+            first.get() + (end.get() - first.get()) * code.index(number) / parts
+            for number in (self.number, self.number + 1)
         )
-        return own_first, own_end
+        return code.opaque(start), code.opaque(stop)
 
     def _score(self, start: Dim, length: Dim) -> None:
         code = self.code

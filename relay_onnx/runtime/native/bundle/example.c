@@ -128,7 +128,9 @@ int main(int argc, char **argv) {
   RelayOnnxTensor *outputs = allocate((size_t)output_count, sizeof *outputs);
   for (int i = 0; i < input_count; i++) inputs[i] = generate(relay_onnx_input(model, i), argv + 1);
 
-  int status = relay_onnx_run(model, inputs, outputs) == 0 ? 0 : report_error();
+  RelayOnnxState *state = relay_onnx_state_count(model) ? relay_onnx_state_create(model) : NULL;
+  int status = state ? relay_onnx_run_with_state(model, state, inputs, outputs) : relay_onnx_run(model, inputs, outputs);
+  if (status != 0) status = report_error();
   for (int i = 0; status == 0 && i < output_count; i++) print_output(relay_onnx_output(model, i), &outputs[i]);
 
   for (int i = 0; i < input_count; i++) {
@@ -137,6 +139,7 @@ int main(int argc, char **argv) {
   }
   free(inputs);
   free(outputs);
+  relay_onnx_state_destroy(state);
   relay_onnx_destroy(model);
   return status;
 }

@@ -3,6 +3,7 @@
 #include "relay_onnx.h"
 
 #include <dlfcn.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -17,7 +18,15 @@ struct RelayOnnxModel {
   const Entry *entry;
   Context *context;
   const Ports *ports;
+  const StateEntry *states;
+  int state_count; /* the last of the inputs and of the outputs */
+  atomic_int users; /* its creator, and its states */
   Format1 *format1; /* in place of all but the library and the ports */
+};
+
+struct RelayOnnxState {
+  RelayOnnxModel *model;
+  State *held;
 };
 
 static _Thread_local Failure last_failure;
@@ -65,6 +74,8 @@ static bool load_with_header(RelayOnnxModel *model, const char *path, const Head
   const char *weights = header->weights_offset ? embedded.data : model->separate_weights.data;
   if (!(model->context = model->entry->create(weights, threads, &last_failure))) return false;
   model->ports = model->entry->ports(model->context);
+  model->states = dlsym(model->handle, "relay_onnx_state_entry");
+  if (model->states) model->state_count = model->states->count(model->context);
   return true;
 }
 
@@ -90,13 +101,14 @@ RelayOnnxModel *relay_onnx_create(const char *path, int threads) {
     return NULL;
   }
   model->code = -1;
+  model->users = 1;
   if (load(model, path, threads)) return model;
   relay_onnx_destroy(model);
   return NULL;
 }
 
 void relay_onnx_destroy(RelayOnnxModel *model) {
-  if (!model) return;
+  if (!model || --model->users) return;
   if (model->format1) format1_unload(model->format1);
   free(model->format1);
   if (model->context) model->entry->destroy(model->context);
@@ -107,8 +119,13 @@ void relay_onnx_destroy(RelayOnnxModel *model) {
   free(model);
 }
 
-int relay_onnx_input_count(const RelayOnnxModel *model) { return model ? model->ports->input_count : 0; }
-int relay_onnx_output_count(const RelayOnnxModel *model) { return model ? model->ports->output_count : 0; }
+int relay_onnx_input_count(const RelayOnnxModel *model) {
+  return model ? model->ports->input_count - model->state_count : 0;
+}
+
+int relay_onnx_output_count(const RelayOnnxModel *model) {
+  return model ? model->ports->output_count - model->state_count : 0;
+}
 
 const RelayOnnxPort *relay_onnx_input(const RelayOnnxModel *model, int position) {
   return position >= 0 && position < relay_onnx_input_count(model) ? &model->ports->ports[position] : NULL;
@@ -119,13 +136,87 @@ const RelayOnnxPort *relay_onnx_output(const RelayOnnxModel *model, int position
   return &model->ports->ports[model->ports->input_count + position];
 }
 
-int relay_onnx_run(RelayOnnxModel *model, const RelayOnnxTensor *inputs, RelayOnnxTensor *outputs) {
-  if (!model || !outputs || (model->ports->input_count && !inputs)) {
-    fail(&last_failure, BAD_INPUT, "the model, the inputs or the outputs are NULL");
-    return -1;
-  }
-  if (model->format1) return format1_run(model->format1, inputs, outputs, &last_failure) ? 0 : -1;
-  const Failure *failure = model->entry->run(model->context, &(Call){inputs, outputs, .keeps_last_outputs = true});
+static int refuse(const char *reason) {
+  fail(&last_failure, BAD_INPUT, "%s", reason);
+  return -1;
+}
+
+static int status_of(const Failure *failure) {
   if (failure) last_failure = *failure;
   return failure ? -1 : 0;
+}
+
+static bool has_tensors(const RelayOnnxModel *model, const RelayOnnxTensor *inputs, const RelayOnnxTensor *outputs) {
+  return model && (outputs || !relay_onnx_output_count(model)) && (inputs || !relay_onnx_input_count(model));
+}
+
+int relay_onnx_run(RelayOnnxModel *model, const RelayOnnxTensor *inputs, RelayOnnxTensor *outputs) {
+  if (!has_tensors(model, inputs, outputs)) return refuse("the model, the inputs or the outputs are NULL");
+  if (model->state_count) return refuse("the model carries a state; use relay_onnx_run_with_state");
+  if (model->format1) return format1_run(model->format1, inputs, outputs, &last_failure) ? 0 : -1;
+  return status_of(model->entry->run(model->context, &(Call){inputs, outputs, .keeps_last_outputs = true}));
+}
+
+int relay_onnx_state_count(const RelayOnnxModel *model) { return model ? model->state_count : 0; }
+
+const RelayOnnxPort *relay_onnx_state_port(const RelayOnnxModel *model, int position) {
+  if (position < 0 || position >= relay_onnx_state_count(model)) return NULL;
+  return model->states->port(model->context, position);
+}
+
+RelayOnnxState *relay_onnx_state_create(RelayOnnxModel *model) {
+  if (!relay_onnx_state_count(model)) {
+    refuse("the model has no state; compile it with --state, and with our own kernels");
+    return NULL;
+  }
+  RelayOnnxState *state = malloc(sizeof *state);
+  if (!state || !(state->held = model->states->create(model->context))) {
+    free(state);
+    fail(&last_failure, OUT_OF_MEMORY, "out of memory");
+    return NULL;
+  }
+  state->model = model;
+  model->users++;
+  return state;
+}
+
+RelayOnnxState *relay_onnx_state_copy(const RelayOnnxState *state) {
+  if (!state) {
+    refuse("the state is NULL");
+    return NULL;
+  }
+  RelayOnnxModel *model = state->model;
+  RelayOnnxState *copy = relay_onnx_state_create(model);
+  if (!copy || status_of(model->states->copy(model->context, copy->held, state->held)) == 0) return copy;
+  relay_onnx_state_destroy(copy);
+  return NULL;
+}
+
+#define NO_SUCH_TENSOR "the state or the tensor is NULL, or the state has no such position"
+
+int relay_onnx_state_set(RelayOnnxState *state, int position, const RelayOnnxTensor *tensor) {
+  if (!state || !tensor || !relay_onnx_state_port(state->model, position)) return refuse(NO_SUCH_TENSOR);
+  return status_of(state->model->states->set(state->model->context, state->held, position, tensor));
+}
+
+int relay_onnx_state_get(RelayOnnxState *state, int position, RelayOnnxTensor *tensor) {
+  if (!state || !tensor || !relay_onnx_state_port(state->model, position)) return refuse(NO_SUCH_TENSOR);
+  return status_of(state->model->states->get(state->model->context, state->held, position, tensor));
+}
+
+int relay_onnx_run_with_state(RelayOnnxModel *model, RelayOnnxState *state, const RelayOnnxTensor *inputs,
+                              RelayOnnxTensor *outputs) {
+  if (!state || !has_tensors(model, inputs, outputs)) {
+    return refuse("the model, the state, the inputs or the outputs are NULL");
+  }
+  if (state->model != model) return refuse("the state belongs to another model");
+  const Call call = {inputs, outputs, .keeps_last_outputs = true};
+  return status_of(model->states->run(model->context, &call, state->held));
+}
+
+void relay_onnx_state_destroy(RelayOnnxState *state) {
+  if (!state) return;
+  state->model->states->destroy(state->held);
+  relay_onnx_destroy(state->model);
+  free(state);
 }

@@ -55,7 +55,8 @@ static void close_journal(Context *context, bool has_failed) {
 /* The program calls these. They give 0 on success. */
 
 /* Before it overwrites these rows of a block. They are in the device's memory, so only a CPU can go by them. */
-INTERNAL int relay_onnx_save_rows(Context *context, Block *block, const int64_t *rows, int64_t count, int64_t row_size) {
+INTERNAL int relay_onnx_save_rows(Context *context, Block *block, const int64_t *rows, int64_t count,
+                                  int64_t row_size) {
   if (!block->state_size) return 0;
   if (!device_is_host() || count > MOST_SAVED_ROWS) return !save_range(context, block, 0, block->state_size);
   return !save(context, block->data, (size_t)row_size, rows, (size_t)count);

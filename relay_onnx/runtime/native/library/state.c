@@ -66,12 +66,7 @@ static void hold(Context *context, State *state, int place, Block *block, const 
   memcpy(held->shape, shape, (size_t)port->rank * sizeof *shape);
 }
 
-static bool belongs(Context *context, const State *state) {
-  return state->model == context->model || fail(&context->failure, BAD_INPUT, "the state belongs to another model");
-}
-
 static const Failure *copy_state(Context *context, State *to, const State *from) {
-  if (!belongs(context, to) || !belongs(context, from)) return &context->failure;
   for (int place = 0; place < context->model->state_count; place++) {
     const Held *held = &from->held[place];
     if (!held->block) continue;
@@ -103,7 +98,7 @@ static const Failure *set_state(Context *context, State *state, int place, const
   const Model *model = context->model;
   const RelayOnnxPort *port = state_port(context, place);
   const PortDetails *details = &model->details[port - model->ports.ports];
-  if (!belongs(context, state) || !check_input(port, details, tensor, 0, &context->failure)) return &context->failure;
+  if (!check_input(port, details, tensor, 0, &context->failure)) return &context->failure;
   int moved_axis = model->feedback[place].moved_axis;
   int64_t *shape = malloc((size_t)port->rank * sizeof *shape + tensor->size + 1);
   Block *block = NULL;
@@ -120,7 +115,6 @@ static const Failure *set_state(Context *context, State *state, int place, const
 }
 
 static const Failure *get_state(Context *context, State *state, int place, RelayOnnxTensor *tensor) {
-  if (!belongs(context, state)) return &context->failure;
   const RelayOnnxPort *port = state_port(context, place);
   const Held *held = &state->held[place];
   *tensor = (RelayOnnxTensor){0};
@@ -148,7 +142,8 @@ static Block *initial_block(Context *context, int place, int64_t *shape) {
   size_t size = port->element_size;
   bool is_too_large = false;
   for (int axis = 0; axis < port->rank; axis++) {
-    shape[axis] = sizes[axis].input < 0 ? sizes[axis].value : context->tensors[sizes[axis].input].shape[sizes[axis].value];
+    InitialSize given = sizes[axis];
+    shape[axis] = given.input < 0 ? given.value : context->tensors[given.input].shape[given.value];
     is_too_large |= __builtin_mul_overflow(size, shape[axis], &size);
   }
   void *zeros = is_too_large ? NULL : calloc(size + !size, 1);
@@ -192,12 +187,11 @@ static const Failure *run_with_state(Context *context, const Call *call, State *
   const Model *model = context->model;
   int count = model->state_count;
   int outputs = model->ports.output_count - count;
-  bool is_ours = belongs(context, state);
-  int64_t *shapes = is_ours ? take_inputs(context, call, model->ports.input_count - count) : NULL;
+  int64_t *shapes = take_inputs(context, call, model->ports.input_count - count);
   if (shapes) shapes = take_state(context, state, shapes);
   const int64_t *state_shapes = shapes ? compute(context, call, outputs, shapes) : NULL;
   bool ok = finish_run(context, call, state_shapes && separate_state(context, state, state_shapes), outputs, shapes);
-  for (int place = 0; is_ours && place < count; place++) {
+  for (int place = 0; place < count; place++) {
     if (ok) {
       hold(context, state, place, context->blocks[model->ports.input_count + outputs + place], state_shapes);
       state_shapes += stored_port(model, place)->rank;

@@ -1,0 +1,52 @@
+"""Attention that reads its keys where they lie, for one query and for many."""
+
+import numpy as np
+import pytest
+
+from tests.kernels.sweeping import on_relax
+from tests.support.checking import assert_same, parse, random, runner
+
+KERNEL = on_relax({"cached_attention"})
+
+
+def attend(q, k, v, bias=0):
+    k, v = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]) + bias
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+    return weights / weights.sum(3, keepdims=True) @ v
+
+
+def attention(heads, shared, depth, width, mask="", attributes=""):
+    return parse(
+        f"""g (float[b, {heads}, m, {depth}] q, float[b, {shared}, n, {depth}] k, float[b, {shared}, n, {width}] v
+        {mask}) => (y) {{ y = Attention{attributes}(q, k, v{", bias" * bool(mask)}) }}""",
+        opset=23,
+    )
+
+
+@pytest.mark.parametrize(("heads", "shared", "depth", "width"), [(6, 2, 16, 40), (2, 2, 12, 5), (7, 1, 3, 16)])
+def test_head_groups_and_sizes(sweep, heads, shared, depth, width):
+    model = attention(heads, shared, depth, width, f", float[b, {heads}, m, n] bias")
+    sweep.check(KERNEL, model, attend, {"b": (1, 2), "m": (1, 20), "n": (1, 600)}, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e4])
+def test_only_keys_without_weight_are_left_out(hidden):
+    run = runner(attention(4, 2, 8, 8, ", float[b, 1, m, n] bias"))
+    for queries in (1, 70):
+        q, k, v = random(2, 4, queries, 8), random(2, 2, 900, 8), random(2, 2, 900, 8, seed=1)
+        bias = np.full((2, 1, queries, 900), hidden, np.float32)
+        for sample, row in np.ndindex(2, queries):
+            bias[sample, 0, row, [300 * sample + row, 500 + 3 * row]] = 0
+        expected = attend(q, k, v, bias)
+        if hidden < -1e30:
+            v[:, :, 800:] = np.nan  # so that reading them would show
+        assert_same(run([q, k, v, bias]), [expected.astype(np.float32)], atol=1e-5)
+
+
+def test_a_query_that_a_finite_mask_hides_everything_from_sees_it_all():
+    q, k, v = random(1, 4, 3, 8), random(1, 2, 300, 8), random(1, 2, 300, 8, seed=1)
+    bias = np.full((1, 1, 3, 300), np.finfo(np.float32).min)
+    bias[..., :2, :5] = 0
+    (y,) = runner(attention(4, 2, 8, 8, ", float[b, 1, m, n] bias"))([q, k, v, bias])
+    assert_same([y], [attend(q, k, v, bias).astype(np.float32)], atol=1e-5)
