@@ -117,7 +117,7 @@ $(RELAY_CHECKS):
 	@touch $@
 
 .venv/genai: .venv/ready
-	$(RELAX)/pip install --quiet onnxruntime-genai tokenizers
+	$(RELAX)/pip install --quiet onnxruntime-genai "tokenizers>=1"
 	@touch $@
 
 # Stands in for a user's own TVM with Relay. It is another project's build of 0.19, and only for tests.

@@ -1,4 +1,4 @@
-"""SmolLM2 beside onnxruntime-genai and onnxruntime: speed, answers, size and memory. Then a decoder of 3 billion weights."""
+"""SmolLM2 beside onnxruntime-genai and onnxruntime, and a generated decoder of 3 billion weights."""
 
 import argparse
 import contextlib
@@ -67,7 +67,7 @@ class Report:
 
 
 def prompt(length: int) -> list[int]:
-    tokens = Tokenizer.from_file(str(folder_of("genai-int4") / "tokenizer.json")).encode(TEXT).ids
+    tokens = Tokenizer.from_file(str(folder_of("genai-int4") / "tokenizer.json")).compile().encode(TEXT).ids
     return np.resize(tokens, length).tolist()
 
 

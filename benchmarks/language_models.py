@@ -53,7 +53,9 @@ def _by_builder(precision: str, folder: Path) -> None:
 
 def _by_optimum(form: str, folder: Path) -> None:
     if form == "fp32":
-        command = environment("optimum-environment", EXPORT_NEEDS[0], "optimum-onnx").with_name("optimum-cli")
+        command = environment("optimum-environment", EXPORT_NEEDS[0], "optimum-onnx[onnxruntime]").with_name(
+            "optimum-cli"
+        )
         _run(command, "export", "onnx", "-m", REPOSITORY, "--task", "text-generation-with-past", folder)
     else:
         models = folder_of("optimum-fp32") / "model.onnx", folder / "model.onnx"

@@ -14,7 +14,7 @@ LONGEST_ANSWER = 300
 class Chat:
     def __init__(self, library: str, tokenizer: str) -> None:
         self.model = relay_onnx.load(library)
-        self.tokenizer = Tokenizer.from_file(tokenizer)
+        self.tokenizer = Tokenizer.from_file(tokenizer).compile()
         self.state = self.model.new_state()
         self.length = 0
         self.unread = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
@@ -32,18 +32,17 @@ class Chat:
         return int(logits[0, -1].argmax())
 
     def answer(self, question: str) -> Iterator[str]:
-        """Yields the text as it grows. A character may take several tokens."""
-        turn = f"{self.unread}<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-        token = self.read(self.tokenizer.encode(turn).ids)
+        """Yields the text as it comes. Markers within the question count as plain text."""
+        before = self.tokenizer.encode(f"{self.unread}<|im_start|>user\n")
+        asked = self.tokenizer.encode(question, encode_special_tokens=True)
+        after = self.tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n")
+        token = self.read(before.ids + asked.ids + after.ids)
         self.unread = "<|im_end|>\n"
-        pending = []
+        stream = self.tokenizer.decode_stream()
         for _ in range(LONGEST_ANSWER):
             if token == self.tokenizer.token_to_id("<|im_end|>"):
                 return
-            pending.append(token)
-            if not (text := self.tokenizer.decode(pending)).endswith("\N{REPLACEMENT CHARACTER}"):
-                pending.clear()
-                yield text
+            yield stream.step(token) or ""
             token = self.read([token])
 
 

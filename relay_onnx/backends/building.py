@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,8 +83,10 @@ def compile_graph(
     weights = WeightBlock()
     write_program(schedule, functions, weights, slots, len(signature.state))
 
-    module = compile_functions(functions.by_name, device.host)
-    artifact = Artifact(dialect, module, signature, target_options(target), weights.block())
+    with ThreadPoolExecutor(1) as background:
+        packed = background.submit(weights.block)
+        module = compile_functions(functions.by_name, device.host)
+    artifact = Artifact(dialect, module, signature, target_options(target), packed.result())
     if isinstance(device, CudaDevice):
         artifact = replace(artifact, fatbin=device.fatbin(), gpu_kernels=[kernel.name for kernel in device.kernels])
     elif dialect == "relax":

@@ -1,6 +1,7 @@
 """Compile a model to a shared library, or to a folder for C programs."""
 
 import argparse
+import gc
 import os
 import shlex
 import time
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 STAGES = ("core", "module", "tir", "asm", "cuda")
 """What --emit can write."""
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+"""A graph is many small objects that stay alive. At Python's own rate, looking through them takes a tenth of the time."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,6 +89,7 @@ def _compile(source: "Source", args: argparse.Namespace, output: Path | None) ->
     from relay_onnx.targets import parse_target, target_options
 
     started = time.monotonic()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # What can go wrong after the compilation is found out before it.
     target = target_options(parse_target(args.target or "llvm"))
     linking.find_compiler(target, args.cc)

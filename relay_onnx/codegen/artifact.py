@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -130,8 +131,12 @@ class Artifact(_Built):
         if self.fatbin:
             (folder / "kernels.fatbin").write_bytes(self.fatbin)
             assembly += _data(".nv_fatbin", "relay_onnx_fatbin", "kernels.fatbin")
-        ours = {"runtime.o": linking.runtime_object(compiler, self.target["kind"]), "data.s": assembly.encode()}
-        return linking.link(compiler, folder, self.objects | ours)
+        ours = {"runtime.o": linking.runtime_object(compiler, self.target["kind"])}
+        if not holds_weights or self.weights.nbytes < _BLOCK_BYTES:
+            return linking.link(compiler, folder, self.objects | ours | {"data.s": assembly.encode()})
+        with ThreadPoolExecutor(1) as background:  # the assembler takes about as long as LLVM does
+            data = background.submit(linking.assemble, compiler, folder, assembly)
+            return linking.link(compiler, folder, self.objects | ours, data.result())
 
 
 @dataclass(frozen=True)

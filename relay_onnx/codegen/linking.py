@@ -59,12 +59,21 @@ def _words(command: str) -> list[str]:
         return []
 
 
-def link(compiler: Compiler, folder: Path, files: Mapping[str, bytes]) -> Path:
-    """Make a library in a scratch folder, from objects and assembly."""
+def link(compiler: Compiler, folder: Path, files: Mapping[str, bytes], *present: str) -> Path:
+    """Make a library in a scratch folder, from objects and assembly, and from objects that are there already."""
     for name, contents in files.items():
         (folder / name).write_bytes(contents)
-    _run(compiler, ["-shared", "-fPIC", "-Wl,-z,noexecstack", *files, *_SYSTEM_LIBRARIES, "-o", "out"], folder)
+    _run(
+        compiler, ["-shared", "-fPIC", "-Wl,-z,noexecstack", *files, *present, *_SYSTEM_LIBRARIES, "-o", "out"], folder
+    )
     return folder / "out"
+
+
+def assemble(compiler: Compiler, folder: Path, assembly: str) -> str:
+    """Gives the object's name."""
+    (folder / "data.s").write_text(assembly)
+    _run(compiler, ["-c", "data.s", "-o", "data.o"], folder)
+    return "data.o"
 
 
 def runtime_source(kind: str) -> str:

@@ -73,7 +73,7 @@ def source_sha256(source: ModelSource) -> str:
         return ""
     digest = hashlib.sha256()
     with _path(source).open("rb") as file:
-        while block := file.read(1 << 20):
+        while block := file.read(1 << 24):
             digest.update(block)
     return digest.hexdigest()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,9 +70,11 @@ def import_model(
                 return imported
             frozen |= structural
 
-    imported = _assuming_least(attempt)
+    with ThreadPoolExecutor(1) as background:
+        checksum = background.submit(source_sha256, source)
+        imported = _assuming_least(attempt)
     metadata = tuple((_text(entry.key), _text(entry.value)) for entry in model.metadata_props)
-    signature = replace(imported.signature, source_sha256=source_sha256(source), metadata=metadata)
+    signature = replace(imported.signature, source_sha256=checksum.result(), metadata=metadata)
     return replace(imported, signature=signature)
 
 

@@ -36,3 +36,11 @@ def test_a_library_is_timed_but_not_profiled(model, tmp_path, capsys):
     assert main(["compile", model, "-o", library]) == main(["bench", library]) == 0
     assert main(["bench", library, "--profile"]) == 2
     assert "need the ONNX model" in capsys.readouterr().err
+
+
+def test_the_profile_adds_up_kernels_that_repeat(tmp_path, capsys):
+    layers = " ".join(f'["layer{k}"] x{k + 1} = MatMul(x{k}, w)' for k in range(5))
+    onnx.save(parse(f"g(float[8,16] x0, float[16,16] w) => (float[8,16] x5) {{ {layers} }}"), tmp_path / "layers.onnx")
+    assert main(["bench", str(tmp_path / "layers.onnx"), "--profile"]) == 0
+    (row,) = [line for line in capsys.readouterr().out.splitlines() if "gemm" in line]
+    assert row.split()[2] == "5" and row.endswith("layer0 and 4 more like it")

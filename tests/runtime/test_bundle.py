@@ -14,8 +14,9 @@ from relay_onnx.cli import main
 from relay_onnx.codegen import artifact
 from relay_onnx.runtime import cpu, header
 from relay_onnx.runtime.library import Library
+from tests.support.blocks import Blocks
 from tests.support.checking import oracle, parse, random
-from tests.support.deployed import LOOKUP, WEIGHTS, dense, lacking
+from tests.support.deployed import LOG, LOOKUP, WEIGHTS, dense, lacking
 
 SANITIZED = "CFLAGS=-O0 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
 AARCH64 = "llvm -mtriple=aarch64-linux-gnu"
@@ -108,6 +109,19 @@ def test_a_dynamic_model_and_the_whole_interface_under_sanitizers(tmp_path, monk
         assert message in line
 
 
+def test_states_under_sanitizers(tmp_path):
+    """The library's own runtime is compiled with them too."""
+    compiler = "cc -fsanitize=address,undefined -fno-sanitize-recover=all -Wall -Wextra -Werror"
+    folder = make_bundle(LOG, tmp_path, "--state", "auto", "--cc", compiler)
+    run(shutil.which("make"), "-C", folder, SANITIZED)
+    assert run(folder / "example", "new=2").startswith("y: float32[2] =")
+    shutil.copy(Path(__file__).with_name("state.c"), folder / "example.c")
+    run(shutil.which("make"), "-BC", folder, SANITIZED)
+    faults = ["out of range", "another model", "relay_onnx_run_with_state", "must have size 2", "no such position"]
+    for line, message in zip(run(folder / "example", folder / "model.so").splitlines(), faults, strict=True):
+        assert message in line
+
+
 def test_a_bundle_overwrites_no_files_but_its_own(tmp_path, capsys):
     (tmp_path / "Makefile").write_text("mine")
     assert main(["compile", "model.onnx", "--bundle", str(tmp_path)]) == 2
@@ -138,6 +152,17 @@ def test_bfloat16_products_on_aarch64(tmp_path, qemu):
     expected = oracle(model, [rounded_to_bfloat16(generated(70, 64)), generated(70, 1)])
     assert_prints(run(*qemu, folder / "example", "n=70"), ["y"], expected)
     assert "bfdot" in run(shutil.which("aarch64-linux-gnu-objdump"), "-d", folder / "model.so")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_blocks_with_dotprod(tmp_path, qemu, bits):
+    blocks = Blocks(bits, block=32, depth=96, columns=4, zeros="packed")
+    folder = make_bundle(blocks.model(level=4), tmp_path, "--target", f"{AARCH64} -mattr=+neon,+dotprod")
+    run(shutil.which("make"), "-C", folder, "CFLAGS=-O0")
+    for rows in (1, 9):
+        expected = blocks.product(generated(rows, 96), in_int8=True).astype(np.float32)
+        assert_prints(run(*qemu, folder / "example", f"rows={rows}"), ["y"], [expected])
+    assert "sdot" in run(shutil.which("aarch64-linux-gnu-objdump"), "-d", folder / "model.so")
 
 
 def rounded_to_bfloat16(x):

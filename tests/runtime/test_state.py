@@ -16,15 +16,12 @@ from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.schedule.segments import node_of
 from tests.support.checking import assert_same, parse, random
 from tests.support.decoding import BUILT, ByHand, assert_follows, in_turn, spelled_out, tokens, vectors
+from tests.support.deployed import LOG
 
 RUNNING_SUM = parse("""
     g (float[rows, 3] total, float[rows, 3] x, int64 count) => (float[rows, 3] next_total, y, int64 next_count)
     <int64 one = {1}> { next_total = Add(total, x) y = Neg(next_total) next_count = Add(count, one) }""")
 SUMS = {"total": "next_total", "count": "next_count"}
-
-LOG = parse("""
-    g (float[2, length] past, float[2, new] x, int64 index) => (float[2, ?] present, float[2] y)
-    { present = Concat<axis = 1>(past, x) y = Gather<axis = 1>(present, index) }""")
 
 
 @pytest.fixture(scope="module")

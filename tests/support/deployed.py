@@ -1,4 +1,4 @@
-"""What the tests of the runtime and of the command line share: two small models, and new processes."""
+"""What the tests of the runtime and of the command line share: a few small models, and new processes."""
 
 import os
 import subprocess
@@ -24,6 +24,10 @@ LOOKUP = parse("""g (float[n] x, int64[n] index) => (float[n] y) <int64[1] first
     y = Gather(both, one)
 }""")
 """What interface.c takes: y = x[index], with inputs that must be equally long."""
+
+LOG = parse("""g (float[2, length] past, float[2, new] x, int64 index) => (float[2, ?] present, float[2] y)
+    { present = Concat<axis = 1>(past, x) y = Gather<axis = 1>(present, index) }""")
+"""What state.c takes."""
 
 
 def lacking(reason):

@@ -90,7 +90,7 @@ class AmxProduct(TiledProduct):
     def prepared(self) -> contextlib.AbstractContextManager[None]:
         return configured(self.code, self.rows, self._step)
 
-    def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, int] | None) -> None:
+    def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, Dim] | None) -> None:
         code = self.code
         width = self.tile.columns
         first = row_tile * self.tile.rows
@@ -129,7 +129,7 @@ class AmxProduct(TiledProduct):
                     self._transfer("tilestored64", register, results.shifted(start * stride + side * EDGE), stride)
         if not self.destination:
             count = code.opaque(dims.minimum(self.rows - first, self.tile.rows))
-            self._finish_rows(index, first, count, panel, results.shifted(first * width))
+            self.finish_rows(index, first, count, panel, results.shifted(first * width))
 
     def _transfer(self, instruction: str, register: int, rows: Memory, stride: Dim) -> None:
         distance = self.code.index(4 * stride).expr

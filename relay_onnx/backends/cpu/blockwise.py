@@ -5,17 +5,17 @@ the codes are turned into floats, or the rows are quantised too and each group i
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from relay_onnx.backends.cpu.isa import CACHE_BYTES, CACHE_LINE, CpuCode
+from relay_onnx.backends.cpu import staged
+from relay_onnx.backends.cpu.isa import CACHE_LINE, CpuCode
 from relay_onnx.backends.cpu.plans import STREAMS, CpuOptions, Plan, Tile
-from relay_onnx.backends.cpu.tiles import Product, RegisterProduct, Steps, Sums, pack
+from relay_onnx.backends.cpu.tiles import RegisterProduct, Sums, pack
 from relay_onnx.backends.narrow import at_full_width, at_own_width
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader
-from relay_onnx.codegen.terms import Term
+from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32, INT8, INT32, DType
 from relay_onnx.core.primitive import folding_everything
@@ -27,12 +27,6 @@ _LONGEST_GROUP = 32
 
 _VECTORS = 2
 """In a panel, whatever the rows are, so that products and lookups can share a table."""
-
-_LONGEST_CHUNK = 768
-"""How much of a panel's depth is turned into floats at a time."""
-
-_LEAST_BLOCK_ROWS = 48
-"""They share the cost of that."""
 
 _GROUPS_AHEAD = 4
 """How far the prefetching runs."""
@@ -59,10 +53,9 @@ def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
     # Integer sums need registers of their own beside those of floats.
     tallest = (isa.registers // 4 if isa.registers <= 16 else 6) if in_int8 else (isa.registers - 4) // _VECTORS
     tile = Tile(min(tallest, max(dims.bounds(rows)[1], 1)), _VECTORS, isa.lanes)
-    block_rows = max(CACHE_BYTES // (depth * (1 if in_int8 else 4)), _LEAST_BLOCK_ROWS)
     with options.planning("block_matmul", a, codes) as planner:
         threads = planner.threads(rows * codes.shape[0] * depth // isa.lanes)
-    plan = Plan(tile, "blocks", math.ceil(min(block_rows, 256) / tile.rows), True, threads, STREAMS)
+    plan = Plan(tile, "blocks", staged.block_of(tile, depth * (1 if in_int8 else 4)), True, threads, STREAMS)
     with folding_everything():
         tables = WORDS(codes), at_own_width(scales, isa.widens_halves), zeros
         panels = [pack(table.T, tile) if table.rank else table for table in tables]
@@ -218,7 +211,7 @@ class _InIntegers(_BlockProduct):
 
 @dataclass(frozen=True)
 class _InFloats(_BlockProduct):
-    """Few rows take the codes from registers. A block of rows shares the floats of a chunk of the panel."""
+    """Few rows take the codes from registers, and more from `staged` floats."""
 
     def _multiply(self, index: Sequence[Dim], rows: Sequence[Dim], panels: Sequence[Dim], turn: object) -> Sums:
         code = self.code
@@ -243,47 +236,22 @@ class _InFloats(_BlockProduct):
     def _write_block(self, index: Sequence[Dim], block: Dim, panel: Dim, plan: Plan) -> None:
         code = self.code
         tile = self.tile
-        group = self.node.params["group"]
-        assert isinstance(self.depth, int)
-        chunks = math.ceil(self.depth * group / _LONGEST_CHUNK)
-        groups = math.ceil(self.depth / chunks)
-        most_rows = plan.block * tile.rows
-        start = block * most_rows
-        count = code.opaque(code.index(dims.minimum(self.rows - start, most_rows)), most_rows + 1)
-        floats = code.scratch(groups * group * tile.columns, FLOAT32)
-        results = code.scratch(most_rows * tile.columns, FLOAT32)
-        for place in code.vectors(count * tile.columns):
-            results[place] = 0
-
-        def add(_: Sequence[Dim], row: Dim, column: Dim, term: Term) -> None:
-            results[row * tile.columns + column] += term
-
-        with code.loop(chunks) as chunk:
-            first = chunk * groups
-            length = groups if self.depth % groups == 0 else dims.minimum(self.depth - first, groups)
-            self._dequantize(panel, first, length, floats.store)
-
-            def steps(_: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
-                with code.loop(length * group) as position:
-                    places = [(start + row, first * group + position) for row in rows]
-                    yield position, [partial(self.reader.at, self.node.inputs[0], place) for place in places]
-
-            Product(code, tile, count, tile.columns, groups * group, floats, lambda _: 0, add, steps).write_serially(())
-        self._finish_rows(index, start, count, panel, results)
-
-    def _dequantize(self, panel: Dim, first: Dim, count: Dim, store: Callable[[Dim, Term], None]) -> None:
-        code = self.code
         vectors = self._weights([panel])
         per_word = 32 // self.node.params["bits"]
-        with code.loop(count) as number:
-            group = first + number
+
+        def left(row: Dim, position: Dim) -> Term:
+            return self.reader.at(self.node.inputs[0], (row, position))
+
+        def dequantize(group: Dim, floats: Memory) -> None:
             self._prefetch(vectors, group)
             with code.loop(vectors[0].words_in_group) as place:
                 for weights in vectors:
                     scale = weights.scale(group)
                     for position, step in enumerate(weights.steps(group, place, weights.zero(group))):
-                        depth = number * self.node.params["group"] + place * per_word + position
-                        store(depth * self.tile.columns + weights.vector * self.tile.lanes, step * scale)
+                        depth = place * per_word + position
+                        floats.store(depth * tile.columns + weights.vector * tile.lanes, step * scale)
+
+        staged.write_block(self, block, panel, plan, self.node.params["group"], left, dequantize)
 
 
 def _write(reader: Reader, node: Node) -> None:

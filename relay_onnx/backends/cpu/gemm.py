@@ -28,12 +28,13 @@ def gemm(a: Value, b: Value, planner: Planner, factors: Factors = Factors.FLOAT3
         b = b.reshape(*b.shape[-2:])
     batch = dims.product(ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     (rows, depth) = a.shape[-2:]
+    b = at_own_width(b, planner.isa.widens_halves)
     if b.const is not None and b.rank == 2:
-        plan = planner.product_by_weights(rows, b.const.shape[1], b.const.shape[0], factors)
+        plan = planner.product_by_weights(rows, b.const, factors)
     else:
         plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, factors)
     with folding_everything():
-        panels = pack(at_own_width(b, planner.isa.widens_halves), plan.tile)
+        panels = pack(b, plan.tile)
     kernel = AMX_GEMM if plan.tile == AMX_TILE else GEMM
     return kernel(a, panels, columns=b.shape[-1], plan=plan).reshape(*shape)
 

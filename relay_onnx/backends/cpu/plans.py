@@ -10,6 +10,7 @@ from relay_onnx.backends.choices import Choices, Knobs
 from relay_onnx.backends.cpu.isa import CACHE_BYTES, WORTH_THREADS, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.core import Dim, Value, dims
+from relay_onnx.core.dtypes import UINT16, Array
 from relay_onnx.schedule.fusion import estimate
 
 _LATENCY = 9
@@ -109,15 +110,15 @@ class Planner:
         work = estimate(operations)
         return work >= 8 * WORTH_THREADS or self.knobs.switch("threads", work >= WORTH_THREADS)
 
-    def product_by_weights(self, rows: Dim, columns: int, depth: int, factors: Factors) -> Plan:
+    def product_by_weights(self, rows: Dim, weights: Array, factors: Factors) -> Plan:
         """One matrix by a constant one, which a single row may have to fetch from memory."""
-        least_bytes = _STREAMED_BYTES if rows == 1 else CACHE_BYTES
-        is_streamed = 4 * depth * columns > least_bytes and (rows == 1 or not isinstance(rows, int))
-        if not is_streamed or factors is not Factors.FLOAT32:
-            return self.product(1, rows, columns, depth, 4 * depth, factors)
-        tile = self.tile(rows, columns, widest=2 if rows == 1 else None)
+        depth, columns = weights.shape
+        is_large = 4 * weights.size > (_STREAMED_BYTES if rows == 1 else CACHE_BYTES)
+        is_streamed = is_large and (rows == 1 or not isinstance(rows, int)) and factors is Factors.FLOAT32
+        pairs = 2 * self.isa.lanes if weights.dtype == UINT16 else 1  # bfloat16s are widened two vectors at a time
+        tile = self.tile(rows, columns, factors, multiple=pairs, widest=2 if is_streamed and rows == 1 else None)
         plan = self._plan(tile, 1, rows, columns, depth, 4 * depth)
-        return replace(plan, streams=min(STREAMS, self.isa.registers // 2 // tile.vectors))
+        return replace(plan, streams=min(STREAMS, self.isa.registers // 2 // tile.vectors)) if is_streamed else plan
 
     def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, factors: Factors) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""

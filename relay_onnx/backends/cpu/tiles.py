@@ -7,7 +7,6 @@ one element of each of its rows is broadcast against one row of a panel.
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,7 @@ from relay_onnx.backends.narrow import at_full_width
 from relay_onnx.codegen.terms import Memory, Term, Variable
 from relay_onnx.codegen.totals import DeepSums, is_deep
 from relay_onnx.core import Dim, Value, dims, ops
-from relay_onnx.core.dtypes import INT32, UINT32, DType
+from relay_onnx.core.dtypes import FLOAT32, INT32, UINT16, UINT32, DType
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.schedule.fusion import WORDS
 
@@ -97,8 +96,11 @@ class TiledProduct:
     def _write_block(self, index: Sequence[Dim], block: Dim, panel: Dim, plan: Plan) -> None:
         tiles = dims.ceildiv(self.rows, self.tile.rows)
         first = block * plan.block
+        # An open number of rows may be far below a block, and only whole tiles fetch.
+        whole = self.rows // self.tile.rows - first
+        turns = plan.block if isinstance(self.rows, int) else self.code.opaque(dims.clamp(whole, 1, plan.block))
         with self.code.loop(dims.minimum(first + plan.block, tiles), first, below=tiles) as row_tile:
-            self._write_rows(index, row_tile, panel, (row_tile - first, plan.block) if plan.prefetch else None)
+            self._write_rows(index, row_tile, panel, (row_tile - first, turns) if plan.prefetch else None)
 
     def write_serially(self, index: Sequence[Dim]) -> None:
         """One product of few rows, within a task of the caller's."""
@@ -106,25 +108,27 @@ class TiledProduct:
         with self.code.loops(extents) as (panel, row_tile):
             self._write_rows(index, row_tile, panel, None)
 
-    def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, int] | None) -> None:
+    def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, Dim] | None) -> None:
         """One tile. `turn` is its place in its block and the block's size, if it is to prefetch."""
         raise NotImplementedError
 
-    def _finish_rows(self, index: Sequence[Dim], start: Dim, count: Dim, panel: Dim, results: Memory) -> None:
+    def finish_rows(self, index: Sequence[Dim], start: Dim, count: Dim, panel: Dim, results: Memory) -> None:
         width = self.tile.columns
         with self.code.loop(count) as row:
             for column in self._columns(panel):
                 result = results[row * width + column - panel * width]
                 self.finish(index, self.code.opaque(start + row, self.rows), column, result)
 
-    def _prefetch_next_panel(self, base: Dim, position: Dim, turn: Dim, turns: int, words: int = 1) -> None:
+    def _prefetch_next_panel(self, base: Dim, position: Dim, turn: Dim, turns: Dim, words: int = 1) -> None:
         """Each tile of a block fetches its share of the next panel, so that nothing waits for memory.
 
         This is the part for as many `words` of the depth.
         """
-        share = math.ceil(self.tile.columns / turns)
+        share = self.code.opaque(dims.ceildiv(self.tile.columns, turns))
         start = base + self.depth * self.tile.columns + (turn * self.depth + position) * share
-        for line in range(0, share * words, CACHE_LINE // self.panels.dtype.itemsize):
+        for line in range(
+            0, (share if isinstance(share, int) else 1) * words, CACHE_LINE // self.panels.dtype.itemsize
+        ):
             self.code.prefetch(self.panels, start + line)
 
     def _columns(self, panel: Dim) -> Iterator[Dim]:
@@ -161,7 +165,7 @@ class RegisterProduct(TiledProduct):
                 super().write(batch, plan)
 
     def _multiply(
-        self, index: Sequence[Dim], rows: Sequence[Dim], panels: Sequence[Dim], turn: tuple[Dim, int] | None
+        self, index: Sequence[Dim], rows: Sequence[Dim], panels: Sequence[Dim], turn: tuple[Dim, Dim] | None
     ) -> Sums:
         """Several panels are each a stream."""
         raise NotImplementedError
@@ -176,7 +180,7 @@ class RegisterProduct(TiledProduct):
             results = self._stored(self._multiply(index, [row], panels, None))
             with code.loop(plan.streams) as stream, code.when(code.within([first + stream * length], [count])):
                 panel = code.opaque(first + stream * length, count)
-                self._finish_rows(index, row, 1, panel, results.shifted(stream * self.tile.columns))
+                self.finish_rows(index, row, 1, panel, results.shifted(stream * self.tile.columns))
 
     def _stored(self, sums: Sums) -> Memory:
         totals = [total for row_totals in sums for total in row_totals]
@@ -185,7 +189,7 @@ class RegisterProduct(TiledProduct):
             results.store(place * self.tile.lanes, total.get())
         return results
 
-    def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, int] | None) -> None:
+    def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, Dim] | None) -> None:
         code = self.code
         height = self.tile.rows
         start = row_tile * height
@@ -211,9 +215,9 @@ class RegisterProduct(TiledProduct):
         start: Dim,
         count: Dim,
         panel: Dim,
-        turn: tuple[Dim, int] | None,
+        turn: tuple[Dim, Dim] | None,
     ) -> None:
-        self._finish_rows(index, start, count, panel, self._stored(self._multiply(index, rows, [panel], turn)))
+        self.finish_rows(index, start, count, panel, self._stored(self._multiply(index, rows, [panel], turn)))
 
 
 @dataclass(frozen=True)
@@ -226,7 +230,7 @@ class Product(RegisterProduct):
     """How many `steps` there are, if that is less than the panels' depth."""
 
     def _multiply(
-        self, index: Sequence[Dim], rows: Sequence[Dim], panels: Sequence[Dim], turn: tuple[Dim, int] | None
+        self, index: Sequence[Dim], rows: Sequence[Dim], panels: Sequence[Dim], turn: tuple[Dim, Dim] | None
     ) -> Sums:
         code = self.code
         tile = self.tile
@@ -241,7 +245,7 @@ class Product(RegisterProduct):
             offset = position * tile.columns
             if turn:
                 self._prefetch_next_panel(bases[0], position, *turn)
-            right = [at_full_width(self.panels.load(start + offset, tile.lanes)) for start in starts]
+            right = [vector for base in bases for vector in self._load(base + offset)]
             for read, row_totals in zip(readers, totals, strict=True):
                 left = read()
                 for total, vector in zip(row_totals, right, strict=True):
@@ -250,4 +254,22 @@ class Product(RegisterProduct):
                 deep.step()
         if deep:
             deep.finish()
+        if self._is_paired:
+            order = [lane + side for lane in range(tile.lanes) for side in (0, tile.lanes)]
+            for evens, odds in zip(sums[::2], sums[1::2], strict=True):
+                columns = evens.get().shuffled(order, odds.get())
+                evens.set(columns.part(0, tile.lanes))
+                odds.set(columns.part(tile.lanes, tile.lanes))
         return totals
+
+    @property
+    def _is_paired(self) -> bool:
+        """One instruction widens half of the bfloat16s in a vector of words: the even columns, or the odd ones."""
+        return self.panels.dtype == UINT16 and self.tile.vectors % 2 == 0
+
+    def _load(self, start: Dim) -> list[Term]:
+        lanes = self.tile.lanes
+        if not self._is_paired:
+            return [at_full_width(self.panels.load(start + at, lanes)) for at in range(0, self.tile.columns, lanes)]
+        words = [self.panels.load(start + at, 2 * lanes).view(UINT32) for at in range(0, self.tile.columns, 2 * lanes)]
+        return [half.view(FLOAT32) for word in words for half in (word << 16, word & 0xFFFF0000)]

@@ -19,6 +19,9 @@ enum {
   SLICES_PER_THREAD = 4,
   IDLE_NANOSECONDS = 2000000, /* how long a worker looks for work before it sleeps */
   WORTH_WAKING_NANOSECONDS = 500000, /* a shorter burst of loops costs less than waking a worker and letting it spin */
+  LONG_NANOSECONDS = 400000, /* a loop that took longer last time is shared out in small slices */
+  SMALL_SLICES_PER_THREAD = 32,
+  LOOPS_REMEMBERED = 251,
 };
 
 /* TVM's TVMParallelGroupEnv and FTVMParallelLambda. No kernel uses barriers, so `sync_handle` stays null. */
@@ -33,6 +36,7 @@ typedef struct Pool Pool;
 /* Worker i runs task i, so that it finds the rows of the last loop in its cache. Task 0 is the caller's. */
 typedef struct {
   _Alignas(128) atomic_bool unclaimed;
+  atomic_int next_slice; /* of its share of a long loop */
   pthread_t thread;
   Pool *pool;
 } Worker;
@@ -62,6 +66,7 @@ struct Pool {
     int64_t end;
     int64_t last_length;
   } burst;
+  bool was_long[LOOPS_REMEMBERED]; /* by a hash of the task; the holder of `busy` owns this too */
 };
 
 /* One turn of a busy wait. True when it gave the core away. */
@@ -157,6 +162,30 @@ static int share_out(Pool *pool, Task task, void *closure) {
   return pool->job.failed ? -1 : 0;
 }
 
+typedef struct {
+  Task task;
+  void *closure;
+  Pool *pool;
+} LongLoop;
+
+/* A thread that has done its own share helps the others, whose cores may be slower or have other work. */
+static int take_slices(int index, Group *group, void *argument) {
+  LongLoop *loop = argument;
+  Group slices = {NULL, SMALL_SLICES_PER_THREAD * group->task_count};
+  for (int turn = 0; turn < group->task_count; turn++) {
+    int owner = (index + turn) % group->task_count;
+    for (int slice; (slice = loop->pool->workers[owner].next_slice++) < SMALL_SLICES_PER_THREAD;) {
+      if (loop->task(owner * SMALL_SLICES_PER_THREAD + slice, &slices, loop->closure) != 0) return -1;
+    }
+  }
+  return 0;
+}
+
+static int share_out_slices(Pool *pool, Task task, void *closure) {
+  for (int index = 0; index < pool->wanted; index++) pool->workers[index].next_slice = 0;
+  return share_out(pool, take_slices, &(LongLoop){task, closure, pool});
+}
+
 /* A loop that its caller has begun alone, a slice at a time. */
 typedef struct {
   Task task;
@@ -211,8 +240,12 @@ static int launch(Pool *pool, Task task, void *closure, bool *has_launched) {
   if (!*has_launched) notice_new_process(pool);
   *has_launched = true;
   bool is_awake = !pool->sleepers && pool->started == pool->wanted;
-  int status = is_awake ? share_out(pool, task, closure) : wake_if_worthwhile(pool, task, closure);
+  bool *was_long = &pool->was_long[(uintptr_t)task / 16 % LOOPS_REMEMBERED];
+  int64_t earlier_end = pool->burst.end;
+  int status = (!is_awake ? wake_if_worthwhile : *was_long ? share_out_slices : share_out)(pool, task, closure);
   pool->burst.end = nanoseconds();
+  /* That counts the gap before the loop too, which is short while the workers are awake, and saves a look at the clock. */
+  if (is_awake) *was_long = pool->burst.end - earlier_end > LONG_NANOSECONDS;
   atomic_store_explicit(&pool->busy, false, memory_order_release);
   return status;
 }
