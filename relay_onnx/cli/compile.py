@@ -19,7 +19,7 @@ STAGES = ("core", "module", "tir", "asm", "cuda")
 """What --emit can write."""
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
-"""A graph is many small objects that stay alive. At Python's own rate, looking through them takes a tenth of the time."""
+"""A graph is many small objects that stay alive. At Python's rate, looking through them takes a tenth of the time."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,8 @@ import pytest
 from tests.support.checking import parse
 from tests.support.deployed import LOG
 
-SUMS = parse(
-    "g (float[n] x, float[n] a, float[n] b) => (next_a, y, next_b) { next_a = Add(a, x) y = Neg(next_a) next_b = Sub(b, x) }"
-)
+SUMS = parse("""g (float[n] x, float[n] a, float[n] b) => (next_a, y, next_b)
+    { next_a = Add(a, x) y = Neg(next_a) next_b = Sub(b, x) }""")
 
 
 @pytest.fixture(autouse=True)

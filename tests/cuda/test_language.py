@@ -6,7 +6,7 @@ import pytest
 import relay_onnx
 from tests.cuda.checking import agrees
 from tests.support.blocks import Blocks
-from tests.support.checking import assert_same, parse, random
+from tests.support.checking import assert_same, oracle, parse, random, runner
 from tests.support.decoding import BUILT, ByHand, assert_follows, in_turn, tokens
 
 
@@ -35,3 +35,14 @@ def test_a_run_that_fails_leaves_what_it_has_scattered_undone(emulated):
         compiled.run({"row": [[2]], "x": [[1, 2]], "index": 9}, state)
     assert_same([state.to_dict()["past"]], [random(5, 2)], 0, 0)
     assert compiled.run({"row": [[3]], "x": [[1, 2]], "index": 3}, state)[0].tolist() == [1, 2]
+
+
+def test_tiles_of_keys_that_a_mask_hides_are_left_out(emulated):
+    model = parse("""g (float[2, m, 8] q, float[2, 8, n] k, float[2, n, 8] v, float[m, n] bias) => (y)
+        { scores = MatMul(q, k) biased = Add(scores, bias) weights = Softmax(biased) y = MatMul(weights, v) }""")
+    behind = 200 + np.arange(70)[:, None] - np.arange(400)
+    bias = np.where((behind >= 0) & (behind < 100), 0, -np.inf).astype(np.float32)
+    inputs = [random(2, 70, 8), random(2, 8, 400), random(2, 400, 8), bias]
+    expected = oracle(model, inputs)
+    inputs[2][:, :64] = inputs[2][:, 320:] = np.nan  # so that reading them would show
+    assert_same(runner(model, "cuda")(inputs), expected, 1e-5, 1e-5)

@@ -10,6 +10,7 @@ import pytest
 
 import relay_onnx
 from relay_onnx.backends.cpu.isa import InstructionSet
+from relay_onnx.backends.cpu.microkernels import CodeProducts, Factors, by_shifts
 from relay_onnx.building import compile_module
 from relay_onnx.targets import parse_target
 from tests.support.blocks import ROWS, Blocks, assert_near
@@ -48,6 +49,18 @@ def test_fixed_rows(target, rows):
     x = random(rows, blocks.depth)
     assert_near(relay_onnx.Model(compilation.artifact).run({"x": x})[0], blocks.product(x, in_int8))
     assert compilation.artifact.weights.nbytes < blocks.depth * blocks.columns
+
+
+@pytest.mark.parametrize("lanes", [4, 16])
+@pytest.mark.parametrize("level", [0, 4])
+def test_the_tiles_of_other_cpus(monkeypatch, lanes, level):
+    """Their instruction is spelled out, to run anywhere."""
+    monkeypatch.setattr(InstructionSet, "of", lambda _: InstructionSet(lanes, 32))
+    monkeypatch.setattr(InstructionSet, "code_products", lambda _: CodeProducts(by_shifts(Factors.INT8)))
+    blocks = Blocks(bits=4, block=16, depth=48, columns=150, zeros="packed")
+    model = relay_onnx.compile(blocks.model(level))
+    for rows in (1, 17):
+        assert_near(model.run({"x": random(rows, 48)})[0], blocks.product(random(rows, 48), in_int8=level == 4))
 
 
 def test_rows_that_int8_cannot_hold():

@@ -50,3 +50,9 @@ def test_a_query_that_a_finite_mask_hides_everything_from_sees_it_all():
     bias[..., :2, :5] = 0
     (y,) = runner(attention(4, 2, 8, 8, ", float[b, 1, m, n] bias"))([q, k, v, bias])
     assert_same([y], [attend(q, k, v, bias).astype(np.float32)], atol=1e-5)
+
+
+def test_one_query_sums_many_keys_accurately():
+    q, k, v = random(1, 2, 1, 4), random(1, 1, 2_000_000, 4) / 8, np.abs(random(1, 1, 2_000_000, 4, seed=1))
+    (y,) = runner(attention(2, 1, 4, 4))([q, k, v])
+    np.testing.assert_allclose(y, attend(q.astype(float), k, v), rtol=4e-6)

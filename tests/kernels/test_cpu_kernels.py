@@ -146,7 +146,7 @@ def test_a_widening_convolution_fused_with_a_depthwise_one(check, monkeypatch, k
     check(text, weights, [[random(2, c, h, w)]], {"expansion"})
 
 
-def test_attention_with_a_scale_and_a_row_that_is_masked_entirely(check):
+def test_attention_with_a_scale_and_a_row_that_is_masked_entirely(check, attention_kernel):
     m, s, d, e = sizes(check.rng, (61, 90), (17, 70), (5, 20), (5, 40))
     text = f"""g(float[2,3,{m},{d}] q, float[2,1,{d},{s}] k, float[2,1,{s},{e}] v, float[{m},{s}] mask)
         => (float[?,?,?,?] y) <float scale = {{3}}, float zero = {{0}}> {{
@@ -154,11 +154,11 @@ def test_attention_with_a_scale_and_a_row_that_is_masked_entirely(check):
         n = IsNaN(p) w = Where(n, zero, p) y = MatMul(w, v) }}"""
     mask = np.where(random(m, s) > 1, -np.inf, 0).astype(np.float32)
     mask[3] = -np.inf
-    check(text, {}, [[random(2, 3, m, d), random(2, 1, d, s), random(2, 1, s, e), mask]], {"attention"})
+    check(text, {}, [[random(2, 3, m, d), random(2, 1, d, s), random(2, 1, s, e), mask]], {attention_kernel})
 
 
-def test_attention_over_several_spans_of_keys_with_open_lengths(check):
-    text = """g(float[2,m,9] q, float[2,9,s] k, float[2,s,21] v, float[m,s] mask) => (float[?,?,?] y) {
+def test_attention_over_several_spans_of_keys_with_open_lengths(check, attention_kernel):
+    text = """g(float[2,m,16] q, float[2,16,s] k, float[2,s,21] v, float[m,s] mask) => (float[?,?,?] y) {
         a = MatMul(q, k) b = Add(a, mask) p = Softmax(b) y = MatMul(p, v) }"""
     datasets = []
     for m, s in ((1, 1), (1, 700), (0, 5), (3, 0), (101, 257), (200, 512)):
@@ -166,8 +166,8 @@ def test_attention_over_several_spans_of_keys_with_open_lengths(check):
         mask[::2, : s - 1 - s // 4] = -np.inf  # whole spans, before any score that counts
         mask[1::5] = np.linspace(-60, 60, s)  # each span raises the peak
         mask[3:4], mask[5:6, -1:] = -np.inf, np.nan
-        datasets.append([random(2, m, 9), random(2, 9, s), random(2, s, 21), mask])
-    check(text, {}, datasets, {"attention"})
+        datasets.append([random(2, m, 16), random(2, 16, s), random(2, s, 21), mask])
+    check(text, {}, datasets, {attention_kernel})
 
 
 def test_rows_of_any_length(check):

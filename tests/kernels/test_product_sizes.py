@@ -131,7 +131,7 @@ def test_widening_then_depthwise(sweep, monkeypatch, wide):
     sweep.check({"expansion"}, model, reference, {}, weights=weights)
 
 
-def test_attention(sweep):
+def test_attention(sweep, attention_kernel):
     depth, width = sweep.numbers.several(2, 3, 37)
     model = graph(
         f"float[h, m, {depth}] q, float[1, {depth}, s] k, float[h, s, {width}] v, float[m, s] bias",
@@ -142,4 +142,4 @@ def test_attention(sweep):
     def reference(q, k, v, bias):
         return references.softmax(q @ k / 8 + bias) @ v
 
-    sweep.check({"attention"}, model, reference, {"h": (1, 3), "m": (1, 110), "s": (1, 600)}, tolerance=5e-6)
+    sweep.check({attention_kernel}, model, reference, {"h": (1, 3), "m": (1, 110), "s": (1, 600)}, tolerance=5e-6)

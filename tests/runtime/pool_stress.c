@@ -51,6 +51,11 @@ static int fail_on_a_worker(int index, Group *group, void *closure) {
   return index < THREADS - 1 ? 0 : -1;
 }
 
+static int fail_at_the_end(int index, Group *group, void *closure) {
+  (void)closure;
+  return index < group->task_count - 1 ? 0 : -1;
+}
+
 int main(void) {
   open_pool(&pool, THREADS);
   pthread_t callers[CALLERS];
@@ -67,6 +72,9 @@ int main(void) {
 
   pause_after_burst(2 * WORTH_WAKING_NANOSECONDS);
   assert(run_loop(fail_on_a_worker, &(atomic_int){0}) == -1);
+  int counts[ITEMS] = {0};
+  assert(share_out_slices(&pool, count_items, counts) == 0 && share_out_slices(&pool, fail_at_the_end, NULL) == -1);
+  for (int item = 0; item < ITEMS; item++) assert(counts[item] == 1);
   call_repeatedly(NULL);
   close_pool(&pool);
   return 0;

@@ -5,6 +5,7 @@ highest score so far, and what has been summed is scaled down whenever that rise
 """
 
 import math
+from collections.abc import Sequence
 
 from relay_onnx.backends.cuda.gemm import THIN, left_operand, right_operand
 from relay_onnx.backends.cuda.grid import MULTIPROCESSORS, SHARED_BYTES, CudaCode, on_gpu
@@ -15,10 +16,10 @@ from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Index, Reader, broadcast_index
 from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.codegen.totals import is_deep
-from relay_onnx.core import Dim, Node, dims, ops
-from relay_onnx.core.dtypes import FLOAT32, FLOAT64, UINT8, DType
+from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT64, UINT8, DType
 from relay_onnx.schedule.fusion import estimate
-from relay_onnx.schedule.templates import Need, Template
+from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
 _ROW_GROUP = 16
 """How many threads share each query."""
@@ -27,6 +28,12 @@ _ROW_GROUP = 16
 def fills_tiles(node: Node) -> bool:
     """A few queries have few scores, and would leave most of a tile empty."""
     return not dims.le(node.output.shape[-2], THIN)
+
+
+def lower(_: None, node: Node, inputs: Sequence[Value]) -> Value:
+    q, k, v, *others = inputs
+    visible = ops.visible_keys(node.params["steps"], others, k.shape[-1]) if ops.may_skip_keys(node) else ()
+    return ATTENTION(q, k, v, *others, *visible, shape=node.output.shape, skips=bool(visible), **node.params)
 
 
 def choose_tile(batch: Dim, queries: Dim, width: Dim) -> tuple[int, int, int]:
@@ -89,11 +96,30 @@ def _scores(reader: Reader, node: Node, scoring: Scalars, products: Memory, corn
         place = i * scoring.width + j
         key = first + scoring.column(j)
         index = (*batch, code.clamped(top + scoring.row(scoring.row_group, i), queries), code.clamped(key, keys))
-        others = [reader.at(x, broadcast_index(index, x.shape)) for x in node.inputs[3:]]
+        others = [
+            reader.at(x, broadcast_index(index, x.shape)) for x in node.inputs[3 : -2 if node.params["skips"] else None]
+        ]
         score = ops.apply_steps(node.params["steps"], arithmetic.apply, products[place], others)
         exists = code.within([key], [keys])
         scores[place] = score if isinstance(exists, bool) else exists.select(score, -math.inf)
     return scores
+
+
+def _visible_tiles(reader: Reader, node: Node, batch: Index, top: Dim, rows: int, keys: int) -> tuple[Dim, Dim]:
+    """The first tile of keys that any of a block's queries sees, and how many there are. All threads find the same."""
+    code = on_gpu(reader)
+    length = node.inputs[1].shape[-1]
+    if not node.params["skips"]:
+        return 0, dims.ceildiv(length, keys)
+    first = code.variable(code.index(length))
+    end = code.variable(code.index(0))
+    with code.loop(rows) as row:
+        index = (*batch, code.clamped(top + row, node.output.shape[-2]), 0)
+        own_first, own_end = (reader.at(x, broadcast_index(index, x.shape)).astype(INT64) for x in node.inputs[-2:])
+        first.set(arithmetic.at_most(first.get(), own_first))
+        end.set(arithmetic.at_least(end.get(), own_end))
+    skipped = code.opaque(first.get() / keys)
+    return skipped, dims.ceildiv(code.opaque(end.get()), keys) - skipped
 
 
 def _write(reader: Reader, node: Node) -> None:
@@ -131,8 +157,9 @@ def _write(reader: Reader, node: Node) -> None:
                 if settled:
                     settled[i * mixing.width + j] *= factor
 
-        with code.loop(dims.ceildiv(k.extent, keys)) as turn:
-            first = turn * keys
+        skipped, count = _visible_tiles(reader, node, index, top, rows, keys)
+        with code.loop(count) as turn:
+            first = (turn if skipped == 0 else code.opaque(skipped + turn, dims.ceildiv(k.extent, keys))) * keys
             Panel(reader, v, value_layout, index, side).fetch(values, first)
             code.call("end_copy_group")
             panels = Panel(reader, q, scoring.left, index, top), Panel(reader, k, scoring.right, index, first)
@@ -157,4 +184,9 @@ def _write(reader: Reader, node: Node) -> None:
         finish_tile(reader, mixing, shared, sums, (top, side), (queries, width), lambda *at: (*index, *at))
 
 
-TEMPLATE = Template(_write, (Need.STRIDED,), has_epilogue=True)
+ATTENTION = KernelPrimitive(
+    "attention",
+    lambda *_, shape, **_params: TensorType(shape, FLOAT32),
+    template=Template(_write, (Need.STRIDED,), has_epilogue=True),
+)
+"""The operands and parameters of `ops.attention`. If it `skips`, the two results of `visible_keys` come last."""

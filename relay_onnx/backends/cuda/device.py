@@ -24,7 +24,7 @@ TABLE = Table[None](
         ops.half_conv: Row(windows.lower_conv, accepts=windows.suits_tensor_cores),
         ops.MAX_POOL: Row(windows.lower_pool),
         ops.AVG_POOL: Row(windows.lower_pool),
-        ops.attention: Row(template=attention.TEMPLATE, accepts=attention.fills_tiles),
+        ops.attention: Row(attention.lower, accepts=attention.fills_tiles),
         ops.softmax: Row(template=rows.SOFTMAX, accepts=is_along_last_axis),
         ops.layer_norm: Row(template=rows.LAYER_NORM),
         ops.ARGSORT: Row(template=ordered.ARGSORT),

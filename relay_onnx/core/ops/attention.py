@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from relay_onnx.core import dims
 from relay_onnx.core.dims import Dim
 from relay_onnx.core.dtypes import FLOAT32, INT32
-from relay_onnx.core.graph import TensorType, Value
+from relay_onnx.core.graph import Node, TensorType, Value
 from relay_onnx.core.ops.elementwise import ELEMENTWISE, WHERE, isnan, where
 from relay_onnx.core.ops.linalg import MATMUL
 from relay_onnx.core.ops.nn import softmax
@@ -15,6 +16,8 @@ from relay_onnx.core.ops.shape import as_value, iota
 from relay_onnx.core.primitive import composite
 
 T = TypeVar("T")
+
+_FEW_KEYS = 128
 
 _HIDING = 1e30
 """A mask that puts a score so far below another leaves it no weight."""
@@ -39,6 +42,15 @@ def apply_steps(steps: Iterable[ScoreStep], apply: Callable[..., T], scores: T, 
 
 def _apply(name: str, *operands: Value) -> Value:
     return (WHERE if name == "where" else ELEMENTWISE[name])(*operands)
+
+
+def may_skip_keys(attention: Node) -> bool:
+    """Whether there may be many keys, and a mask that could be causal, or could end a cache early."""
+    (q, k, _, *others) = attention.inputs
+    queries = q.shape[-2]
+    keys = k.shape[-1]
+    masks = (x for x in others if x.shape[-1:] == (keys,))
+    return not dims.le(keys, _FEW_KEYS) and any(keys != queries or x.shape[-2:-1] == (queries,) for x in masks)
 
 
 def visible_keys(steps: Sequence[ScoreStep], others: Sequence[Value], keys: Dim) -> tuple[Value, Value]:

@@ -14,15 +14,11 @@ from relay_onnx.core import Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
-_FEW_KEYS = 128
-
 
 def suits(attention: Node) -> bool:
-    """All but an encoder's, whose heads each see all of their own keys. There, packing these once is a little faster."""
-    (q, k, v, *others) = attention.inputs
-    keys = k.shape[-1]
-    may_skip = not dims.le(keys, _FEW_KEYS) and any(x.shape[-2:] == (keys, keys) for x in others)
-    return keys != q.shape[-2] or group_size(attention.output, k, v) > 1 or may_skip
+    """All but an encoder's, whose heads each see all of their own keys. Packing those once is a little faster."""
+    (q, k, v, *_) = attention.inputs
+    return k.shape[-1] != q.shape[-2] or group_size(attention.output, k, v) > 1 or ops.may_skip_keys(attention)
 
 
 def is_over_cache(attention: Node) -> bool:
