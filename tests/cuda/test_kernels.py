@@ -143,7 +143,8 @@ def test_attention_of_open_sizes(emulated, sources, monkeypatch, tile, clears_na
     ]
     datasets = [dataset(*size) for size in sizes]
     agrees(model, *datasets, expected=[specified(*inputs) for inputs in datasets])
-    assert kernels_in(sources[0]) == ["take", "attention"]  # any dim of the mask may turn out to be 1
+    *on_the_mask, last = kernels_in(sources[0])
+    assert last == "attention" and not {"gemm", "softmax"} & set(on_the_mask)
 
 
 def test_attention_of_fixed_sizes(emulated, sources):

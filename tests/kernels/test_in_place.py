@@ -24,7 +24,7 @@ GRAPHS = {
     "returned by a branch": (
         """a = Softmax(x)
         b = If(flag) <then_branch = p () => (r) { r = Identity(a) }, else_branch = q () => (s) { s = Neg(a) }>
-        y = ScatterND(a, rows, u) z = Sub(y, b)""",
+        v = Gather(b, others) y = ScatterND(a, rows, v) z = Sub(y, b)""",
         0,
     ),
     "a loop's state": (f"z = Softmax(x) {LOOP.replace('START', 'z').replace('TARGET', 's')}", 0),

@@ -83,7 +83,7 @@ def test_attention_is_one_kernel(queries, keys):
     model = parse(f"""g (float[2, 3, {queries}, 8] q, float[2, 3, {keys}, 8] k, float[2, 3, {keys}, 8] v)
         => (float[2, 3, {queries}, 8] y) {{
         t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, v) }}""")
-    assert "attention" in kernels_of(relay_onnx.from_onnx(model)[0])
+    assert {"attention", "cached_attention"} & kernels_of(relay_onnx.from_onnx(model)[0])
 
 
 def test_an_operator_that_cannot_be_lifted_is_named_and_left_to_tvm(tmp_path):

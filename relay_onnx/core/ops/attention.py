@@ -1,6 +1,5 @@
 """Attention, which a device computes in one kernel without storing the scores."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -44,12 +43,25 @@ def _apply(name: str, *operands: Value) -> Value:
     return (WHERE if name == "where" else ELEMENTWISE[name])(*operands)
 
 
+def _masking(steps: Sequence[ScoreStep], others: Sequence[Value]) -> tuple[Sequence[ScoreStep], Sequence[Value]]:
+    """The last steps that only mask, with their operands. One that differs by head would take too long to search."""
+    step = len(steps)
+    operand = len(others)
+    while step and steps[step - 1].name in ("add", "where"):
+        first = operand - steps[step - 1].operand_count + 1
+        if any(x.shape[-3:-2] not in ((), (1,)) for x in others[first:operand]):
+            break
+        step -= 1
+        operand = first
+    return steps[step:], others[operand:]
+
+
 def may_skip_keys(attention: Node) -> bool:
     """Whether there may be many keys, and a mask that could be causal, or could end a cache early."""
     (q, k, _, *others) = attention.inputs
     queries = q.shape[-2]
     keys = k.shape[-1]
-    masks = (x for x in others if x.shape[-1:] == (keys,))
+    masks = (x for x in _masking(attention.params["steps"], others)[1] if x.shape[-1:] == (keys,))
     return not dims.le(keys, _FEW_KEYS) and any(keys != queries or x.shape[-2:-1] == (queries,) for x in masks)
 
 
@@ -58,9 +70,7 @@ def visible_keys(steps: Sequence[ScoreStep], others: Sequence[Value], keys: Dim)
 
     They are int32, with a last axis of 1. A query that is masked entirely has them all.
     """
-    count = len(list(itertools.takewhile(lambda step: step.name in ("add", "where"), reversed(steps))))
-    masking = steps[len(steps) - count :]
-    masks = others[len(others) - sum(step.operand_count - 1 for step in masking) :]
+    masking, masks = _masking(steps, others)
     bias = apply_steps(masking, _apply, as_value(0, FLOAT32), masks)
     if bias.shape[-1:] != (keys,):
         return as_value(0, INT32), as_value(keys, INT32)

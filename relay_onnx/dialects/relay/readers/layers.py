@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from relay_onnx.core import Value, ops
+from relay_onnx.core import Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32, DType
 from relay_onnx.dialects.relay.readers.movement import relaid
 from relay_onnx.dialects.relay.readers.table import READERS, ints, reads
@@ -40,9 +40,10 @@ def _batch_matmul(attrs: Any, a: Value, b: Value) -> Value:
 
 
 def _flattening(x: Value) -> Any:
+    """The last dim may go by another formula, as that of a softmax over a mask that is cut to fit does."""
     view = x.made_by("reshape")
-    is_flattening = view and view.inputs[0].shape[-2:] == x.shape[1:] and view.inputs[0].size == x.size
-    return view if is_flattening else None
+    source = view.inputs[0].shape if view else ()
+    return view if source[-2:-1] == x.shape[1:2] and dims.product(source[:-2]) == x.shape[0] else None
 
 
 @reads("nn.bias_add")
