@@ -8,9 +8,17 @@ import numpy as np
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+STRING: DType = np.dtype(object)
+
+
+def name_of(dtype: DType) -> str:
+    return "string" if dtype.kind in "OSTU" else str(dtype.name)
+
 
 def dtype_named(name: str) -> DType:
     """Only a narrow type needs ml_dtypes to be installed."""
+    if name == "string":
+        return STRING
     if name not in np.sctypeDict:
         importlib.import_module("ml_dtypes")  # which adds its names to NumPy's
     return np.dtype(name)

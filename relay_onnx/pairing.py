@@ -60,8 +60,8 @@ def _place(ports: tuple[Port, ...], name: str, side: str) -> int:
     if name not in names:
         raise InputError(f"`state` names {name!r}, which is not an {side}; those are {', '.join(map(repr, names))}")
     position = names.index(name)
-    if ports[position].kind != "tensor":
-        raise InputError(f"a state holds only tensors, and the {side} {name!r} is none")
+    if not ports[position].is_plain:
+        raise InputError(f"a state holds only tensors of numbers, and the {side} {name!r} is none")
     return sum(len(port.tensors) for port in ports[:position])
 
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from relay_onnx.elements import name_of
+
 T = TypeVar("T")
 
 ATTRIBUTE = "relay_onnx.signature"
@@ -16,7 +18,7 @@ ATTRIBUTE = "relay_onnx.signature"
 MAX_SIZE = 2**31 - 1
 """The largest value of an open dim. Exporters write this, or more, for "to the end"."""
 
-Kind: TypeAlias = Literal["tensor", "sequence", "optional", "optional_sequence"]
+Kind: TypeAlias = Literal["tensor", "sequence", "optional", "optional_sequence", "map", "map_sequence"]
 
 ANY_RANK = ("...",)
 """The shape of a sequence or an optional whose tensors may have any rank."""
@@ -37,28 +39,55 @@ Axis: TypeAlias = tuple[int, int]
 class Port:
     """One input or output. Its shape holds an int for each fixed dim and a str for each open one.
 
-    For a sequence or an optional, the dtype and the shape are those of the tensors within.
+    For a sequence or an optional, the dtype and the shape are those of the tensors within. For maps they are those of
+    all the values: a vector for one map, and a row for each of a sequence.
     """
 
     name: str
     dtype: str
     shape: tuple[int | str, ...]
     kind: Kind = "tensor"
+    key_dtype: str | None = None
+    """Of maps."""
 
     @staticmethod
     def of(name: str, tensor: Any) -> Port:
         """For anything with a NumPy dtype, and a shape of integers and dims."""
-        return Port(name, tensor.dtype.name, tuple(dim if isinstance(dim, int) else str(dim) for dim in tensor.shape))
+        shape = tuple(dim if isinstance(dim, int) else str(dim) for dim in tensor.shape)
+        return Port(name, name_of(tensor.dtype), shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether compiled code takes or gives it as one tensor."""
+        return self.kind == "tensor" and self.dtype != "string"
 
     @property
     def tensors(self) -> tuple[Port, ...]:
         """The tensors that carry this port into or out of compiled code.
 
+        Strings are their `offsets` into `bytes`, which has them end to end in UTF-8, each with a NUL after it.
+        """
+        return tuple(tensor for part in self.parts for tensor in part._as_numbers())
+
+    def _as_numbers(self) -> tuple[Port, ...]:
+        if self.is_plain:
+            return (self,)
+        offsets = Port(f"{self.name}.offsets", "int64", self.shape)
+        return offsets, Port(f"{self.name}.bytes", "uint8", (f"{self.name}.size",))
+
+    @property
+    def parts(self) -> tuple[Port, ...]:
+        """The tensors, of numbers or of strings, that this port is made of.
+
         A sequence is its elements' `data`, end to end, and a `table` with a row for each: its size, then its dims.
         An optional puts the flag `present` before those two. An optional tensor is a sequence of at most one.
+        Maps are their `keys`, which those of a sequence share, and their `values`.
         """
         if self.kind == "tensor":
             return (self,)
+        if self.key_dtype:
+            keys = Port(f"{self.name}.keys", self.key_dtype, self.shape[-1:])
+            return keys, Port(f"{self.name}.values", self.dtype, self.shape)
         width = f"{self.name}.width" if self.shape == ANY_RANK else 1 + len(self.shape)
         data = Port(f"{self.name}.data", self.dtype, (f"{self.name}.size",))
         table = Port(f"{self.name}.table", "int64", (f"{self.name}.length", width))
@@ -110,7 +139,7 @@ class Signature:
 
     @property
     def input_tensors(self) -> tuple[Port, ...]:
-        """The main function's first parameters: the inputs, with sequences and optionals spelled out as tensors."""
+        """The main function's first parameters: the inputs, each spelled out as tensors of numbers."""
         return tuple(tensor for port in self.inputs for tensor in port.tensors)
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 
 from relay_onnx.core import dims
 from relay_onnx.core.dims import Dim, Expr, Shape, Symbol
-from relay_onnx.core.dtypes import Array, DType
+from relay_onnx.core.dtypes import Array, DType, name_of
 
 if TYPE_CHECKING:
     from relay_onnx.core.primitive import Primitive
@@ -26,7 +26,7 @@ class TensorType:
     dtype: DType
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+        return f"{name_of(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
 
 def substituted(item: Any, sizes: Mapping[Symbol, Dim]) -> Any:

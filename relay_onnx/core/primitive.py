@@ -13,8 +13,7 @@ import numpy as np
 
 from relay_onnx.core import dims, dtypes
 from relay_onnx.core.dtypes import Array, DType
-from relay_onnx.core.graph import Graph, Node, TensorType, Value
-from relay_onnx.errors import UnsupportedError
+from relay_onnx.core.graph import OPERATIONS, Graph, Node, TensorType, Value
 
 FOLD_ELEMENTS = 4096
 """Folding may grow its operands to this many elements. A larger result, such as a broadcast, stays a node."""
@@ -166,7 +165,7 @@ class Primitive:
         if isinstance(inferred, TensorType) and (folded := self._fold(inputs, params, inferred)) is not None:
             return (folded,)
         if any(value.dtype == dtypes.STRING for value in inputs):
-            raise UnsupportedError("strings are supported only as constants, not at run time")
+            return (OPERATIONS["apply_to_strings"](self, inputs, params),)
 
         def record() -> tuple[Value, ...]:
             node = Node(self, tuple(inputs), params, _origin.get())

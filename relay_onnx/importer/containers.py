@@ -1,4 +1,4 @@
-"""Optionals, and how any ONNX value is spelled as plain tensors to cross a branch, a loop or a port."""
+"""Optionals and maps, and how any ONNX value is spelled as plain tensors to cross a branch, a loop or a port."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TypeAlias
 import onnx
 
 from relay_onnx.core import Dim, Value, ops
-from relay_onnx.core.dtypes import DType
+from relay_onnx.core.dtypes import STRING, DType, name_of
 from relay_onnx.errors import UnsupportedError
 from relay_onnx.importer.sequences import Element, Listed, Packed, TensorSequence, shared
 from relay_onnx.signature import Kind
@@ -33,6 +33,7 @@ class Maybe:
 
     @staticmethod
     def of(item: Item) -> Maybe:
+        refuse_maps(item)
         if isinstance(item, Maybe):
             return item
         if isinstance(item, Value):
@@ -44,8 +45,26 @@ class Maybe:
         return Maybe(ops.constant(False), Listed((), dtype), is_sequence)
 
 
+@dataclass(frozen=True)
+class Maps:
+    """A map, if the values are a vector. If they are a matrix, a sequence of maps that share their keys."""
+
+    keys: Value
+    values: Value
+
+
 Item: TypeAlias = Value | TensorSequence | Maybe
-"""Whatever an ONNX name may stand for."""
+"""Whatever an ONNX name may stand for, except `Maps`, which go straight from a port or to one."""
+
+
+def refuse_maps(item: Item | Maps) -> None:
+    if isinstance(item, Maps):
+        raise UnsupportedError("maps are supported only as ports, and for DictVectorizer, CastMap and ZipMap")
+
+
+def as_numbers(*tensors: Value) -> list[Value]:
+    """With the offsets and the bytes in place of each tensor of strings."""
+    return [part for x in tensors for part in (ops.to_offsets(x) if x.dtype == STRING else [x])]
 
 
 def unwrapped(item: Item) -> Value | TensorSequence:
@@ -57,7 +76,11 @@ def unwrapped(item: Item) -> Value | TensorSequence:
 
 
 def declared_type(proto: onnx.TypeProto, what: str) -> tuple[Kind, onnx.TypeProto.Tensor]:
-    """A type's kind, and the type of the tensors within."""
+    """A type's kind, and the type of the tensors within. The values of maps count as one tensor."""
+    if (entries := declared_map(proto)) is not None:
+        kind: Kind = "map" if proto.HasField("map_type") else "map_sequence"
+        shape = [None] if kind == "map" else [None, None]
+        return kind, onnx.helper.make_tensor_type_proto(entries.value_type.tensor_type.elem_type, shape).tensor_type
     is_optional = proto.HasField("optional_type")
     proto = proto.optional_type.elem_type if is_optional else proto
     is_sequence = proto.HasField("sequence_type")
@@ -68,6 +91,12 @@ def declared_type(proto: onnx.TypeProto, what: str) -> tuple[Kind, onnx.TypeProt
             f"{what} {verb} a {found.removesuffix('_type').replace('_', ' ')}, which is not supported"
         )
     return _KINDS[is_optional, is_sequence], proto.tensor_type
+
+
+def declared_map(proto: onnx.TypeProto) -> onnx.TypeProto.Map | None:
+    """Of a map of tensors, or of a sequence of such."""
+    proto = proto.sequence_type.elem_type if proto.HasField("sequence_type") else proto
+    return proto.map_type if proto.map_type.value_type.HasField("tensor_type") else None
 
 
 @dataclass(frozen=True)
@@ -99,7 +128,7 @@ class ItemLayout:
         return _KINDS[self.is_optional, self.is_sequence]
 
     def __str__(self) -> str:
-        return f"{self.dtype.name} {self.kind.replace('_', ' ')}"
+        return f"{name_of(self.dtype)} {self.kind.replace('_', ' ')}"
 
     def joined(self, other: ItemLayout) -> ItemLayout:
         filled = [layout for layout in (self, other) if layout.ranks != ()] or [self]
@@ -116,19 +145,23 @@ class ItemLayout:
         content = maybe.content
         flag = [maybe.present] if self.is_optional else []
         if isinstance(content, Listed) and self.ranks is not None:
-            return [*flag, *content.items]
+            return as_numbers(*flag, *content.items)
         is_empty = isinstance(content, Listed) and not content.items
         packed = Packed.empty(self.dtype, self.element) if is_empty else content.packed()
-        return [*flag, packed.data, packed.table]
+        return as_numbers(*flag, packed.data, packed.table)
 
     def unflatten(self, tensors: Iterator[Value]) -> Item:
         """Take this layout's share of the tensors."""
+
+        def take() -> Value:
+            return ops.from_offsets(next(tensors), next(tensors)) if self.dtype == STRING else next(tensors)
+
         if self.kind == "tensor":
-            return next(tensors)
+            return take()
         present = next(tensors) if self.is_optional else None
         content: TensorSequence
         if self.ranks is None:
-            content = Packed(next(tensors), next(tensors), self.element)
+            content = Packed(take(), next(tensors), self.element)
         else:
-            content = Listed(tuple(next(tensors) for _ in self.ranks), self.dtype)
+            content = Listed(tuple(take() for _ in self.ranks), self.dtype)
         return content if present is None else Maybe(present, content, self.is_sequence)

@@ -20,7 +20,7 @@ class ConstantRequired(UnsupportedError):
 
 @dataclass(eq=False, repr=False)
 class InputPart(Value):
-    """One of the tensors that carry a sequence or an optional into the graph."""
+    """One of the tensors that carry a port into the graph."""
 
     port: str = ""
 

@@ -9,11 +9,21 @@ from typing import Any
 import numpy as np
 import onnx
 
+from relay_onnx import strings
 from relay_onnx.core import Dim, Shape, TensorType, Value, dims, dtypes, ops
 from relay_onnx.core.dims import Symbol
-from relay_onnx.core.dtypes import DType
+from relay_onnx.core.dtypes import DType, name_of
 from relay_onnx.errors import InputError, UnsupportedError
-from relay_onnx.importer.containers import Item, ItemLayout, Maybe, declared_type, unwrapped
+from relay_onnx.importer.containers import (
+    Item,
+    ItemLayout,
+    Maps,
+    Maybe,
+    as_numbers,
+    declared_map,
+    declared_type,
+    unwrapped,
+)
 from relay_onnx.importer.operands import InputPart
 from relay_onnx.importer.sequences import Listed, Packed
 from relay_onnx.importer.squeezing import SqueezedOutput
@@ -31,10 +41,13 @@ def _is_size(size: Any) -> bool:
 
 def _parse_dtype(dtype: Any, what: str) -> DType:
     try:
-        parsed: DType = np.dtype(dtype if isinstance(dtype, type | np.dtype) else str(dtype))
+        is_text = str(dtype) in ("string", "object")
+        parsed: DType = (
+            dtypes.STRING if is_text else np.dtype(dtype if isinstance(dtype, type | np.dtype) else str(dtype))
+        )
     except TypeError:
         raise InputError(f"{dtype!r}, given for {what}, is not a dtype") from None
-    if not (dtypes.is_float(parsed) or dtypes.is_integer(parsed) or parsed == dtypes.BOOL):
+    if not (dtypes.is_float(parsed) or dtypes.is_integer(parsed) or parsed == dtypes.BOOL or is_text):
         raise InputError(f"{dtype!r}, given for {what}, is not a numeric dtype")
     return parsed
 
@@ -84,22 +97,45 @@ class Inputs:
                 raise InputError(f"the size of the dim {name!r} must be a non-negative integer, not {size!r}")
             self.named_dims[name] = int(size)
 
-    def declare(self, info: onnx.ValueInfoProto) -> Item:
+    def declare(self, info: onnx.ValueInfoProto) -> Item | Maps:
         """What the graph computes with."""
         name = info.name
         kind, tensor = declared_type(info.type, f"the input {name!r}")
         declared = dtype_of(tensor.elem_type) if tensor.elem_type else None
+        if kind == "map_sequence":
+            raise UnsupportedError(f"the input {name!r} is a sequence of maps, which is not supported")
+        if kind == "map" and name in self.constants:
+            raise InputError(f"the input {name!r} is a map, which cannot be among the `constants`")
         if name in self.constants:
             return self._frozen(name, kind, tensor, declared)
         fed = _parse_dtype(self.dtypes[name], repr(name)) if name in self.dtypes else declared or self.default_dtype
-        if fed == dtypes.STRING:
-            raise UnsupportedError(f"the input {name!r} holds strings, which are not supported at run time")
+        if declared is not None and (fed == dtypes.STRING) != (declared == dtypes.STRING):
+            raise InputError(f"the input {name!r} holds {name_of(declared)}, and cannot be fed as {name_of(fed)}")
+        if (entries := declared_map(info.type)) is not None:
+            return self._map(name, dtype_of(entries.key_type), fed, declared or fed)
         if kind != "tensor":
-            return self._container(Port(name, fed.name, ANY_RANK, kind), tensor, declared or fed)
-        value = Value(TensorType(self._shape(name, tensor), fed), name=name)
-        self.values.append(value)
-        self.ports.append(Port.of(name, value.type))
-        return value.astype(declared or fed)
+            return self._container(Port(name, name_of(fed), ANY_RANK, kind), tensor, declared or fed)
+        shape = self._shape(name, tensor)
+        self.ports.append(Port.of(name, TensorType(shape, fed)))
+        return self._part(self.ports[-1], shape, name).astype(declared or fed)
+
+    def _part(self, part: Port, shape: Shape, port: str) -> Value:
+        """One of the `Port.parts`, from new inputs of the graph."""
+        first, *rest = part.tensors
+        self.values.append(InputPart(TensorType(shape, np.dtype(first.dtype)), name=first.name, port=port))
+        if not rest:
+            return self.values[-1]
+        offsets = self.values[-1]
+        data = self._part(rest[0], _own_dims(rest[0]), port)
+        ops.check_offsets(offsets, data, f"the input {port!r}")
+        return ops.from_offsets(offsets, data)
+
+    def _map(self, name: str, key_dtype: DType, fed: DType, dtype: DType) -> Maps:
+        port = Port(name, name_of(fed), (f"{name}.length",), "map", name_of(key_dtype))
+        self.ports.append(port)
+        shape = _own_dims(port)
+        keys, values = (self._part(part, shape, name) for part in port.parts)
+        return Maps(keys, values.astype(dtype))
 
     def describe(self, size: Dim | None, name: str, axis: int) -> int | str:
         """An output's dim in terms of the inputs' dims or, if they do not decide it, under a name of its own."""
@@ -119,10 +155,7 @@ class Inputs:
             element = tuple(size if isinstance(size, int) else None for size in shape)
             port = replace(port, shape=Port.of(port.name, TensorType(shape, dtype)).shape)
         self.ports.append(port)
-        for part in port.tensors:
-            shape = tuple(size if isinstance(size, int) else dims.Symbol(size).dim for size in part.shape)
-            self.values.append(InputPart(TensorType(shape, np.dtype(part.dtype)), name=part.name, port=port.name))
-        *flag, data, table = self.values[-len(port.tensors) :]
+        *flag, data, table = (self._part(part, _own_dims(part), port.name) for part in port.parts)
         content = Packed(data.astype(dtype), table, element)
         return Maybe(flag[0], content, port.kind == "optional_sequence") if flag else content
 
@@ -177,9 +210,15 @@ class Inputs:
         return self.named_dims.setdefault(size, dims.Symbol(size).dim)
 
 
+def _own_dims(port: Port) -> Shape:
+    return tuple(size if isinstance(size, int) else dims.Symbol(size).dim for size in port.shape)
+
+
 def _constant(name: str, given: Any, tensor: onnx.TypeProto.Tensor, dtype: DType | None) -> Value:
     try:
         array = np.array(given)
+        if dtype == dtypes.STRING:
+            array = strings.decode(*strings.encode(array.ravel().tolist())).reshape(array.shape)
         with np.errstate(invalid="ignore"):
             converted = array.astype(dtype or array.dtype)
     except (OverflowError, TypeError, ValueError) as error:
@@ -211,9 +250,16 @@ def _fits(shape: Sequence[Dim | str], tensor: onnx.TypeProto.Tensor) -> bool:
     )
 
 
-def declare_output(info: onnx.ValueInfoProto, item: Item | SqueezedOutput, inputs: Inputs) -> tuple[Port, list[Value]]:
+def declare_output(
+    info: onnx.ValueInfoProto, item: Item | Maps | SqueezedOutput, inputs: Inputs
+) -> tuple[Port, list[Value]]:
     """The port of an output, and the tensors that carry it. The computed type overrules the declared one."""
     name = info.name
+    if isinstance(item, Maps):
+        values = item.values
+        shape = tuple(inputs.describe(size, name, axis) for axis, size in enumerate(values.shape))
+        kind: Kind = "map" if values.rank == 1 else "map_sequence"
+        return Port(name, name_of(values.dtype), shape, kind, name_of(item.keys.dtype)), as_numbers(item.keys, values)
     kind, tensor = declared_type(info.type, f"the output {name!r}")
     if isinstance(item, SqueezedOutput):  # what it declares is right for some sizes only
         item = item.tensor
@@ -221,8 +267,6 @@ def declare_output(info: onnx.ValueInfoProto, item: Item | SqueezedOutput, input
     if info.type.WhichOneof("value"):
         item = Maybe.of(item) if kind.startswith("optional") else unwrapped(item)
     layout = ItemLayout.of(item)
-    if layout.dtype == dtypes.STRING:
-        raise UnsupportedError(f"the output {name!r} holds strings, which are not supported at run time")
     sizes = item.shape if isinstance(item, Value) else layout.element
     shape = ANY_RANK if sizes is None else tuple(inputs.describe(size, name, axis) for axis, size in enumerate(sizes))
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else layout.dtype
@@ -231,10 +275,10 @@ def declare_output(info: onnx.ValueInfoProto, item: Item | SqueezedOutput, input
         declared = _spelled(kind, dtype, _declared(tensor))
         computed = _spelled(layout.kind, layout.dtype, shape)
         warnings.warn(f"the output {name!r} is declared as {declared}, but is {computed}", stacklevel=2)
-    tensors = [item] if isinstance(item, Value) else replace(layout, ranks=None).flatten(item)
-    return Port(name, layout.dtype.name, shape, layout.kind), tensors
+    tensors = as_numbers(item) if isinstance(item, Value) else replace(layout, ranks=None).flatten(item)
+    return Port(name, name_of(layout.dtype), shape, layout.kind), tensors
 
 
 def _spelled(kind: Kind, dtype: DType, shape: Sequence[int | str]) -> str:
-    tensor = f"{dtype.name}[{', '.join(map(str, shape))}]"
+    tensor = f"{name_of(dtype)}[{', '.join(map(str, shape))}]"
     return tensor if kind == "tensor" else f"{kind.replace('_', ' ')} of {tensor}"

@@ -1,19 +1,51 @@
-"""Lists and None, to and from the tensors that carry sequences and optionals. `Port.tensors` gives the layout."""
+"""Strings, lists, dicts and None, to and from the tensors that carry them. `Port.tensors` gives the layout."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from relay_onnx.elements import Array
+from relay_onnx import strings
+from relay_onnx.elements import STRING, Array, dtype_named, name_of
 from relay_onnx.errors import InputError
 from relay_onnx.signature import ANY_RANK, NO_DIM, Port
 
 
 def pack(port: Port, value: Any) -> list[Any]:
-    """One array for each of `port.tensors`. What is given for a plain tensor passes through unchecked."""
+    """One array for each of `port.tensors`. What is given for a tensor of numbers passes through unchecked."""
+    pairs = zip(port.parts, _parts(port, value), strict=True)
+    return [x for part, given in pairs for x in ([given] if part.is_plain else _checked_strings(part, given))]
+
+
+def pack_strings(array: Array, name: str) -> tuple[Array, Array]:
+    try:
+        offsets, data = strings.encode(array.ravel().tolist())
+    except UnicodeEncodeError as error:
+        raise InputError(f"the input {name!r} is not valid UTF-8: it holds {error.object[error.start]!r}") from None
+    return offsets.reshape(array.shape), data
+
+
+def _checked_strings(port: Port, value: Any) -> tuple[Array, Array]:
+    array = np.array(value, STRING) if isinstance(value, list | tuple | str | bytes) else np.asarray(value)
+    if name_of(array.dtype) != "string" or value is None:
+        given = array.dtype.name if hasattr(value, "dtype") else type(value).__name__
+        raise InputError(f"the input {port.name!r} must be strings, but is {given}")
+    if array.size and isinstance(array.flat[0], list | tuple | np.ndarray):
+        raise InputError(f"the rows of the input {port.name!r} differ in length")
+    if not _fits(array, port):
+        wanted = ", ".join(map(str, port.shape))
+        raise InputError(f"the input {port.name!r} must have the shape [{wanted}], but has {list(array.shape)}")
+    return pack_strings(array, port.name)
+
+
+def _parts(port: Port, value: Any) -> list[Any]:
     if port.kind == "tensor":
         return [value]
+    if port.kind == "map":
+        if not isinstance(value, Mapping):
+            raise InputError(f"the input {port.name!r} is a map: pass a dict, not {type(value).__name__}")
+        return [list(value), list(value.values())]
     if port.kind == "sequence":
         return _pack_sequence(port, value)
     items = [] if value is None else [value] if port.kind == "optional" else value
@@ -21,7 +53,7 @@ def pack(port: Port, value: Any) -> list[Any]:
 
 
 def unpack(ports: Sequence[Port], tensors: Iterable[Array]) -> list[Any]:
-    """For each port an array, a list of arrays or None, from the tensors of all the ports in order."""
+    """For each port an array, a dict, a list of either, or None, from the tensors of all the ports in order."""
     remaining = iter(tensors)
     return [_unpack(port, remaining) for port in ports]
 
@@ -41,7 +73,7 @@ def _pack_sequence(port: Port, items: Any) -> list[Array]:
     table = np.full((len(arrays), 1 + rank), NO_DIM, np.int64)
     for row, array in zip(table, arrays, strict=True):
         row[: 1 + array.ndim] = (array.size, *array.shape)
-    return [np.concatenate([array.ravel() for array in arrays]) if arrays else np.empty(0, port.dtype), table]
+    return [np.concatenate([np.empty(0, dtype_named(port.dtype)), *(array.ravel() for array in arrays)]), table]
 
 
 def _element(port: Port, item: Any) -> Array:
@@ -49,20 +81,31 @@ def _element(port: Port, item: Any) -> Array:
     if not isinstance(item, np.ndarray | np.generic):
         raise InputError(f"{wanted}, not {type(item).__name__}")
     array = np.asarray(item)
-    fits = port.shape == ANY_RANK or (
-        array.ndim == len(port.shape)
-        and all(isinstance(dim, str) or dim == size for dim, size in zip(port.shape, array.shape, strict=True))
-    )
-    if not fits or array.dtype.name != port.dtype:
-        raise InputError(f"{wanted}, not {array.dtype.name}{list(array.shape)}")
+    if not (port.shape == ANY_RANK or _fits(array, port)) or name_of(array.dtype) != port.dtype:
+        raise InputError(f"{wanted}, not {name_of(array.dtype)}{list(array.shape)}")
     return array
+
+
+def _fits(array: Array, port: Port) -> bool:
+    pairs = zip(port.shape, array.shape, strict=False)
+    return array.ndim == len(port.shape) and all(isinstance(dim, str) or dim == size for dim, size in pairs)
+
+
+def _take(dtype: str, tensors: Iterator[Array]) -> Array:
+    return strings.decode(next(tensors), next(tensors)) if dtype == "string" else next(tensors)
 
 
 def _unpack(port: Port, tensors: Iterator[Array]) -> Any:
     if port.kind == "tensor":
-        return next(tensors)
+        return _take(port.dtype, tensors)
+    if port.key_dtype:
+        keys = _take(port.key_dtype, tensors).tolist()
+        values = _take(port.dtype, tensors).tolist()
+        if port.kind == "map":
+            return dict(zip(keys, values, strict=True))
+        return list(map(dict, map(zip, repeat(keys), values)))
     is_present = port.kind == "sequence" or bool(next(tensors))
-    data = next(tensors)
+    data = _take(port.dtype, tensors)
     table = next(tensors)
     if not is_present:
         return None

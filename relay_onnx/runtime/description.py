@@ -91,7 +91,7 @@ class Description:
     def decode(text: bytes) -> Description:
         fields = json.loads(text)
         inputs, outputs = (
-            tuple(Port(port["name"], port["dtype"], tuple(port["shape"]), port["kind"]) for port in fields[group])
+            tuple(Port(x["name"], x["dtype"], tuple(x["shape"]), x["kind"], x.get("key_dtype")) for x in fields[group])
             for group in ("inputs", "outputs")
         )
         signature = Signature(

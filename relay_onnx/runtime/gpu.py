@@ -86,8 +86,7 @@ def why_not(card: Gpu, architectures: str, error: str) -> str:
 def may_stay(signature: Signature) -> list[bool]:
     """For each output tensor, whether it can be left on the GPU. DLPack would pack the types of fewer than 8 bits."""
     return [
-        port.kind == "tensor"
-        and (port.dtype.startswith(("bfloat16", "float8")) or not is_emulated(dtype_named(port.dtype)))
+        port.is_plain and (port.dtype.startswith(("bfloat16", "float8")) or not is_emulated(dtype_named(port.dtype)))
         for port in signature.outputs
         for _ in port.tensors
     ]

@@ -1,11 +1,12 @@
 """Checking what a caller feeds. Kernels trust their arguments, so nothing wrong may get past here."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from relay_onnx.elements import Array, DType, dtype_named, is_emulated, is_float, storage
+from relay_onnx.elements import STRING, Array, DType, dtype_named, is_emulated, is_float, storage
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers, dlpack
 from relay_onnx.runtime.gpu import GpuTensor
@@ -24,7 +25,8 @@ class InputChecker:
         self._untied = signature.untied
         self._on_gpu = on_gpu
         dtypes = [dtype_named(port.dtype) for port in ports]
-        self._all_plain = all(port.kind == "tensor" for port in ports) and not any(map(is_emulated, dtypes))
+        self._are_arrays = all(port.kind == "tensor" for port in ports) and not any(map(is_emulated, dtypes))
+        self._dtypes = dtypes
         self._accepted: list[tuple[str, DType, tuple[int, ...]]] | None = None
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Array]:
@@ -37,7 +39,10 @@ class InputChecker:
             array = inputs.get(name)
             if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
                 return self._check(inputs)
-            arrays.append(array)
+            if dtype is STRING:
+                arrays += containers.pack_strings(array, name)
+            else:
+                arrays.append(array)
         return arrays
 
     def _check(self, inputs: Mapping[str, Any]) -> list[Array]:
@@ -45,8 +50,10 @@ class InputChecker:
         values = [value for port in self._ports for value in containers.pack(port, inputs.get(port.name))]
         arrays = [_as_array(value, port, self._on_gpu) for value, port in zip(values, self._tensors, strict=True)]
         check_shapes(arrays, self._tensors, self._untied)
-        if self._all_plain:
-            self._accepted = [(port.name, x.dtype, x.shape) for port, x in zip(self._ports, arrays, strict=True)]
+        if self._are_arrays:
+            places = accumulate((len(port.tensors) for port in self._ports), initial=0)
+            shapes = (arrays[place].shape for place in places)
+            self._accepted = list(zip((port.name for port in self._ports), self._dtypes, shapes, strict=False))
             return arrays
         return [array.view(storage(array.dtype)) for array in arrays]
 

@@ -53,15 +53,15 @@ class Model:
         self._stores: list[Store] = []
         """Threads may start the model together, and then all use the first."""
         self._dtypes = [dtype_named(tensor.dtype) for tensor in signature.output_tensors]
-        are_tensors = all(port.kind == "tensor" for port in self.outputs)
-        self._outputs_are_plain = are_tensors and not any(map(is_emulated, self._dtypes))
+        self._has_emulated_outputs = any(map(is_emulated, self._dtypes))
+        self._outputs_are_plain = all(port.is_plain for port in self.outputs) and not self._has_emulated_outputs
 
     def run(self, inputs: Mapping[str, Any], state: State | None = None) -> list[Any]:
         """The outputs in the graph's order, as NumPy arrays that belong to the caller.
 
-        A sequence is a list of arrays, and an absent optional is None. A model for CUDA also takes tensors that are
-        on the GPU, through DLPack, and then leaves its outputs there. A model that was built with `state` needs one
-        from `new_state`, which the run advances unless it fails.
+        Strings are an array of objects, a sequence is a list, a map is a dict, and an absent optional is None. A model
+        for CUDA also takes tensors that are on the GPU, through DLPack, and then leaves its outputs there. A model
+        that was built with `state` needs one from `new_state`, which the run advances unless it fails.
         """
         arrays = self._check(inputs)
         results = (
@@ -69,7 +69,9 @@ class Model:
         )
         if self._outputs_are_plain:
             return results
-        return containers.unpack(self.outputs, (x.view(dtype) for x, dtype in zip(results, self._dtypes, strict=True)))
+        if self._has_emulated_outputs:
+            results = [x.view(dtype) for x, dtype in zip(results, self._dtypes, strict=True)]
+        return containers.unpack(self.outputs, results)
 
     def new_state(self, given: Mapping[str, Any] | None = None) -> State:
         """Zeros, with the dim that grows empty, or copies of the arrays that are given by their inputs' names."""

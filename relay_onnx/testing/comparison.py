@@ -10,18 +10,20 @@ from relay_onnx.core.dtypes import Array
 
 
 def assert_same(actual: Sequence[Any], expected: Sequence[Any], rtol: float = 1e-5, atol: float = 1e-6) -> None:
-    """Shapes, dtypes, integers, NaNs and infinities must be equal, and other floats close."""
+    """Shapes, dtypes, integers, strings, keys, NaNs and infinities must be equal, and other floats close."""
     _compare(list(actual), list(expected), rtol, atol, "outputs")
 
 
 def _compare(got: Any, want: Any, rtol: float, atol: float, where: str) -> None:
-    if not isinstance(want, list | None):
+    if not isinstance(want, list | dict | None):
         want = np.asarray(want)
     if _describe(got) != _describe(want):
         raise AssertionError(f"{where} is {_describe(got)}, but should be {_describe(want)}")
     if isinstance(want, list):
         for position, pair in enumerate(zip(got, want, strict=True)):
             _compare(*pair, rtol, atol, f"{where}[{position}]")
+    elif isinstance(want, dict):
+        _compare(np.array([got[key] for key in want]), np.array(list(want.values())), rtol, atol, where)
     elif want is not None and dtypes.is_float(want.dtype):
         np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, atol, err_msg=where)
     elif want is not None:
@@ -31,7 +33,9 @@ def _compare(got: Any, want: Any, rtol: float, atol: float, where: str) -> None:
 def _describe(value: Any) -> str:
     if value is None:
         return "absent"
-    return f"a list of {len(value)}" if isinstance(value, list) else f"{value.dtype.name}{list(value.shape)}"
+    if isinstance(value, dict):
+        return f"a map with the keys {sorted(value)}"
+    return f"a list of {len(value)}" if isinstance(value, list) else f"{dtypes.name_of(value.dtype)}{list(value.shape)}"
 
 
 def relative_error(actual: Array, expected: Array) -> float:

@@ -144,8 +144,10 @@ def by_name(
 
 
 def _as_arrays(feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """Scalars become arrays. A list is a sequence, and None an empty optional."""
-    return {name: value if isinstance(value, list | None) else np.asarray(value) for name, value in feeds.items()}
+    """Scalars become arrays. A list is a sequence, a dict is a map, and None an empty optional."""
+    return {
+        name: value if isinstance(value, list | dict | None) else np.asarray(value) for name, value in feeds.items()
+    }
 
 
 def _is_emulated(type_name: str) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from relay_onnx import api
 from relay_onnx.building import Kernels, dialect
+from relay_onnx.elements import name_of
 from relay_onnx.importer import ModelSource, fed_inputs, load_model
 from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.targets import parse_target
@@ -71,7 +72,7 @@ def _run(model: ModelSource, feeds: Mapping[str, Any], target: Any, opset: int |
     }
     arrays = {name: np.asarray(feeds[name]) for name in tensors}
     shape = {name: x.shape for name, x in arrays.items() if not (open_dims and tensors[name].HasField("shape"))}
-    mod, params = api.from_onnx(model, shape, {name: x.dtype.name for name, x in arrays.items()}, opset)
+    mod, params = api.from_onnx(model, shape, {name: name_of(x.dtype) for name, x in arrays.items()}, opset)
     is_classic = installed_dialect() == "relay" and dialect().can_build(parse_target(target))
     kernels: Kernels = "tvm" if is_classic else "auto"  # as the classic tests expect
     return api.build(mod, target, params, kernels=kernels).run({**feeds, **arrays})

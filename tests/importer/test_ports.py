@@ -172,7 +172,7 @@ def test_a_constant_is_never_rounded_to_an_integer():
 
 @pytest.mark.parametrize(
     ("declared", "message"),
-    [("map(int64, float)", "is a map"), ("seq(seq(float))", "holds a sequence"), ("seq(string)", "holds strings")],
+    [("seq(map(int64, float))", "is a sequence of maps"), ("seq(seq(float))", "holds a sequence")],
 )
 def test_types_that_are_refused(declared, message):
     with pytest.raises(UnsupportedError, match=f"the input 'x' {message}"):

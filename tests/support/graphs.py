@@ -34,3 +34,7 @@ def each(operators, operands):
 
 def ints(*elements):
     return np.array(elements, np.int64)
+
+
+def texts(*elements):
+    return np.array(elements, object)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from relay_onnx.backends import portable, ranking
+from relay_onnx.backends import portable, ranking, strings
 from relay_onnx.backends.choices import Choices
 from relay_onnx.backends.cpu import attention, bfloat16, blockwise, cached, integer, products, rows
 from relay_onnx.backends.cpu.expansion import fuse_expansions
@@ -49,6 +49,7 @@ TABLE = Table[CpuOptions](
         ops.CONCAT: Row(template=portable.CONCAT),
         ops.SCATTER: Row(template=portable.SCATTER),
         ops.WRITE_ROW: Row(template=portable.WRITE_ROW),
+        **strings.ROWS,
     }
 )
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tvm
 
-from relay_onnx.backends import portable
+from relay_onnx.backends import portable, strings
 from relay_onnx.backends.cuda import attention, blockwise, gemm, nvcc, ordered, rows, windows
 from relay_onnx.backends.cuda.grid import CudaCode
 from relay_onnx.backends.cuda.source import KernelSource, translation_unit
@@ -33,6 +33,7 @@ TABLE = Table[None](
         ops.CONCAT: Row(template=portable.CONCAT),
         ops.SCATTER: Row(ordered.lower_overwriting, portable.SCATTER, accepts=ordered.overwrites),
         ops.WRITE_ROW: Row(template=portable.WRITE_ROW),
+        **strings.ROWS,
     }
 )
 

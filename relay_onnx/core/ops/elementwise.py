@@ -38,7 +38,7 @@ def _promoted(*operands: Operand) -> list[Value]:
         given = [FLOAT32 if any(isinstance(operand, float) for operand in operands) else INT64]
     dtype = np.result_type(*given) if all(other.kind in "iu" for other in given) else given[0]
     if len(given) > 1 and any(other.kind not in "iu" for other in (*given, dtype)):
-        raise ModelError(f"the operands must have one dtype, but have {' and '.join(d.name for d in given)}")
+        raise ModelError(f"the operands must have one dtype, but have {' and '.join(map(dtypes.name_of, given))}")
     return [cast(as_value(operand, dtype), dtype) for operand in operands]
 
 
@@ -67,7 +67,7 @@ def _define(
             result = apply(*(cast(value, FLOAT32 if dtypes.is_float(dtype) else dtypes.INT32) for value in values))
             return result if compares else narrowed(result, dtype)
         if dtype.kind not in kinds:
-            raise ModelError(f"{name} is not defined for {'string' if dtype == dtypes.STRING else dtype.name}")
+            raise ModelError(f"{name} is not defined for {dtypes.name_of(dtype)}")
         values = _aligned(*values)
         return _without_neutral(name, values) if name in _NEUTRAL else primitive(*values)
 

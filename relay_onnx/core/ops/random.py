@@ -10,7 +10,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 
@@ -47,7 +47,7 @@ class Key(NamedTuple):
     outer: Value
 
 
-def _mix(word: Value) -> Value:
+def mix(word: Any) -> Any:
     """A permutation of the words in which each bit of the result depends on all the bits given."""
     word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
     word = ((word ^ (word >> 15)) * 0x735A2D97) & _WORD
@@ -56,7 +56,7 @@ def _mix(word: Value) -> Value:
 
 def _words(key: Key, count: Dim) -> Value:
     positions = iota(count)
-    return _mix(_mix((positions & _WORD) ^ key.inner) ^ (positions >> 32) ^ key.outer)
+    return mix(mix((positions & _WORD) ^ key.inner) ^ (positions >> 32) ^ key.outer)
 
 
 def new_key(seed: float | None) -> Key:
@@ -67,7 +67,7 @@ def new_key(seed: float | None) -> Key:
         bits = constant(int.from_bytes(hashlib.sha256(struct.pack("<d", seed)).digest()[:8], "little"), UINT64)
     inner, outer = ((word & _WORD).astype(INT64) for word in (bits, bits ^ (bits >> 32)))
     for depth, count in enumerate(_iterations.get()):
-        outer ^= _mix((count + depth * _FAR) & _WORD)
+        outer ^= mix((count + depth * _FAR) & _WORD)
     return Key(inner, outer)
 
 

@@ -8,7 +8,7 @@ from relay_onnx.core import Dim, Value, dims, ops
 from relay_onnx.core.dtypes import INT64
 from relay_onnx.errors import ModelError
 from relay_onnx.importer import flow
-from relay_onnx.importer.containers import Item, Maybe, declared_type, unwrapped
+from relay_onnx.importer.containers import Item, Maybe, declared_type, refuse_maps, unwrapped
 from relay_onnx.importer.registry import converter
 from relay_onnx.importer.sequences import Listed, Packed, TensorSequence, extended
 from relay_onnx.importer.tensors import dtype_of
@@ -19,6 +19,7 @@ MAX_LISTED = 64
 
 
 def _sequence(item: Item) -> TensorSequence:
+    refuse_maps(item)
     content = unwrapped(item)
     if isinstance(content, Value):
         raise ModelError(f"it takes a sequence, not the tensor {content.type}")
