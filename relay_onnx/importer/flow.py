@@ -1,12 +1,12 @@
-"""The core's `cond` and `loop`, for sequences and optionals as well as tensors.
+"""The core's `cond` and `loop`, for strings, sequences and optionals as well as plain tensors.
 
 Each is traced with the narrowest layouts that fit what has been seen so far, and again if they prove too narrow.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
-from relay_onnx.core import TensorType, Value, dtypes, ops
+from relay_onnx.core import Dim, TensorType, Value, dtypes, ops
 from relay_onnx.core.primitive import tracing
 from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.assumptions import assumed, decide
@@ -93,6 +93,9 @@ def loop(
     initial = {slot: item for slot in sorted(lists) if isinstance(item := state[slot], Listed | Packed)}
     layouts = [ItemLayout.of(item) for item in state]
     returned: list[ItemLayout] = []
+    store: list[Value] = []
+    """If some rows are strings, the last of the state: room for their bytes, and how much of it is used."""
+    texts: list[int] = []
 
     def carried(items: Sequence[T]) -> list[T]:
         return [item for slot, item in enumerate(items) if slot not in initial]
@@ -111,11 +114,21 @@ def loop(
             layouts[s] if s in initial else ItemLayout.of(item, is_outside) for s, item in enumerate(results)
         ]
         _widen(layouts, returned, "a loop's state before and after a step")
-        return proceed, _flattened(carried(layouts), carried(results)), [*appended.values(), *rows]
+        rows = [*appended.values(), *rows]
+        texts[:] = [place for place, row in enumerate(rows) if row.dtype == dtypes.STRING]
+        if texts and not store:
+            store[:] = ops.full([0], 0, dtypes.UINT8), ops.constant(0)
+            raise _Retrace
+        following = list(tensors[len(tensors) - len(store) :])
+        for place in texts:
+            rows[place], *following = ops.stored(rows[place], *following)
+        return proceed, [*_flattened(carried(layouts), carried(results)), *following], rows
 
     while True:
         try:
-            tensors, stacks = ops.loop(count, _flattened(carried(layouts), carried(state)), flat_step, condition)
+            tensors, stacks = ops.loop(
+                count, _flattened(carried(layouts), carried(state)) + store, flat_step, condition
+            )
             break
         except _Retrace:
             continue
@@ -127,10 +140,20 @@ def loop(
             question = f"{error}, so whether the loop runs"
             return _with_first_step_apart(count, state, step, condition, lists, question)
     items = _unflattened(carried(layouts), tensors)
+    for place in texts:
+        stacks[place] = ops.Strings.over(tensors[-2], stacks[place])
     for slot, stack in zip(initial, stacks, strict=False):
         items.insert(slot, extended(initial[slot], Packed.unstacked(stack)))
     final = [item if layout.is_optional else unwrapped(item) for item, layout in zip(items, returned, strict=True)]
     return final, stacks[len(initial) :]
+
+
+def scan(
+    state: Sequence[Value], length: Dim, step: Callable[..., tuple[Sequence[Value], Sequence[Value]]]
+) -> tuple[list[Value], list[Value]]:
+    """`ops.scan`, for strings too."""
+    final, stacks = loop(ops.constant(length), state, lambda *inputs: (True, *step(*inputs)))
+    return cast(list[Value], final), stacks
 
 
 def _any_index() -> Value:

@@ -89,7 +89,7 @@ class Packed:
         self.dtype = data.dtype
         self.length = table.shape[0]
         # Built now, so that a loop which reads the sequence does not sum the sizes in every iteration.
-        self._starts = _starts(table[:, 0])
+        self._starts = ops.bounds_of(table[:, 0])
 
     @staticmethod
     def empty(dtype: DType, element: Element) -> Packed:
@@ -201,14 +201,9 @@ def _position(position: Value, length: Dim, past_end: bool = False) -> Value:
     return ops.where(position < 0, position + length, position)
 
 
-def _starts(sizes: Value) -> Value:
-    """Where each piece starts, and then where the last one ends."""
-    return ops.concat([ops.constant([0]), ops.cumulative("sum", sizes, 0)])
-
-
 def _packed_places(sizes: Value, outer: Dim, total: Dim) -> Value:
     """For each cell of a matrix [outer, total] that is cut into columns of the given sizes: its place when packed."""
-    starts = _starts(sizes)
+    starts = ops.bounds_of(sizes)
     cuts = ops.index_update(ops.full([total + 1], 0, INT64), [starts[1:]], ops.constant(1), "add")
     piece = ops.cumulative("sum", cuts, 0)[:total]
     return ops.take(starts, piece) * (outer - 1) + ops.iota(outer, 0, 2) * ops.take(sizes, piece) + ops.iota(total)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from relay_onnx import ModelError, UnsupportedError
+from relay_onnx import ModelError
 from tests.support.checking import cross_check, interpreter, oracle
 from tests.support.graphs import EDGES, each, graph, ints
 
@@ -47,8 +47,6 @@ def test_constant_numbers_become_strings():
 
 
 def test_strings_that_cannot_be_had():
-    with pytest.raises(UnsupportedError, match="only as constants"):
-        interpreter(graph("float[2] x", casts("x", STRING)))
     with pytest.raises(ModelError, match="the string 'seven'"):
         interpreter(graph("", casts("text", FLOAT), 'string text = {"seven"}'))
 

@@ -166,11 +166,9 @@ def test_linear_regressor():
     ("node", "message"),
     [
         ("ImageDecoder(x)", "ImageDecoder"),
-        ("StringConcat(x, x)", "StringConcat"),
         ('ai.onnx.preview.training.Gradient<xs=["x"], y="x">(x)', "ai.onnx.preview.training.Gradient"),
         ("ai.onnx.ml.TreeEnsembleRegressor(x)", "ai.onnx.ml.TreeEnsembleRegressor"),
         ("Cast<to=14>(x)", "complex numbers"),
-        ("Cast<to=8>(x)", "strings"),
         ('ATen<operator="triu">(x)', "the ATen operator 'triu'"),
     ],
 )

@@ -86,7 +86,7 @@ def _slot(key: Integers, seed: Any, count: int) -> Integers:
 def _only_candidate(x: Value, keys: Array) -> Value:
     """The last place of each element that is a key, and any place for the others.
 
-    A first hash picks a bucket of about one key. Each bucket has a seed, with which a second hash collides with nothing.
+    A first hash picks a bucket of about one key. Each bucket has a seed, with which a second one never collides.
     """
     distinct, from_end = np.unique(keys[::-1], return_index=True)
     seeds = np.zeros(1 << (len(distinct) - 1).bit_length(), INT32)

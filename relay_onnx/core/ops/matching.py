@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from relay_onnx.core.dims import Dim
 from relay_onnx.core.dtypes import INT64, Array
 from relay_onnx.core.graph import TensorType, Value
+from relay_onnx.core.ops.checks import as_size
 from relay_onnx.core.ops.control import while_loop
 from relay_onnx.core.ops.elementwise import equal, where
 from relay_onnx.core.ops.indexing import index_update
@@ -13,9 +14,9 @@ from relay_onnx.core.ops.shape import constant, full, take, window
 from relay_onnx.core.ops.strings import (
     Strings,
     as_strings,
+    bounds_of,
     character_at,
     greatest,
-    laid_end_to_end,
     length_of,
     span_of,
     start_of,
@@ -35,6 +36,11 @@ class Automaton:
     An entry is twice the next state, plus 1 if a match ends before the character. The first row has the state in which
     a match starts, by the class that comes before it. That is the same for all beyond ASCII, so one byte tells it.
     """
+
+    @property
+    def can_match_empty(self) -> bool:
+        width = int(self.classes.max()) + 1
+        return any((self.table[start : start + width] & 1).any() for start in self.table[:width])
 
 
 def _scanned(
@@ -115,14 +121,22 @@ class Pieces:
 
     texts: Strings
     """Those of one after those of another."""
-    firsts: Value
-    counts: Value
+    bounds: Value
+    """Where those of each start, and then where the last ones end."""
+
+    @property
+    def firsts(self) -> Value:
+        return self.bounds[:-1]
+
+    @property
+    def counts(self) -> Value:
+        return self.bounds[1:] - self.firsts
 
 
 def matches(x: Value, automaton: Automaton, *, between: bool = False) -> Pieces:
     """For the elements of x in row-major order: the matches, or what is before, `between` and after them."""
     x = as_strings(x)
     operands = _operands(x, automaton)
-    counts = count_matches(*operands, between=between)
-    firsts, total = laid_end_to_end(counts, "the number of matches")
-    return Pieces(Strings.over(x.data, locate_matches(*operands, firsts, between=between, total=total)), firsts, counts)
+    bounds = bounds_of(count_matches(*operands, between=between))
+    spans = locate_matches(*operands, bounds[:-1], between=between, total=as_size(bounds[-1], "the number of matches"))
+    return Pieces(Strings.over(x.data, spans), bounds)

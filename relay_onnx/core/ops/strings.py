@@ -17,6 +17,7 @@ from relay_onnx.core.dims import Dim
 from relay_onnx.core.dtypes import BOOL, INT64, STRING, UINT8
 from relay_onnx.core.graph import Operand, TensorType, Value
 from relay_onnx.core.ops.checks import as_size, check, require
+from relay_onnx.core.ops.control import cond
 from relay_onnx.core.ops.elementwise import CAST, ELEMENTWISE, WHERE, equal, maximum, minimum, where
 from relay_onnx.core.ops.indexing import SCATTER, index_update
 from relay_onnx.core.ops.loops import loop, scan
@@ -36,6 +37,7 @@ from relay_onnx.core.ops.shape import (
     constant,
     full,
     iota,
+    pad,
     take,
     window,
 )
@@ -113,10 +115,9 @@ def greatest(counts: Value) -> Value:
     return reduce("max", concat([constant([0]), counts.reshape(counts.size)]))
 
 
-def laid_end_to_end(sizes: Value, what: str) -> tuple[Value, Dim]:
-    """Where each of a vector of pieces starts, and the size of them all."""
-    bounds = concat([constant([0]), cumulative("sum", sizes, 0)])
-    return window(bounds, 0, 0, sizes.size), as_size(window(bounds, 0, sizes.size, 1), what)
+def bounds_of(sizes: Value) -> Value:
+    """Where each of a vector of pieces starts, and then where the last one ends."""
+    return concat([constant([0]), cumulative("sum", sizes, 0)])
 
 
 def from_offsets(offsets: Value, data: Value) -> Strings:
@@ -140,8 +141,8 @@ def check_offsets(offsets: Value, data: Value, what: str) -> None:
     framed = concat([constant([0, 0, 0], UINT8), data])
     is_ended = (before < after) & equal(take(framed, minimum(after, data.size) + 2), 0)
     is_first = equal(iota(offsets.size + 1), 0)
-    is_right = where(is_first, after, (~is_ended).astype(INT64))
-    check(equal(is_right, 0), f"{what} must be strings end to end, each with a NUL after it, and where each starts")
+    is_right = (is_first & equal(after, 0)) | (~is_first & is_ended)
+    check(is_right, f"{what} must be strings end to end, each with a NUL after it, and where each starts")
     check(_is_utf8(*(window(framed, 0, 3 - back, data.size) for back in range(4))), f"{what} is not valid UTF-8")
 
 
@@ -182,8 +183,9 @@ def joined(pieces: Value) -> Strings:
     *shape, width = pieces.shape
     spans = pieces.spans.reshape(dims.product(shape), width)
     lengths = reduce("sum", length_of(spans), 1)
-    offsets, size = laid_end_to_end(lengths + 1, "the number of bytes in a tensor of strings")
-    data = join_spans(pieces.data, spans, offsets, size=size)
+    bounds = bounds_of(lengths + 1)
+    offsets = bounds[:-1]
+    data = join_spans(pieces.data, spans, offsets, size=as_size(bounds[-1], "the bytes in a tensor of strings"))
     return Strings.over(data, span_of(offsets, lengths).reshape(*shape), is_packed=True)
 
 
@@ -225,8 +227,17 @@ def _sorting_order(x: Strings) -> Value:
     return scan([argsort(x.lengths)], as_size(rounds), by_key)[0][0]
 
 
-def shifted_spans(spans: Value, distance: Operand) -> Value:
+def _shifted(spans: Value, distance: Operand) -> Value:
     return spans + (as_value(distance, INT64) << 32)
+
+
+def stored(x: Value, store: Value, used: Value) -> tuple[Value, Value, Value]:
+    """Add the bytes of x to the part of a growing store that is used. Gives their spans, the store and its use."""
+    x = packed(x)
+    size = x.data.size
+    check(used + size <= dims.MAX_SIZE // 2, f"a loop may collect at most {dims.MAX_SIZE // 2} bytes of strings")
+    (room,) = cond(used + size > store.size, lambda: [pad(store, [(0, store.size + size)])], lambda: [store])
+    return _shifted(x.spans, used), index_update(room, [used + iota(size)], x.data), used + size
 
 
 def apply_to_strings(primitive: Primitive, inputs: Sequence[Value], params: dict[str, Any]) -> Value:
@@ -245,5 +256,5 @@ def apply_to_strings(primitive: Primitive, inputs: Sequence[Value], params: dict
     data = concat(sources)
     require(dims.less(data.size, dims.MAX_SIZE + 1), f"a tensor of strings may have at most {dims.MAX_SIZE} bytes")
     places = dict(zip(sources, itertools.accumulate((source.size for source in sources), initial=0), strict=False))
-    operands = [shifted_spans(texts[x].spans, places[texts[x].data]) if x in texts else x for x in inputs]
+    operands = [_shifted(texts[x].spans, places[texts[x].data]) if x in texts else x for x in inputs]
     return Strings.over(data, primitive(*operands, **params), is_packed=primitive is RESHAPE and first.is_packed)

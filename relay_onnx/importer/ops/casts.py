@@ -1,19 +1,17 @@
 """Changing the element type."""
 
 import math
-from typing import Any
 
 import ml_dtypes
-import numpy as np
 
 from relay_onnx.core import Value, dtypes, ops
 from relay_onnx.core.dtypes import DType
 from relay_onnx.core.ops import emulated
-from relay_onnx.core.rewrite import force
-from relay_onnx.errors import ModelError, UnsupportedError
+from relay_onnx.errors import ModelError
 from relay_onnx.importer.calling import NodeInfo
 from relay_onnx.importer.registry import converter
 from relay_onnx.importer.tensors import dtype_of
+from relay_onnx.importer.text import numerals
 
 
 @converter("Cast", widen=False)
@@ -30,45 +28,13 @@ def _convert(x: Value, dtype: DType, saturate: int, round_mode: str, opset: int)
     if x.dtype == dtype:
         return x
     if dtype == dtypes.STRING:
-        return _printed(x)
+        return numerals.printed(x)
     if x.dtype == dtypes.STRING:
-        x = _parsed(x, dtype)
+        x = numerals.parsed(x, dtype)
     if opset < 24 and dtype.name.endswith("fnuz") and dtypes.is_float(x.dtype):
         wide = x if x.dtype == dtypes.FLOAT64 else x.astype(dtypes.FLOAT32)
         x = ops.where(abs(wide) < math.inf, wide, math.nan)  # infinity saturates in these types only from opset 24
     return emulated.convert(x, dtype, saturate=bool(saturate), round_mode=round_mode)
-
-
-def _parsed(strings: Value, dtype: DType) -> Value:
-    """The numbers that constant strings spell, in a type that holds whatever `dtype` can."""
-    assert strings.const is not None
-    is_integer = dtypes.is_integer(dtype)
-
-    def parse(text: str) -> int | float:
-        try:
-            if not is_integer:
-                return float(text)
-            return (int(text) if text.strip().lstrip("+-").isdigit() else int(float(text))) % 2**64
-        except (OverflowError, ValueError):
-            raise ModelError(f"cannot convert the string {text!r} to {dtype.name}") from None
-
-    numbers = np.array([parse(text) for text in strings.const.flat], dtypes.UINT64 if is_integer else dtypes.FLOAT64)
-    return ops.constant(numbers.reshape(strings.const.shape))
-
-
-def _printed(x: Value) -> Value:
-    numbers = force(x)
-    if numbers is None:
-        raise UnsupportedError("strings are supported only as constants, not at run time")
-
-    def spell(number: np.floating[Any] | np.integer[Any]) -> str:
-        if not dtypes.is_float(x.dtype):
-            return str(int(number.item()))
-        if math.isfinite(number.item()):
-            return np.format_float_positional(number, trim="-")
-        return "NaN" if math.isnan(number.item()) else "INF" if number.item() > 0 else "-INF"
-
-    return ops.constant(np.array([spell(number) for number in numbers.flat], object).reshape(numbers.shape))
 
 
 @converter("BitCast", widen=False)

@@ -144,7 +144,7 @@ def batched_scan(
         widths = [(0, longest - own[0].shape[0])]
         return [], final + [ops.pad(x, widths + [(0, 0)] * (x.rank - 1)) for x in stacks]
 
-    return ops.scan([], batch, one_of_batch)[1]
+    return flow.scan([], batch, one_of_batch)[1]
 
 
 def _state_and_scanned(inputs: Sequence[Value], count: int, body: Subgraph) -> tuple[list[Value], list[Value]]:
@@ -174,4 +174,4 @@ def _scan(body: Subgraph, state: Sequence[Value], scanned: Sequence[Value]) -> t
         results = [_tensor(item) for item in body(*carried, *(ops.take(x, index) for x in scanned))]
         return results[: len(state)], results[len(state) :]
 
-    return ops.scan(state, length, step)
+    return flow.scan(state, length, step)

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from relay_onnx.core import Value, ops
-from relay_onnx.core.dtypes import FLOAT32, STRING
+from relay_onnx.core.dtypes import FLOAT32, INT64, STRING
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.containers import Maps
+from relay_onnx.importer.operands import one_of
 from relay_onnx.importer.ops.categories import only_list
 from relay_onnx.importer.ops.generators import zero_like
 from relay_onnx.importer.registry import converter
+from relay_onnx.importer.text import numerals
+
+_CAST_TO = {"TO_FLOAT": FLOAT32, "TO_INT64": INT64, "TO_STRING": STRING}
 
 
 @converter("ZipMap", domain="ai.onnx.ml")
@@ -50,3 +54,22 @@ def dict_vectorizer(
     if len(set(vocabulary)) < len(vocabulary):
         row = ops.take(row, ops.place_among(ops.constant(vocabulary), vocabulary))
     return row[None]
+
+
+@converter("CastMap", domain="ai.onnx.ml")
+def cast_map(x: Maps, *, cast_to: str, map_form: str, max_map: int) -> Value:
+    """Floats are spelled, and gaps among strings filled, as onnxruntime does."""
+    x = _one_map(x)
+    if x.keys.dtype == STRING:
+        raise ModelError("it takes a map whose keys are integers")
+    dtype = _CAST_TO[one_of(cast_to, "cast_to", *_CAST_TO)]
+    if dtype == STRING:
+        values = x.values if x.values.dtype == STRING else numerals.with_decimals(x.values, 6)
+    else:
+        values = (numerals.parsed(x.values, dtype) if x.values.dtype == STRING else x.values).astype(dtype)
+    if one_of(map_form, "map_form", "DENSE", "SPARSE") == "DENSE":
+        return ops.take(values, ops.argsort(x.keys))[None]
+    if max_map < 1:
+        raise ModelError(f"max_map must be positive, but is {max_map}")
+    ops.check(x.keys >= 0, "a key of the map is negative")
+    return _spread(values, x.keys, max_map, ops.text_constant("0.f") if dtype == STRING else zero_like(values))[None]

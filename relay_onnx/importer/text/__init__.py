@@ -1,0 +1,1 @@
+"""What the operators on strings are made of: automata, case and numerals."""
