@@ -31,3 +31,9 @@ def decode(offsets: Array, data: Array) -> Array:
         starts = offsets.ravel().tolist()
         items = [whole[start : end - 1].decode() for start, end in zip(starts, [*starts[1:], len(whole)], strict=True)]
     return np.fromiter(items, object, offsets.size).reshape(offsets.shape)
+
+
+def as_text(array: Array) -> Array:
+    """With each item as the str that a model sees. Raises UnicodeError."""
+    offsets, data = encode(array.ravel().tolist())
+    return decode(offsets.reshape(array.shape), data)

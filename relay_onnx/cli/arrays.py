@@ -1,31 +1,43 @@
-"""Tensors in files: NumPy's .npy and .npz, and ONNX's .pb."""
+"""Tensors in files: NumPy's .npy and .npz, ONNX's .pb, and text."""
 
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from relay_onnx.cli import texts
 from relay_onnx.cli.options import path as as_path
 from relay_onnx.cli.values import Numbers
-from relay_onnx.elements import Array
+from relay_onnx.elements import STRING, Array
 from relay_onnx.errors import Error, InputError
+from relay_onnx.runtime.containers import as_tables
+
+Given: TypeAlias = Array | Numbers | texts.Text
+
+_SUFFIXES = (".npy", ".npz", ".pb", *texts.SUFFIXES)
 
 
-def read_arrays(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Array | Numbers]:
-    """What `[NAME=]FILE` and `NAME=VALUE` arguments give. Those without a name go to the other inputs, in order."""
-    named: dict[str, Array | Numbers] = {}
+def read_arrays(arguments: Iterable[str], names: Sequence[str], textual: Collection[str] = ()) -> dict[str, Given]:
+    """What `[NAME=]FILE` and `NAME=VALUE` arguments give. Those without a name go to the other inputs, in order.
+
+    The inputs that are `textual` take strings or a map.
+    """
+    named: dict[str, Given] = {}
     unnamed = []
     for argument in arguments:
         given, text = _split(argument, names)
-        path = as_path(text)
-        value = None if given is None or os.path.exists(path) else Numbers.parse(text)
-        contents: list[tuple[str | None, Array | Numbers]] = [(given, value)] if value else list(_read(path, names))
+        value: Numbers | texts.Text | None
+        if given in textual:  # any word could be the name of a file
+            value = None if text.lower().endswith(_SUFFIXES) else texts.Text.parse(text)
+        else:
+            value = None if given is None or os.path.exists(as_path(text)) else Numbers.parse(text)
+        contents: list[tuple[str | None, Given]] = [(given, value)] if value else list(_read(as_path(text), names))
         if given is not None and len(contents) != 1:
-            raise InputError(f"{path} holds {len(contents)} arrays, so it cannot be the input {given!r}")
+            raise InputError(f"{as_path(text)} holds {len(contents)} arrays, so it cannot be the input {given!r}")
         for own_name, array in contents:
             name = own_name if given is None else given
             if name is None:
@@ -49,7 +61,7 @@ def _split(argument: str, names: Sequence[str]) -> tuple[str | None, str]:
     return name, argument[len(name) + 1 :]
 
 
-def _read(path: Path, names: Sequence[str]) -> Iterator[tuple[str | None, Array]]:
+def _read(path: Path, names: Sequence[str]) -> Iterator[tuple[str | None, Given]]:
     if path.is_dir():
         files = sorted(path.glob("input_*.pb"), key=lambda file: (len(file.name), file.name))
         if not files:
@@ -61,6 +73,8 @@ def _read(path: Path, names: Sequence[str]) -> Iterator[tuple[str | None, Array]
         if path.suffix == ".pb":
             name, array = _read_tensor_proto(path)
             yield name if name in names else None, array
+        elif path.suffix.lower() in texts.SUFFIXES:
+            yield path.stem if path.stem in names else None, texts.Text.read(path)
         elif zipfile.is_zipfile(path):
             with np.load(path) as archive:
                 for key in archive.files:
@@ -88,10 +102,12 @@ def _read_tensor_proto(path: Path) -> tuple[str, Array]:
 
 
 def flattened(named: Iterable[tuple[str, Any]]) -> dict[str, Array]:
-    """A sequence becomes `name[0]`, `name[1]`..., and an absent optional is left out."""
+    """A sequence becomes `name[0]`, `name[1]`..., maps `name.keys` and `name.values`, and None nothing."""
     arrays: dict[str, Array] = {}
     for name, value in named:
-        if isinstance(value, list):
+        if tables := as_tables(value):
+            arrays |= {f"{name}.keys": tables[0], f"{name}.values": tables[1]}
+        elif isinstance(value, list):
             arrays |= {f"{name}[{position}]": item for position, item in enumerate(value)}
         elif value is not None:
             arrays[name] = value
@@ -99,6 +115,7 @@ def flattened(named: Iterable[tuple[str, Any]]) -> dict[str, Array]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    arrays = {name: x.astype(str) if x.dtype == STRING else x for name, x in arrays.items()}  # objects would be pickled
     if path.suffix == ".npy":
         if len(arrays) != 1:
             raise InputError(f"there are {len(arrays)} outputs, and a .npy file holds one; use .npz")

@@ -11,7 +11,7 @@ import onnx
 
 import relay_onnx
 from relay_onnx.cli import terminal
-from relay_onnx.cli.arrays import write_arrays
+from relay_onnx.cli.arrays import flattened, write_arrays
 from relay_onnx.cli.comparing import original_inputs
 from relay_onnx.cli.sources import Source
 from relay_onnx.importer import load_model, ordering
@@ -52,7 +52,7 @@ def find(
             model, feeds = search.smallest(found.name)
         save.mkdir(parents=True, exist_ok=True)
         onnx.save(model, save / "model.onnx")
-        write_arrays(save / "inputs.npz", feeds)
+        write_arrays(save / "inputs.npz", flattened(feeds.items()))
     return Culprit(ordering.label(node), node.op_type, found, str(save) if save else None)
 
 
@@ -107,7 +107,6 @@ class _Bisection:
         return model
 
     def _departure(self, names: Sequence[str]) -> Difference | None:
-        names = [name for name in names if not _holds_text(self.expected[name])]
         if not names:
             return None
         outputs = self.compile(self._with_outputs(names), **self.source.options).run(self.inputs)
@@ -145,10 +144,6 @@ class _Bisection:
         except relay_onnx.Error:  # such as an operand that was constant only thanks to the nodes before
             return False
         return not self.judge.compare(output, got).matches
-
-
-def _holds_text(value: Any) -> bool:
-    return any(map(_holds_text, value)) if isinstance(value, list) else value is not None and value.dtype.kind in "OSU"
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:

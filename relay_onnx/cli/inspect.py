@@ -89,6 +89,9 @@ def _print_model(facts: Mapping[str, Any]) -> None:
 def _print_ports(facts: Mapping[str, Any]) -> None:
     def kind(port: Mapping[str, Any]) -> str:
         tensor = terminal.tensor_type(port["dtype"], port["shape"])
+        if port.get("key_dtype"):
+            maps = f"sequence of {port['shape'][0]} maps" if port["kind"] == "map_sequence" else "map"
+            return f"{maps} from {port['key_dtype']} to {port['dtype']}"
         return tensor if port["kind"] == "tensor" else f"{port['kind'].replace('_', ' ')} of {tensor}"
 
     for group in ("inputs", "outputs", *["state"] * ("state" in facts)):

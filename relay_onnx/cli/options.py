@@ -132,8 +132,8 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="INPUT",
-        help="[NAME=]FILE for .npy, .npz or .pb, a folder of input_0.pb..., or a value such as sr=16000; without "
-        "files, the other inputs are generated",
+        help="[NAME=]FILE for .npy, .npz, .pb, .txt or .json, a folder of input_0.pb..., or a value such as "
+        "sr=16000; without files, the other inputs are generated",
     )
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="for generated inputs")
     parser.add_argument("--threads", type=at_least(1), metavar="N", help="by default every core")

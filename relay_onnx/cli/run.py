@@ -65,5 +65,8 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _summary(array: Any) -> str:
-    values = [*map(str, array.flat[:_VALUES_SHOWN]), *(["..."] if array.size > _VALUES_SHOWN else [])]
-    return " ".join([terminal.tensor_type(array.dtype.name, array.shape), "=", *values])
+    from relay_onnx.elements import name_of
+
+    shown = (repr(str(x)) if isinstance(x, str) else str(x) for x in array.flat[:_VALUES_SHOWN])
+    values = [*shown, *(["..."] if array.size > _VALUES_SHOWN else [])]
+    return " ".join([terminal.tensor_type(name_of(array.dtype), array.shape), "=", *values])

@@ -16,12 +16,13 @@ import relay_onnx
 from relay_onnx.cli import terminal
 from relay_onnx.cli.arrays import read_arrays
 from relay_onnx.cli.shapes import parse_shapes
+from relay_onnx.cli.texts import Text
 from relay_onnx.cli.values import Numbers
-from relay_onnx.elements import is_emulated
+from relay_onnx.elements import dtype_named, is_emulated, name_of
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import Model, elf
 from relay_onnx.runtime.model import executable_of, with_threads
-from relay_onnx.signature import Port, Signature
+from relay_onnx.signature import Kind, Port, Signature
 
 if TYPE_CHECKING:
     import onnx
@@ -45,20 +46,29 @@ class Source:
             self.building["state"] = self._pairs(self.building["state"])
         self.shape: dict[str, Any] = {}
         self.dtype = dict(map(_dtype_entry, args.dtype))
-        frozen = read_arrays(args.constant, list(self.declared)) if args.constant else {}
-        self.constants = {name: self._typed(name, x) if isinstance(x, Numbers) else x for name, x in frozen.items()}
+        frozen = read_arrays(args.constant, list(self.declared), self._textual()) if args.constant else {}
+        self.constants = {name: x if isinstance(x, np.ndarray) else self._typed(name, x) for name, x in frozen.items()}
         if args.shape:
             dims = [dim.dim_param for tensor in self.declared.values() for dim in tensor.shape.dim if dim.dim_param]
             self.shape = parse_shapes(args.shape, self.declared, dict.fromkeys(dims))
 
     @functools.cached_property
-    def declared(self) -> dict[str, "onnx.TypeProto.Tensor"]:
-        """The type of each input that has no default. They are copies, so that the weights can be freed."""
+    def _types(self) -> dict[str, tuple[Kind, "onnx.TypeProto.Tensor"]]:
+        """Of each input that has no default. They are copies, so that the weights can be freed."""
         from relay_onnx.importer import fed_inputs, load_model
         from relay_onnx.importer.containers import declared_type
 
         inputs = fed_inputs(load_model(self.path)[0])
-        return {info.name: copy.deepcopy(declared_type(info.type, f"the input {info.name!r}")[1]) for info in inputs}
+        return {info.name: copy.deepcopy(declared_type(info.type, f"the input {info.name!r}")) for info in inputs}
+
+    @functools.cached_property
+    def declared(self) -> dict[str, "onnx.TypeProto.Tensor"]:
+        return {name: tensor for name, (_, tensor) in self._types.items()}
+
+    def _textual(self) -> list[str]:
+        from onnx import TensorProto
+
+        return [name for name, (kind, x) in self._types.items() if kind == "map" or x.elem_type == TensorProto.STRING]
 
     def _pairs(self, arguments: Sequence[str]) -> Any:
         if [argument.strip() for argument in arguments] == ["auto"]:
@@ -73,13 +83,14 @@ class Source:
                 pairs[taken] = given
         return pairs
 
-    def _typed(self, name: str, value: Numbers) -> Any:
+    def _typed(self, name: str, value: Numbers | Text) -> Any:
         from relay_onnx.importer.tensors import dtype_of
 
         declared = self.declared[name]
         if not declared.elem_type:
-            return value.numbers
-        return value.as_input(name, dtype_of(declared.elem_type), len(declared.shape.dim))
+            return value.numbers if isinstance(value, Numbers) else value.content
+        shape = tuple(dim.dim_value or "?" for dim in declared.shape.dim)
+        return _restored(value, Port(name, name_of(dtype_of(declared.elem_type)), shape))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -89,7 +100,7 @@ class Source:
         """The arrays in these files. They also give a shape to each input for which the model has none."""
         if not arguments:
             return {}
-        given = read_arrays(arguments, [name for name in self.declared if name not in self.constants])
+        given = read_arrays(arguments, [name for name in self.declared if name not in self.constants], self._textual())
         self.shape = {
             name: x.shape for name, x in given.items() if not self.declared[name].HasField("shape")
         } | self.shape
@@ -126,7 +137,8 @@ def load_library(path: Path, args: argparse.Namespace) -> tuple[Model, dict[str,
     names = [port.name for port in (*model.inputs, *executable_of(model).signature.state_ports)]
     dims = dict.fromkeys(dim for port in model.inputs for dim in port.shape if isinstance(dim, str))
     sizes = parse_shapes(args.shape, names, dims)
-    return model, inputs_for(executable_of(model).signature, read_arrays(args.input, names), args.seed, sizes)
+    textual = [port.name for port in model.inputs if port.kind == "map" or port.dtype == "string"]
+    return model, inputs_for(executable_of(model).signature, read_arrays(args.input, names, textual), args.seed, sizes)
 
 
 def inputs_for(
@@ -136,9 +148,13 @@ def inputs_for(
     state = restored(given, signature.state_ports)
     signature = signature.visible()
     inputs = restored(given, signature.inputs)
-    if all(isinstance(given[name], Numbers) for name in inputs) and len(inputs) < len(signature.inputs):
+    if all(_is_typed(given[name]) for name in inputs) and len(inputs) < len(signature.inputs):
         return _generated(signature, inputs, seed, shapes or {}) | state
     return inputs | state
+
+
+def _is_typed(given: Any) -> bool:
+    return isinstance(given, Numbers) or (isinstance(given, Text) and not given.is_from_file)
 
 
 def restored(given: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
@@ -151,7 +167,7 @@ def _generated(signature: Signature, inputs: Mapping[str, Any], seed: int, shape
     sizes = {name: size for name, size in shapes.items() if isinstance(size, int)}
     for port in signature.inputs:
         if port.name in inputs:
-            pairs = zip(port.shape, inputs[port.name].shape, strict=False)
+            pairs = zip(port.shape, getattr(inputs[port.name], "shape", ()), strict=False)
             sizes |= {dim: size for dim, size in pairs if isinstance(dim, str)}
     ports = [
         replace(port, shape=tuple("?" if size is None else size for size in shapes[port.name]))
@@ -171,6 +187,9 @@ def _restored(array: Any, port: Port) -> Any:
     """NumPy's files record bfloat16 and its kind only as bytes of some length. A `Numbers` has no dtype at all."""
     if isinstance(array, Numbers):
         return array.as_input(port.name, port.dtype, len(port.shape))
-    dtype = np.dtype(port.dtype)
+    if isinstance(array, Text):
+        given = array.as_input(port)
+        return Numbers(given).as_input(port.name, port.dtype, len(port.shape)) if port.is_plain else given
+    dtype = dtype_named(port.dtype)
     is_bytes = array.dtype == np.dtype(f"V{dtype.itemsize}")
     return array.view(dtype) if is_bytes and is_emulated(dtype) else array

@@ -12,9 +12,10 @@ import onnx_ir
 from relay_onnx.cli.sources import Source
 from relay_onnx.core import Dim, Graph, Node, dims
 from relay_onnx.core.rewrite import decompose
+from relay_onnx.elements import name_of
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer import fed_inputs, import_model, load_model
-from relay_onnx.importer.containers import declared_type
+from relay_onnx.importer.containers import declared_map, declared_type
 from relay_onnx.importer.model import top_scope
 from relay_onnx.importer.ordering import subgraphs
 from relay_onnx.importer.registry import canonical_domain, qualified
@@ -70,11 +71,13 @@ def _byte_size(tensor: onnx.TensorProto) -> int:
 def _declared_port(info: onnx.ValueInfoProto) -> Port:
     try:
         kind, tensor = declared_type(info.type, info.name)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+        dtype = name_of(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+        entries = declared_map(info.type)
+        key_dtype = None if entries is None else name_of(onnx.helper.tensor_dtype_to_np_dtype(entries.key_type))
     except (KeyError, UnsupportedError):
         return Port(info.name, "?", ANY_RANK)
     shape = tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in tensor.shape.dim)
-    return Port(info.name, dtype.replace("object", "string"), shape if tensor.HasField("shape") else ANY_RANK, kind)
+    return Port(info.name, dtype, shape if tensor.HasField("shape") else ANY_RANK, kind, key_dtype)
 
 
 def _multiplications(node: Node) -> Dim | None:

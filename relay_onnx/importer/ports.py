@@ -216,9 +216,7 @@ def _own_dims(port: Port) -> Shape:
 
 def _constant(name: str, given: Any, tensor: onnx.TypeProto.Tensor, dtype: DType | None) -> Value:
     try:
-        array = np.array(given)
-        if dtype == dtypes.STRING:
-            array = strings.decode(*strings.encode(array.ravel().tolist())).reshape(array.shape)
+        array = strings.as_text(np.array(given, dtype)) if dtype == dtypes.STRING else np.array(given)
         with np.errstate(invalid="ignore"):
             converted = array.astype(dtype or array.dtype)
     except (OverflowError, TypeError, ValueError) as error:

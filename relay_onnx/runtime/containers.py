@@ -58,6 +58,16 @@ def unpack(ports: Sequence[Port], tensors: Iterable[Array]) -> list[Any]:
     return [_unpack(port, remaining) for port in ports]
 
 
+def as_tables(value: Any) -> tuple[Array, Array] | None:
+    """The sorted keys and the values of a dict, or of a list of dicts that have the same keys."""
+    maps = value if isinstance(value, list) else [value]
+    if not maps or not isinstance(maps[0], dict):
+        return None
+    keys = sorted(maps[0])
+    values = np.array([[entries[key] for key in keys] for entries in maps])
+    return np.array(keys), values if isinstance(value, list) else values[0]
+
+
 def squeeze(tensors: Iterable[Any], squeezed: Sequence[tuple[int, int]]) -> Iterator[Any]:
     """The main function's results without those axes of `Signature.squeezed` that are 1."""
     for position, x in enumerate(tensors):

@@ -13,13 +13,14 @@ from relay_onnx.core.dtypes import Array
 from relay_onnx.errors import Error, UnsupportedError
 from relay_onnx.importer.folder import Folder
 from relay_onnx.importer.stored import stored_tensors
+from relay_onnx.runtime.containers import as_tables
 from relay_onnx.testing.oracle import OnnxRuntime, run_reference
 from relay_onnx.testing.variants import in_float64, nudged, with_nudged_weights
 
 _NUDGED_RUNS = 16
 
 Place: TypeAlias = tuple[str, int]
-"""An output's name, and a position if it is a sequence."""
+"""An output's name, and a position if it is a sequence. Maps have their keys at 0 and their values at 1."""
 
 Tensors: TypeAlias = dict[Place, Array]
 
@@ -48,7 +49,7 @@ class Gap:
 
 
 def tensors_of(name: str, value: Any) -> Tensors:
-    items = [] if value is None else value if isinstance(value, list) else [value]
+    items = [] if value is None else as_tables(value) or (value if isinstance(value, list) else [value])
     return {(name, position): np.asarray(item) for position, item in enumerate(items)}
 
 

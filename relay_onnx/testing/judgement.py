@@ -93,6 +93,10 @@ class Judge:
         kind = _type_of(got)
         if kind != _type_of(want):
             return Difference(place[0], kind, False, problem=f"should be {_type_of(want)}")
+        if _holds_strings(got):
+            if count := np.count_nonzero(got != want):
+                return Difference(place[0], kind, False, problem=f"{count} of {got.size} strings differ")
+            return Difference(place[0], kind, True, 0.0, 0.0)
         error = relative_error(got, want)
         gap = Gap.between(got, want)
         match = Difference(place[0], kind, True, error if math.isfinite(error) else None, gap.largest)
@@ -182,8 +186,12 @@ def _are_alike(got: Array, want: Array) -> bool:
 
 
 def _not_finite(array: Array) -> Array:
-    wide = array.astype(np.float64)
+    wide = np.zeros(array.shape) if _holds_strings(array) else array.astype(np.float64)
     return np.where(np.isfinite(wide), 0, wide)
+
+
+def _holds_strings(array: Array) -> bool:
+    return dtypes.name_of(array.dtype) == "string"
 
 
 def _type_of(value: Any) -> str:
@@ -191,4 +199,6 @@ def _type_of(value: Any) -> str:
         return "absent"
     if isinstance(value, list):
         return f"sequence of {len(value)}"
-    return f"{value.dtype.name}{list(value.shape)}"
+    if isinstance(value, dict):
+        return f"map of {len(value)}"
+    return f"{dtypes.name_of(value.dtype)}{list(value.shape)}"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from relay_onnx import strings
 from relay_onnx.core import dtypes
 from relay_onnx.errors import InputError, ModelError, UnsupportedError
 from relay_onnx.importer import ModelSource, fed_inputs, load_model
@@ -145,9 +146,16 @@ def by_name(
 
 def _as_arrays(feeds: Mapping[str, Any]) -> dict[str, Any]:
     """Scalars become arrays. A list is a sequence, a dict is a map, and None an empty optional."""
-    return {
-        name: value if isinstance(value, list | dict | None) else np.asarray(value) for name, value in feeds.items()
-    }
+    return {name: value if isinstance(value, list | dict | None) else _as_array(value) for name, value in feeds.items()}
+
+
+def _as_array(value: Any) -> Any:
+    """onnxruntime misreads bytes."""
+    array = np.asarray(value)
+    try:
+        return strings.as_text(array) if dtypes.name_of(array.dtype) == "string" else array
+    except UnicodeError as error:
+        raise InputError(f"an input is not valid UTF-8: {error}") from None
 
 
 def _is_emulated(type_name: str) -> bool:

@@ -103,7 +103,12 @@ def test_maps_with_strings_among_their_values_or_results():
         """,
     )
     inputs = [{4: "1.5", 1: "-2"}, {3: 1e10, 1: -0.1, 0: 0.0}]
-    assert_same(interpreter(model)(inputs), oracle(model, inputs))
+    expected = [
+        texts(["1.5", "", "-2"]),
+        np.float32([[-2, 1.5]]),
+        texts(["0.000000", "-0.100000", "0.f", "10000000000.000000"]),
+    ]
+    assert_same(interpreter(model)(inputs), expected)
 
 
 def test_maps_stay_out_of_sequences():

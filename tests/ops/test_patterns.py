@@ -7,7 +7,15 @@ from relay_onnx import ModelError, UnsupportedError
 from tests.support.checking import cross_check, interpreter, oracle
 from tests.support.graphs import graph, texts
 
-PATTERNS = [r"a|b*", r"(a|ab)(b|)+", r"a{2}", r"a{1,2}?b{1,}", r"a{,2}", r"a{", r"(?:)", r"(a*)*b", r".", r"(?s).+", r".é", r"[^a]", r"[]a]", r"[^]a]+", r"[a-]", r"[-a]", r"[a\-k]", r"[\w-.]+", r"[+--]", r"[[a]", r"[a-b-k]", r"\d\D", r"\s", r"\S", r"\w+", r"\W", r"[^\W1]", r"[[:upper:][:digit:]]+", r"[[:^alpha:]]", r"\pL+", r"\p{Lu}", r"\PL", r"[\p{^L}a]", r"\p{Any}", r"(?i)k", r"(?i)\W", r"(?i)[^k]", r"(?i)É", r"(?i)\p{Lu}", r"a(?i)k|a", r"(a(?i)k)k?", r"(?i:a)k", r"(?i)a(?-i)k", r"(?U)a+", r"(?P<x>a)(?<y>b)", r"^a$", r"a$\n", r"(?m)a$\n^", r"\Aa\z", r"a\b.", r"a\B.", r"\b*a", r"\B", r"\x61\142", r"\x{1F642}", r"\n|\v|\0", r"\Q.]\E", r"\Qa\E+", r"\.\]"]
+_WRITTEN = r"""
+    a|b*  (a|ab)(b|)+  a{2}  a{1,2}?b{1,}  a{,2}  a{  (?:)  (a*)*b  .  (?s).+  .é
+    [^a]  []a]  [^]a]+  [a-]  [-a]  [a\-k]  [\w-.]+  [+--]  [[a]  [a-b-k]
+    \d\D  \s  \S  \w+  \W  [^\W1]  [[:upper:][:digit:]]+  [[:^alpha:]]  \pL+  \p{Lu}  \PL  [\p{^L}a]  \p{Any}
+    (?i)k  (?i)\W  (?i)[^k]  (?i)É  (?i)\p{Lu}  a(?i)k|a  (a(?i)k)k?  (?i:a)k  (?i)a(?-i)k  (?U)a+
+    (?P<x>a)(?<y>b)  ^a$  a$\n  (?m)a$\n^  \Aa\z  a\b.  a\B.  \b*a  \B
+    \x61\142  \x{1F642}  \n|\v|\0  \Q.]\E  \Qa\E+  \.\]
+"""
+PATTERNS = _WRITTEN.split()
 ALPHABET = "abkAK\u212a1 \n\v\0-.]{é🙂É"
 STRINGS = texts(
     "", "a{,2}", "aab", "akk", "aKk", "aKK", *ALPHABET, *map("".join, itertools.product(ALPHABET, repeat=2))

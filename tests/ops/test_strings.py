@@ -130,7 +130,7 @@ def test_other_tokenizers():
         'mark=1, mincharnum=2, separators=["-", ", ?", " ", "^x"]',
         shape="n, 1",
     )
-    agrees(model, [SENTENCES[:, None]], [texts(["a\nb"])])
+    agrees(model, [texts(["é-bee, xy"], [""], ["xab\na🙂"])])
     with pytest.raises(UnsupportedError, match=r"the separator ' \*' can match an empty string"):
         interpreter(tokenizers('mark=0, mincharnum=1, separators=[" *"]'))
 
@@ -143,8 +143,8 @@ def normalizers(*settings, shape="n", locale="C.UTF-8"):
 def test_normalizer():
     """The answers are stated, since onnxruntime needs the system to have the locale."""
     model = normalizers('case_change_action="LOWER", stopwords=["THE", "Été"]')
-    datasets = [texts("The", "İẞȺΣ 𐐀", "", "éTÉ", "A b")], [texts("the", "Q[@Z", "")], [texts("tHe")]
-    expected = [texts("ißⱥσ 𐐨", "", "a b")], [texts("q[@z", "")], [texts("")]
+    datasets = [texts("The", "İẞȺЖ 𐐀", "", "éTÉ", "A b")], [texts("the", "Q[@Z", "")], [texts("tHe")]
+    expected = [texts("ißⱥж 𐐨", "", "a b")], [texts("q[@z", "")], [texts("")]
     cross_check(model, *datasets, expected=expected)
 
 

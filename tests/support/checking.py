@@ -3,6 +3,7 @@
 import functools
 import os
 
+import numpy as np
 import onnx
 import pytest
 
@@ -48,6 +49,8 @@ def interpreter(model, **options):
 
     def run(inputs):
         tensors = [x for port, value in zip(signature.inputs, inputs, strict=True) for x in pack(port, value)]
+        pairs = zip(tensors, signature.input_tensors, strict=True)
+        tensors = [np.array(x, port.dtype) if isinstance(x, list) else x for x, port in pairs]
         return unpack(signature.outputs, squeeze(interpret(imported.graph, tensors), signature.squeezed))
 
     return run

@@ -14,7 +14,7 @@ from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.text import characters
 from relay_onnx.importer.text.patterns import Pattern
 
-MAX_STATES = 100_000
+MAX_STATES = 50_000
 _MOST_STEPS = 5_000_000
 """Of the construction. A few states may each stand for a great many positions in the pattern."""
 
@@ -65,6 +65,7 @@ class _Positions:
         self._count = 0
         self.sets: dict[int, int] = {}
         """The number of each set of characters."""
+        self._leaves: dict[tuple[str, str, int], int] = {}
         self.sees_sides = False
         self.last = _Position()
         end = _Position([self.last], asserts=_ASSERTIONS["AT_END_STRING"]) if is_whole else self.last
@@ -77,15 +78,18 @@ class _Positions:
         for code, argument in reversed(list(items)):
             end = self._item(code.name, argument, end, flags)
             self._count += 1
-        if self._count > 10 * MAX_STATES:
+        if self._count > 5 * MAX_STATES:
             raise _too_large()
         return end
 
     def _item(self, name: str, argument: Any, end: _Position, flags: int) -> _Position:
         match name:
             case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN":
-                members = self._pattern.set_of(name, argument, flags)
-                return _Position([end], reads=self.sets.setdefault(members, len(self.sets)))
+                if (leaf := (name, repr(argument), flags)) not in self._leaves:
+                    self._leaves[leaf] = self.sets.setdefault(
+                        self._pattern.set_of(name, argument, flags), len(self.sets)
+                    )
+                return _Position([end], reads=self._leaves[leaf])
             case "BRANCH":
                 return _Position([self._sequence(branch, end, flags) for branch in argument[1]])
             case "SUBPATTERN":

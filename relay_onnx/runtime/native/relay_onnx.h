@@ -22,7 +22,10 @@ typedef struct {
   const char *const *dim_names; /* the name of each such dim, and NULL for the others */
 } RelayOnnxPort;
 
-/* Elements of the port's dtype, in row-major order without gaps. Any alignment will do. */
+/* Elements of the port's dtype, in row-major order without gaps. Any alignment will do.
+ *
+ * A tensor of strings x is two of these. x.bytes has them end to end in UTF-8, each with a NUL after it. x.offsets
+ * comes before it and has the shape of x, with an int64_t for each string that says where it starts. */
 typedef struct {
   const void *data;
   size_t size; /* of the data, in bytes */

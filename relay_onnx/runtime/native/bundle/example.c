@@ -45,6 +45,16 @@ static int sizes_a_dim(const char *setting, const RelayOnnxModel *model) {
   return 0;
 }
 
+static int is_named(const RelayOnnxPort *port, const char *ending) {
+  const char *dot = strrchr(port->name, '.');
+  return dot && strcmp(dot, ending) == 0;
+}
+
+/* Strings are two tensors: NAME.offsets, and right after it NAME.bytes. */
+static int are_strings(const RelayOnnxPort *offsets, const RelayOnnxPort *bytes) {
+  return is_named(offsets, ".offsets") && is(offsets, "int64") && is_named(bytes, ".bytes") && is(bytes, "uint8");
+}
+
 static int64_t chosen_size(const char *dim, char **settings) {
   for (; *settings; settings++) {
     if (size_in(*settings, dim) >= 0) return size_in(*settings, dim);
@@ -71,6 +81,19 @@ static RelayOnnxTensor generate(const RelayOnnxPort *port, char **settings) {
     if (!strstr(port->dtype, "float")) data[i * port->element_size] = i % 2 == 0;
   }
   return (RelayOnnxTensor){data, count * port->element_size, port->rank, shape};
+}
+
+/* Each string is "1". The offsets have their shape already. */
+static RelayOnnxTensor generate_bytes(RelayOnnxTensor *offsets) {
+  size_t count = offsets->size / sizeof(int64_t);
+  char *bytes = allocate(count, sizeof "1");
+  for (size_t i = 0; i < count; i++) {
+    ((int64_t *)offsets->data)[i] = (int64_t)(i * sizeof "1");
+    bytes[i * sizeof "1"] = '1';
+  }
+  int64_t *shape = allocate(1, sizeof *shape);
+  *shape = (int64_t)(count * sizeof "1");
+  return (RelayOnnxTensor){bytes, count * sizeof "1", 1, shape};
 }
 
 /* Names come from the model, so control characters in them are kept from the terminal. */
@@ -103,6 +126,18 @@ static void print_output(const RelayOnnxPort *port, const RelayOnnxTensor *tenso
   puts(count > VALUES_SHOWN ? " ..." : "");
 }
 
+static void print_strings(const RelayOnnxPort *port, const RelayOnnxTensor *offsets, const RelayOnnxTensor *bytes) {
+  size_t count = offsets->size / sizeof(int64_t);
+  print_text(stdout, port->name);
+  printf(": string[%zu] =", count);
+  for (size_t i = 0; i < count && i < VALUES_SHOWN; i++) {
+    fputs(" \"", stdout);
+    print_text(stdout, (const char *)bytes->data + ((const int64_t *)offsets->data)[i]);
+    fputs("\"", stdout);
+  }
+  puts(count > VALUES_SHOWN ? " ..." : "");
+}
+
 static int report_error(void) {
   fputs("error: ", stderr);
   print_text(stderr, relay_onnx_last_error());
@@ -126,12 +161,20 @@ int main(int argc, char **argv) {
   int input_count = relay_onnx_input_count(model), output_count = relay_onnx_output_count(model);
   RelayOnnxTensor *inputs = allocate((size_t)input_count, sizeof *inputs);
   RelayOnnxTensor *outputs = allocate((size_t)output_count, sizeof *outputs);
-  for (int i = 0; i < input_count; i++) inputs[i] = generate(relay_onnx_input(model, i), argv + 1);
+  for (int i = 0; i < input_count; i++) {
+    const RelayOnnxPort *port = relay_onnx_input(model, i);
+    int is_bytes = i > 0 && are_strings(relay_onnx_input(model, i - 1), port);
+    inputs[i] = is_bytes ? generate_bytes(&inputs[i - 1]) : generate(port, argv + 1);
+  }
 
   RelayOnnxState *state = relay_onnx_state_count(model) ? relay_onnx_state_create(model) : NULL;
   int status = state ? relay_onnx_run_with_state(model, state, inputs, outputs) : relay_onnx_run(model, inputs, outputs);
   if (status != 0) status = report_error();
-  for (int i = 0; status == 0 && i < output_count; i++) print_output(relay_onnx_output(model, i), &outputs[i]);
+  for (int i = 0; status == 0 && i < output_count; i++) {
+    const RelayOnnxPort *port = relay_onnx_output(model, i);
+    if (i > 0 && are_strings(relay_onnx_output(model, i - 1), port)) print_strings(port, &outputs[i - 1], &outputs[i]);
+    else print_output(port, &outputs[i]);
+  }
 
   for (int i = 0; i < input_count; i++) {
     free((void *)inputs[i].data);
