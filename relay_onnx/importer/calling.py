@@ -73,7 +73,7 @@ def _takes_integers(schema: onnx.defs.OpSchema | None, name: str) -> bool:
 
 def _integral(name: str, value: Any) -> Any:
     """A whole number that was stored as a float is unambiguous. Anything else would fail only within TVM."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and set(map(type, value)) != {int}:
         return type(value)(_integral(name, item) for item in value)
     if isinstance(value, float) and not value.is_integer():
         raise ModelError(f"the attribute {name!r} must be an integer, not {value}")

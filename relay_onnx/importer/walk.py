@@ -191,6 +191,8 @@ class Scope:
         match value:
             case bytes():
                 return value.decode(errors="replace")
+            case [int() | float(), *_]:  # a forest has millions
+                return value
             case list():
                 return [self._decoded(item) for item in value]
             case onnx.TensorProto():

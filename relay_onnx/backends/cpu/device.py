@@ -7,7 +7,7 @@ from typing import Any
 
 from relay_onnx.backends import portable, ranking
 from relay_onnx.backends.choices import Choices
-from relay_onnx.backends.cpu import attention, bfloat16, blockwise, cached, integer, products, rows
+from relay_onnx.backends.cpu import attention, bfloat16, blockwise, cached, integer, products, rows, trees
 from relay_onnx.backends.cpu.expansion import fuse_expansions
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
@@ -40,6 +40,7 @@ TABLE = Table[CpuOptions](
         ops.half_matmul: Row(bfloat16.lower_matmul),
         ops.half_conv: Row(bfloat16.lower_conv),
         ops.half_attention: Row(attention.lower),
+        ops.tree_ensemble: Row(trees.lower, accepts=trees.has_fixed_trees),
         ops.softmax: Row(template=rows.SOFTMAX, accepts=is_along_last_axis),
         ops.layer_norm: Row(template=rows.LAYER_NORM),
         ops.top_k: Row(template=ranking.BY_HEAP),

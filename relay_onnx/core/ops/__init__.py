@@ -18,6 +18,7 @@ from relay_onnx.core.ops.ranking import *
 from relay_onnx.core.ops.reductions import *
 from relay_onnx.core.ops.resize import *
 from relay_onnx.core.ops.shape import *
+from relay_onnx.core.ops.trees import *
 from relay_onnx.core.ops.windows import *
 
 OPERATIONS.update({name: function for name, function in globals().items() if callable(function)})
