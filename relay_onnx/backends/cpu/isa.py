@@ -165,6 +165,14 @@ class CpuCode(Code):
         call = tir.call_pure_extern(prim_type(dtype, lanes), name, *(operand.expr for operand in operands))
         return self.let(call, dtype, lanes)
 
+    def as_scalar(self, x: Term) -> Term:
+        """The same int64, which LLVM cannot see through. So it makes no vector of it and others, and no slow gather."""
+        self._imports["as_scalar"] = """define linkonce_odr hidden i64 @as_scalar(i64) {
+            %result = call i64 asm "", "=r,0"(i64 %0) nounwind readnone
+            ret i64 %result
+        }"""
+        return self.let(tir.call_pure_extern(prim_type(INT64), "as_scalar", x.expr), INT64)
+
     def to_bfloat16(self, x: Term) -> Term:
         if "avx512bf16" not in self.isa.features or x.lanes != 16:
             return super().to_bfloat16(x)

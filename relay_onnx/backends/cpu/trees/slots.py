@@ -20,6 +20,8 @@ from relay_onnx.core.dtypes import FLOAT32, INT32, UINT32, UINT64, Array, DType
 CHAINS = 8
 """How many walks go on at once. A step waits 13 cycles for its loads, and x86 has registers for no more."""
 
+KINDS = 4
+
 _MOST_STORED_KEYS = 1024
 _KEYS_PER_STEP = 4
 """About so many keys are computed, as vectors, in the time that a step would need to compute its own."""
@@ -34,16 +36,24 @@ class Layout:
     trees: int
     width: int
     nan_sides: tuple[bool, ...]
-    """The values that `nan_is_greater` takes. After column 0 come the columns of all features for each of these."""
+    """The values that `nan_is_greater` takes."""
     column_bits: int
     is_wide: bool
     """The fields do not fit one word. So the bound has a second one, and is the threshold's key."""
-    stores_keys: bool
-    """Otherwise the features are too many for the steps that read them, and each step computes its own key."""
+    stored_keys: int
+    """For each row: that of column 0, and then those of all the features for each of the sides.
+
+    It is 0 if the features are too many for the steps that read them. Then each step computes its own key, and a column
+    is the feature times `KINDS`, plus 1, plus the number of the side.
+    """
     stops_early: bool
     """Some tree has leaves far below most of the others, so after its first steps a walk looks whether it is done."""
     work: int
     """About how many steps a row takes."""
+
+    @property
+    def bound_shift(self) -> int:
+        return 0 if self.is_wide else self.column_bits
 
     @property
     def chains(self) -> int:
@@ -93,7 +103,9 @@ def _first_steps(forest: ops.Forest) -> tuple[Array, bool]:
 def _layout(forest: ops.Forest, features: int, steps: int, stops_early: bool) -> Layout:
     groups, trees = forest.roots.shape
     nan_sides = tuple(np.unique(forest.nan_is_greater).tolist()) or (True,)
-    columns = 1 + len(nan_sides) * features
+    keys = 1 + len(nan_sides) * features
+    stores_keys = keys <= min(_MOST_STORED_KEYS, _KEYS_PER_STEP * steps)
+    columns = keys if stores_keys else KINDS * features
     slot_bits = (groups * (trees + CHAINS) + forest.children.size).bit_length()
     # Whole bytes take no mask.
     fitting = [bits for bits in (8, 16, columns.bit_length()) if columns.bit_length() <= bits <= 32 - slot_bits]
@@ -105,7 +117,7 @@ def _layout(forest: ops.Forest, features: int, steps: int, stops_early: bool) ->
         nan_sides=nan_sides,
         column_bits=32 if is_wide else fitting[0],
         is_wide=is_wide,
-        stores_keys=columns <= min(_MOST_STORED_KEYS, _KEYS_PER_STEP * steps),
+        stored_keys=keys if stores_keys else 0,
         stops_early=stops_early,
         work=1 << (steps + forest.roots.size * forest.leaves.shape[1]).bit_length(),
     )
@@ -135,9 +147,10 @@ def pack(forest: ops.Forest, features: int, op: str) -> tuple[Layout, list[Array
         leaves = rows.view(dtype)
     keys = _keys(forest.thresholds, forest.nan_is_greater)
     side = np.searchsorted(layout.nan_sides, forest.nan_is_greater)
+    columns = 1 + (side * features + forest.features if layout.stored_keys else KINDS * forest.features + side)
 
     places = np.append(roots, forest.children)
-    columns = np.append(1 + side * features + forest.features, np.zeros(len(payloads), INT32))[places].astype(UINT64)
+    columns = np.append(columns, np.zeros(len(payloads), INT32))[places].astype(UINT64)
     bounds = np.append((keys if layout.is_wide else ~keys).astype(UINT64), payloads.astype(UINT64))[places]
     children = np.where(places < splits, roots.size + 2 * places.astype(np.int64), np.arange(len(places))).astype(UINT64)
     if layout.is_wide:
