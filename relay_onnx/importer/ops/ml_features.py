@@ -21,7 +21,7 @@ def _per_feature(x: Value, elements: Sequence[float], name: str) -> Value:
 
 @converter("Scaler", domain=ML)
 def scaler(x: Value, *, offset: Sequence[float] = (0.0,), scale: Sequence[float] = (1.0,)) -> Value:
-    x = as_floats(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
+    x = as_floats(x)
     return ((x - _per_feature(x, offset, "offset")) * _per_feature(x, scale, "scale")).astype(FLOAT32)
 
 
@@ -35,7 +35,7 @@ def normalizer(x: Value, *, norm: str) -> Value:
             divisor = ops.reduce("sum", abs(x), -1, keepdims=True)
         case _:
             divisor = ops.sqrt(ops.reduce("sum", x * x, -1, keepdims=True))
-    return x / ops.where(ops.equal(divisor, 0), 1, divisor)
+    return (x / ops.where(ops.equal(divisor, 0), 1, divisor)).astype(FLOAT32)
 
 
 @converter("Imputer", domain=ML)
@@ -62,7 +62,7 @@ def imputer(
 
 @converter("Binarizer", domain=ML)
 def binarizer(x: Value, *, threshold: float) -> Value:
-    return (as_floats(x, x.dtype if dtypes.is_float(x.dtype) else FLOAT64) > threshold).astype(x.dtype)
+    return (as_floats(x.astype(FLOAT64) if dtypes.is_integer(x.dtype) else x) > threshold).astype(x.dtype)
 
 
 @converter("FeatureVectorizer", domain=ML)
@@ -73,7 +73,7 @@ def feature_vectorizer(*inputs: Value, inputdimensions: Sequence[int]) -> Value:
     parts = []
     for x, width in zip(inputs, inputdimensions, strict=True):
         rows = x.reshape(1, x.size) if x.rank < 2 else x.reshape(x.shape[0], dims.product(x.shape[1:]))
-        kept = as_floats(rows[:, :width])
+        kept = as_floats(rows[:, :width]).astype(FLOAT32)
         parts.append(ops.with_dim(ops.pad(kept, [(0, width - kept.shape[1])]), 1, width, "the widths"))
     return ops.concat(parts, 1)
 

@@ -22,7 +22,8 @@ from relay_onnx.importer.registry import converter
 
 def linear_scores(x: Value, coefficients: Sequence[float], intercepts: Sequence[float], count: int) -> Value:
     weights = as_matrix(coefficients, count, "coefficients")
-    scores = with_features(as_rows(x), weights.shape[1]) @ ops.constant(weights.T)
+    x = with_features(as_rows(x), weights.shape[1])
+    scores = (x @ ops.constant(weights.T, x.dtype)).astype(FLOAT32)
     if len(intercepts) not in (0, 1, count):
         raise ModelError(f"there are {len(intercepts)} intercepts for {count} scores")
     return scores + np.array(intercepts, FLOAT32) if intercepts else scores

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from relay_onnx.core import Value, dtypes, ops
-from relay_onnx.core.dtypes import FLOAT32, INT64, Array, DType
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT64, Array
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.operands import one_of
 
@@ -15,17 +15,18 @@ TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 """In the order of TreeEnsemble's codes."""
 
 
-def as_floats(x: Value, dtype: DType = FLOAT32) -> Value:
+def as_floats(x: Value) -> Value:
+    """float64 stays, and other numbers become float32."""
     if not (dtypes.is_float(x.dtype) or dtypes.is_integer(x.dtype)):
         raise ModelError(f"the input must hold numbers, but is {x.type}")
-    return x.astype(dtype)
+    return x if x.dtype == FLOAT64 else x.astype(FLOAT32)
 
 
-def as_rows(x: Value, dtype: DType = FLOAT32) -> Value:
-    """A vector is one row."""
+def as_rows(x: Value) -> Value:
+    """A matrix of floats. A vector is one row."""
     if x.rank not in (1, 2):
         raise ModelError(f"the input must be a row of features or a matrix of such rows, but is {x.type}")
-    return as_floats(x if x.rank == 2 else x[None], dtype)
+    return as_floats(x if x.rank == 2 else x[None])
 
 
 def as_matrix(elements: Sequence[float], rows: int, name: str) -> Array:
@@ -66,11 +67,11 @@ def transformed(scores: Value, post_transform: str) -> Value:
 def _probit(p: Value) -> Value:
     """Winitzki's approximation, within 0.2%, by which both onnx's reference and onnxruntime define it."""
     a = 0.147
-    x = 2 * p - 1
+    x = 2 * p.astype(FLOAT64) - 1
     logarithm = ops.log((1 - x) * (1 + x))
     middle = 2 / (math.pi * a) + logarithm / 2
     size = math.sqrt(2) * ops.sqrt(ops.sqrt(middle * middle - logarithm / a) - middle)
-    return ops.where(x < 0, -size, size)
+    return ops.where(x < 0, -size, size).astype(p.dtype)
 
 
 def both_classes(score: Value, post_transform: str, *, is_probability: bool) -> Value:

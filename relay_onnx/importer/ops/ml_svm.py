@@ -44,7 +44,7 @@ def _kernel(x: Value, vectors: Array, kernel_type: str, kernel_params: Sequence[
     if len(kernel_params) not in (0, 3):
         raise ModelError(f"kernel_params must be gamma, coef0 and the degree, but has {len(kernel_params)} elements")
     gamma, coef0, degree = kernel_params or (0.0, 0.0, 0.0)
-    x = with_features(as_rows(x), vectors.shape[1])
+    x = with_features(as_rows(x), vectors.shape[1]).astype(FLOAT32)
     if one_of(kernel_type, "kernel_type", "LINEAR", "POLY", "RBF", "SIGMOID") == "RBF":
         return ops.exp(-gamma * _squared_distances(x, ops.constant(vectors)))
     products = x @ ops.constant(vectors.T)

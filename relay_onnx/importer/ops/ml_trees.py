@@ -153,7 +153,7 @@ def _indexed_trees(attributes: _Attributes) -> _Trees:
 
 def _aggregated(x: Value, trees: _Trees, targets: Array, count: int, aggregate: str) -> Value:
     """For each of `count` targets. `targets` has that of each vote. One that gets no vote is 0."""
-    x = as_rows(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
+    x = as_rows(x)
     _require_below(targets, count, "the targets of the votes")
     _require_below(trees.splits.features, 2**31, "nodes_featureids")
     needed = int(trees.splits.features.max(initial=-1)) + 1
