@@ -25,6 +25,7 @@ from relay_onnx.importer.walk import Scope, declared_ranks, opsets_of
 from relay_onnx.passes.blockwise import keep_blocks_packed
 from relay_onnx.passes.namesakes import equal_axes, tie_namesakes
 from relay_onnx.passes.patterns import simplify
+from relay_onnx.passes.trees import merge_trees
 from relay_onnx.signature import Port, Signature
 
 MAX_EXPANDED_NODES = 1_000_000
@@ -168,4 +169,4 @@ def _convert(proto: onnx.GraphProto, scope: Scope, weights: dict[str, Any], free
         example_sizes=tuple(example_sizes(graph).items()),
         equal_axes=equal_axes(graph),
     )
-    return Imported(simplify(keep_blocks_packed(graph)), signature, {name: weights[name].const for name in params})
+    return Imported(merge_trees(simplify(keep_blocks_packed(graph))), signature, {name: weights[name].const for name in params})

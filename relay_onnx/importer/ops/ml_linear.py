@@ -51,8 +51,6 @@ def linear_classifier(
     labels = class_labels(classlabels_ints, classlabels_strings)
     classes = len(classlabels_ints or classlabels_strings)
     count = len(intercepts) or classes
-    if not intercepts and classes == 2 and x.shape[-1:] == (len(coefficients),):
-        count = 1
     scores = linear_scores(x, coefficients, intercepts, count)
     if (count, classes) == (1, 2):
         return ops.take(labels, scores[:, 0] > 0), both_classes(scores, post_transform, is_probability=True)

@@ -19,7 +19,8 @@ _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 
 _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _LEAF = -1
-_MOST_LEAF_ELEMENTS = 1 << 30
+_MOST_TARGETS = 1 << 20
+_MOST_LEAF_VALUES = 1 << 30
 
 
 class _Attributes:
@@ -30,7 +31,7 @@ class _Attributes:
 
     def array(self, name: str, dtype: Any, count: int | None = None, *, default: Any = None) -> Array:
         forms = (self._unread.pop(name + suffix, ()) for suffix in ("", "_as_tensor"))
-        given = [np.asarray(form, dtype).ravel() for form in forms if len(np.atleast_1d(form[:1] if isinstance(form, list) else form))]
+        given = [array for form in forms if (array := np.asarray(form, dtype).ravel()).size]
         if len(given) > 1:
             raise ModelError(f"{name} is given both as a list and as a tensor")
         if not given and default is not None:
@@ -165,8 +166,8 @@ def _aggregated(x: Value, trees: _Trees, targets: Array, count: int, aggregate: 
     forest = forest_of(trees.splits, trees.roots[None], np.zeros((0, 1), x.dtype))
     roots = _grouped_by_target(forest, trees, targets, count)
     width = count if roots is None else 1
-    if (trees.leaf_count + 1) * width > _MOST_LEAF_ELEMENTS:
-        raise UnsupportedError(f"{trees.leaf_count:,} leaves of {width:,} targets are over {_MOST_LEAF_ELEMENTS:,} values")
+    if (trees.leaf_count + 1) * width > _MOST_LEAF_VALUES:
+        raise UnsupportedError(f"{trees.leaf_count:,} leaves by {width:,} targets is over {_MOST_LEAF_VALUES:,} values")
     leaves = np.full((trees.leaf_count + (roots is not None), width), nothing, x.dtype)
     with np.errstate(all="ignore"):
         _COMBINERS[op].at(leaves.ravel(), trees.voters * width + targets % width, trees.weights.astype(x.dtype))
@@ -203,8 +204,8 @@ def _grouped_by_target(forest: ops.Forest, trees: _Trees, targets: Array, count:
 
 def _target_count(n_targets: int | None, trees: _Trees) -> int:
     count = int(trees.targets.max(initial=0)) + 1 if n_targets is None else n_targets
-    if not 0 < count <= _MOST_LEAF_ELEMENTS // (trees.leaf_count + 1):
-        raise ModelError(f"there cannot be {count} targets")
+    if not 0 < count <= _MOST_TARGETS:
+        raise ModelError(f"n_targets must be between 1 and {_MOST_TARGETS:,}, but is {count}")
     return count
 
 
@@ -251,7 +252,8 @@ def tree_classifier(
 ) -> tuple[Value, Value]:
     """If all the votes are for one of two classes, they are the second class's score, whichever they name.
 
-    That is a probability if no vote is negative and nothing transforms it, and otherwise a margin.
+    That is a probability if no vote is negative and nothing transforms it, and otherwise a margin. As in onnxruntime,
+    the first class gets the opposite score if the votes name it, and otherwise 0.
     """
     labels = class_labels(classlabels_int64s, classlabels_strings)
     classes = len(classlabels_int64s or classlabels_strings)
@@ -267,4 +269,6 @@ def tree_classifier(
     score = _with_base(_aggregated(x, trees, np.zeros_like(trees.targets), 1, "SUM"), own_base)
     is_probability = post_transform in ("NONE", "PROBIT") and bool((trees.weights >= 0).all())
     label = ops.take(labels, score[:, 0] > (0.5 if is_probability else 0))
+    if voted[0] == 1:
+        return label, transformed(ops.pad(score.astype(FLOAT32), [(1, 0)]), post_transform)
     return label, both_classes(score.astype(FLOAT32), post_transform, is_probability=is_probability)
