@@ -18,7 +18,7 @@ export PIP_CONSTRAINT := .ci/constraints.txt
 # Packages are installed without bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cuda relay-cuda gpu-bundle lint package gate matrix bench bench-llm bench-relay tune accuracy clean
+.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cuda relay-cuda gpu-bundle lint package gate matrix bench bench-llm bench-relay bench-ort tune accuracy clean
 .NOTPARALLEL:
 
 help:
@@ -90,6 +90,9 @@ bench-llm: .venv/genai ## time SmolLM2 beside onnxruntime-genai and onnxruntime,
 bench-relay: .venv/ready .venv-relay/ready ## time those and the applications' models on Relay, beside Relax
 	$(RELAX)/python -m benchmarks.dialects $(RELAY)/python $(ARGS)
 
+bench-ort: .venv/ready ## run applications unchanged on relay_onnx.ort and on onnxruntime, and time their starts
+	$(RELAX)/python -m benchmarks.switching $(ARGS)
+
 tune: .venv/ready ## tune the ten models, and write their records to tuning/
 	$(RELAX)/python -m tuning.recipe $(ARGS)
 
@@ -130,6 +133,6 @@ $(RELAY_CHECKS):
 # The steps of docs/relay.md.
 .venv-relay/ready: .venv-relay/tvm pyproject.toml $(shell find relay_onnx -type f -not -path '*/__pycache__/*')
 	same_numpy=$$($(RELAY)/python -c 'import numpy; print(f"numpy=={numpy.__version__[0]}.*")'); \
-	$(RELAY)/pip install "$$same_numpy" "ml_dtypes>=0.5.4,!=0.7.0" "numpy>=1.26" "onnx>=1.19" "onnx-ir>=0.1.12" "onnxruntime>=1.20" "rich>=13"
+	$(RELAY)/pip install "$$same_numpy" "blake3>=1" "filelock>=3.12" "ml_dtypes>=0.5.4,!=0.7.0" "numpy>=1.26" "onnx>=1.19" "onnx-ir>=0.1.12" "onnxruntime>=1.20" "platformdirs>=4" "rich>=13"
 	$(RELAY)/pip install --no-deps .
 	@touch $@

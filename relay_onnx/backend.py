@@ -4,29 +4,22 @@ That interface has no place for `shape` or `constants`, so a model that needs th
 the inputs of that run, and again when what it took from them changes.
 """
 
-import contextlib
 import functools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx.backend import base
 
-from relay_onnx import api
 from relay_onnx.building import Kernels
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer import ModelSource, fed_inputs, load_model
-from relay_onnx.importer.containers import declared_type
-from relay_onnx.importer.forks import keeping_every_case
-from relay_onnx.importer.operands import ConstantRequired
-from relay_onnx.importer.ports import is_fixed
 from relay_onnx.importer.tensors import code_of
-from relay_onnx.runtime import Model
+from relay_onnx.specializing import Aspect, Specializer, declared_input, try_compiling
 
 __all__ = ["Backend", "PreparedModel", "prepare", "run_model", "run_node", "supports_device"]
 
-_Aspect: TypeAlias = Literal["rank", "shape", "value"]
 _TARGETS = {"CPU": "llvm", "CUDA": "cuda"}
 
 
@@ -34,70 +27,20 @@ class PreparedModel(base.BackendRep):
     """What `prepare` returns."""
 
     def __init__(self, model: ModelSource, target: Any, kernels: Kernels = "auto") -> None:
-        proto, folder = load_model(model)
-        self._source = model if folder else proto  # only a path leads to external data
-        self._build = functools.partial(api.compile, self._source, target, kernels=kernels)
-        graph = proto.graph
-        self._types = {info.name: declared_type(info.type, f"the input {info.name!r}") for info in fed_inputs(proto)}
-        self._outputs = base.namedtupledict("Outputs", [info.name for info in graph.output])
-        self._compiled: tuple[Model, dict[str, _Aspect], Hashable] | None = None
-        if all(tensor.HasField("shape") for _, tensor in self._types.values()):
-            with contextlib.suppress(ConstantRequired), keeping_every_case():
-                self._compiled = self._build(), {}, ()
+        loaded = load_model(model)
+        inputs = {info.name: declared_input(info) for info in fed_inputs(loaded.proto)}
+        self._names = list(inputs)
+        self._outputs = base.namedtupledict("Outputs", [info.name for info in loaded.proto.graph.output])
+        self._specializer = Specializer(inputs, functools.partial(try_compiling, loaded, target, kernels=kernels))
 
     @property
-    def specialized(self) -> dict[str, _Aspect]:
+    def specialized(self) -> dict[str, Aspect]:
         """The inputs whose "rank", "shape" or "value" the code was last compiled for. Empty if it serves any."""
-        return dict(self._compiled[1]) if self._compiled else {}
+        return self._specializer.latest_aspects
 
     def run(self, inputs: Any, **_options: Any) -> tuple[Any, ...]:
         """`inputs` is a list in the graph's order or a dict by name. Outputs are indexed by position or by name."""
-        feeds = _by_name(list(self._types), inputs)
-        compiled = self._compiled
-        if compiled is None or compiled[2] != self._key(compiled[1], feeds):
-            compiled = self._compiled = self._compile(feeds)
-        model, aspects, _ = compiled
-        return self._outputs(*model.run({name: x for name, x in feeds.items() if aspects.get(name) != "value"}))
-
-    def _compile(self, feeds: Mapping[str, Any]) -> tuple[Model, dict[str, _Aspect], Hashable]:
-        """Take from the inputs no more than the importer asks for."""
-        aspects: dict[str, _Aspect] = {name: "rank" for name, (_, t) in self._types.items() if not t.HasField("shape")}
-        while True:
-            shapes = {name: self._shape(name, aspect, feeds) for name, aspect in aspects.items() if aspect != "value"}
-            try:
-                with keeping_every_case():
-                    model = self._build(
-                        shape={name: shape for name, shape in shapes.items() if shape is not None},
-                        constants={name: feeds[name] for name, aspect in aspects.items() if aspect == "value"},
-                    )
-                return model, aspects, self._key(aspects, feeds)
-            except ConstantRequired as error:
-                more: dict[str, _Aspect] = dict.fromkeys(error.inputs, "value")
-                more = more or {name: "shape" for name in self._with_open_dims() if aspects.get(name) != "value"}
-                if more.items() <= aspects.items():
-                    raise
-                aspects |= more
-
-    def _with_open_dims(self) -> list[str]:
-        return [name for name, (kind, tensor) in self._types.items() if kind == "tensor" and not is_fixed(tensor)]
-
-    def _tensors(self, name: str, feeds: Mapping[str, Any]) -> list[Any]:
-        given = feeds[name]
-        is_list = self._types[name][0].endswith("sequence") and isinstance(given, list | tuple)
-        return [] if given is None else [np.asarray(x) for x in (given if is_list else [given])]
-
-    def _shape(self, name: str, aspect: _Aspect, feeds: Mapping[str, Any]) -> tuple[int | None, ...] | None:
-        """None for a sequence that is empty, or whose elements differ in rank."""
-        shapes = {x.shape if aspect == "shape" else (None,) * x.ndim for x in self._tensors(name, feeds)}
-        return shapes.pop() if len(shapes) == 1 else None
-
-    def _key(self, aspects: Mapping[str, _Aspect], feeds: Mapping[str, Any]) -> Hashable:
-        return tuple(
-            (feeds[name] is None, *((x.dtype, x.shape, x.tobytes()) for x in self._tensors(name, feeds)))
-            if aspect == "value"
-            else self._shape(name, aspect, feeds)
-            for name, aspect in aspects.items()
-        )
+        return self._outputs(*self._specializer.run(_by_name(self._names, inputs)))
 
 
 class Backend(base.Backend):

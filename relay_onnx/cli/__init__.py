@@ -12,10 +12,19 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from relay_onnx.cli import bench, check, compile, inspect, options, run, terminal, tune
+from relay_onnx.cli import bench, cache, check, compile, execute, inspect, options, run, terminal, tune
 from relay_onnx.errors import Error
 
-COMMANDS = {"compile": compile, "run": run, "check": check, "inspect": inspect, "bench": bench, "tune": tune}
+COMMANDS = {
+    "compile": compile,
+    "run": run,
+    "check": check,
+    "inspect": inspect,
+    "bench": bench,
+    "tune": tune,
+    "exec": execute,
+    "cache": cache,
+}
 
 _ERROR = 2
 

@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
         args, unknown = super().parse_known_args(*arguments, **options)
-        if args.model is None:
+        if "model" in args and args.model is None:
             places = reversed(getattr(args, "perhaps_model", []))
             ranked = {(dest, position): _likeness(getattr(args, dest)[position]) for dest, position in places}
             if not any(ranked.values()):

@@ -1,15 +1,12 @@
 """What the commands print. Results go to standard output, and everything else to standard error."""
 
-import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
-
-def plain(text: object) -> str:
-    """Names come from the model, and must not reach a terminal as control characters."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+from relay_onnx.display import plain as plain
+from relay_onnx.display import progress as progress
 
 
 def say(text: str = "", stream: TextIO | None = None) -> None:
@@ -49,18 +46,3 @@ def scaled(amount: float, unit: str) -> str:
         if amount >= size:
             return f"{amount / size:.1f} {prefix}{unit}"
     return f"{amount:.0f} {unit}".rstrip()
-
-
-@contextlib.contextmanager
-def progress(activity: str) -> Iterator[Callable[[str], None]]:
-    """Show what is going on and for how long, on a terminal only. Gives a function that changes the text."""
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
-        task = display.add_task(plain(activity), total=None)
-        yield lambda text: display.update(task, description=plain(text))

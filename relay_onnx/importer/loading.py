@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf import json_format, text_format
@@ -16,7 +16,15 @@ from relay_onnx.errors import InputError, ModelError
 from relay_onnx.importer.folder import Folder
 from relay_onnx.importer.ordering import subgraphs
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+class LoadedModel(NamedTuple):
+    proto: onnx.ModelProto
+    """Its external data is left unread."""
+    folder: Folder | None
+    """Where that data is."""
+
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | LoadedModel
 
 _MAX_MODEL_BYTES = 2**31
 
@@ -34,12 +42,13 @@ _MISTAKEN_FOR_MODELS = {
 }
 
 
-def load_model(source: ModelSource) -> tuple[onnx.ModelProto, Folder | None]:
-    """The model, with its external data left unread, and the folder that holds that data."""
+def load_model(source: ModelSource) -> LoadedModel:
+    if isinstance(source, LoadedModel):
+        return source
     if isinstance(source, onnx.ModelProto):
-        return _checked(source, "the ModelProto"), None
+        return LoadedModel(_checked(source, "the ModelProto"), None)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(bytes(source), "the data"), None
+        return LoadedModel(parse_model(bytes(source), "the data"), None)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     path = _path(source)
@@ -49,7 +58,7 @@ def load_model(source: ModelSource) -> tuple[onnx.ModelProto, Folder | None]:
         data = path.read_bytes()
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
-    return _parse(data, str(path)), Folder(path)
+    return LoadedModel(parse_model(data, str(path)), Folder(path))
 
 
 def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
@@ -62,6 +71,8 @@ def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 def source_sha256(source: ModelSource) -> str:
     """The hash of a model's file or bytes, without external data. Empty for a pipe, or a ModelProto of over 2 GB."""
+    if isinstance(source, LoadedModel):
+        source = source.proto
     if isinstance(source, onnx.ModelProto):
         try:
             source = source.SerializeToString()
@@ -82,7 +93,8 @@ def _path(source: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(os.fsdecode(source)))
 
 
-def _parse(data: bytes, what: str) -> onnx.ModelProto:
+def parse_model(data: bytes, what: str) -> onnx.ModelProto:
+    """`what` names the data in errors."""
     try:
         model = onnx.ModelProto.FromString(data)
     except (DecodeError, UnicodeError) as error:

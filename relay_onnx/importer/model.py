@@ -51,7 +51,7 @@ def import_model(
     model, folder = load_model(source)
     if not model.graph.output:
         raise ModelError("the graph has no outputs")
-    _refuse_unsupported(top_scope(model, folder, opset), model.graph)
+    refuse_unsupported(top_scope(model, folder, opset), model.graph)
 
     @warning_of_refusals()
     def attempt(trusts_names: bool) -> Imported:
@@ -74,7 +74,7 @@ def import_model(
     with ThreadPoolExecutor(1) as background:
         checksum = background.submit(source_sha256, source)
         imported = _assuming_least(attempt)
-    metadata = tuple((_text(entry.key), _text(entry.value)) for entry in model.metadata_props)
+    metadata = tuple((as_text(entry.key), as_text(entry.value)) for entry in model.metadata_props)
     signature = replace(imported.signature, source_sha256=checksum.result(), metadata=metadata)
     return replace(imported, signature=signature)
 
@@ -90,7 +90,7 @@ def _assuming_least(attempt: Callable[[bool], Imported]) -> Imported:
         raise
 
 
-def _text(field: str | bytes) -> str:
+def as_text(field: str | bytes) -> str:
     """protobuf gives bytes for a string that is not UTF-8."""
     return field.decode(errors="replace") if isinstance(field, bytes) else field
 
@@ -116,7 +116,7 @@ def top_scope(model: onnx.ModelProto, folder: Folder | None, opset: int | None =
     return Scope(opsets, functions, folder)
 
 
-def _refuse_unsupported(scope: Scope, graph: onnx.GraphProto) -> None:
+def refuse_unsupported(scope: Scope, graph: onnx.GraphProto) -> None:
     missing = scope.unsupported(graph.node, [info.name for info in graph.output])
     if missing:
         lines = [
@@ -169,4 +169,6 @@ def _convert(proto: onnx.GraphProto, scope: Scope, weights: dict[str, Any], free
         example_sizes=tuple(example_sizes(graph).items()),
         equal_axes=equal_axes(graph),
     )
-    return Imported(merge_trees(simplify(keep_blocks_packed(graph))), signature, {name: weights[name].const for name in params})
+    return Imported(
+        merge_trees(simplify(keep_blocks_packed(graph))), signature, {name: weights[name].const for name in params}
+    )

@@ -94,6 +94,12 @@ def registered_operators() -> list[tuple[str, str]]:
     return sorted(_converters)
 
 
+def has_users_converters() -> bool:
+    """Whether `register_op` has added any."""
+    modules = (candidate.function.__module__ for candidates in _converters.values() for candidate in candidates)
+    return "relay_onnx.importer.custom" in modules
+
+
 @functools.cache
 def find_schema(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
     """The schema in force at an opset. An operator used before it was introduced has its first schema."""

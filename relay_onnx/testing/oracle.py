@@ -17,10 +17,10 @@ from relay_onnx.importer import ModelSource, fed_inputs, load_model
 from relay_onnx.importer.folder import Folder
 from relay_onnx.importer.stored import stored_tensors
 from relay_onnx.importer.tensors import byte_size, dtype_of, embed, is_external, read_tensor
+from relay_onnx.substitution import real_onnxruntime
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
+onnxruntime = real_onnxruntime()
 
 # onnxruntime has one status code for much of what it lacks and much of what it rejects, so its words must tell.
 _LACKS_MODEL = re.compile(
