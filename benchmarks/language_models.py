@@ -45,6 +45,10 @@ def folder_of(name: str) -> Path:
     return folder
 
 
+def optimum_python() -> Path:
+    return environment("optimum-environment", EXPORT_NEEDS[0], "optimum-onnx[onnxruntime]")
+
+
 def _by_builder(precision: str, folder: Path) -> None:
     python = environment("builder-environment", *EXPORT_NEEDS, "onnxruntime-genai")
     options = ["-p", precision, "-e", "cpu", "-o", folder, "-c", CACHE / "builder", "--extra_options", "hf_token=false"]
@@ -53,9 +57,7 @@ def _by_builder(precision: str, folder: Path) -> None:
 
 def _by_optimum(form: str, folder: Path) -> None:
     if form == "fp32":
-        command = environment("optimum-environment", EXPORT_NEEDS[0], "optimum-onnx[onnxruntime]").with_name(
-            "optimum-cli"
-        )
+        command = optimum_python().with_name("optimum-cli")
         _run(command, "export", "onnx", "-m", REPOSITORY, "--task", "text-generation-with-past", folder)
     else:
         models = folder_of("optimum-fp32") / "model.onnx", folder / "model.onnx"

@@ -18,7 +18,7 @@ _displaced: dict[str, ModuleType] = {}
 
 
 def is_substituted() -> bool:
-    return NAME in sys.modules and sys.modules[NAME].__name__ != NAME
+    return getattr(sys.modules.get(NAME), "__name__", None) == "relay_onnx.ort"
 
 
 def substitute(modules: Mapping[str, ModuleType]) -> None:

@@ -20,7 +20,7 @@ def install() -> None:
     """From here on, `import onnxruntime` gives this module."""
     if substitution.is_substituted():
         return
-    if substitution.NAME in sys.modules:
+    if sys.modules.get(substitution.NAME):
         warnings.warn("onnxruntime is already imported, and modules that have imported it go on using it", stacklevel=2)
     this = sys.modules[__name__]
     if real := substitution.real_spec():

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +27,7 @@ _DEFAULT_LIMIT = "20GB"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 _RECORD = "record"
-_LIBRARY = "model.so"
+_LIBRARY = "model" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 _KEY = re.compile("[0-9a-f]{40}")
 
 

@@ -1,6 +1,7 @@
 """The compiled forms of one model: one for each way in which it is fed, from the cache if that has it."""
 
 import functools
+import platform
 import sys
 import threading
 import warnings
@@ -86,8 +87,8 @@ class Libraries:
         def compile() -> Any:
             from relay_onnx.ort import reading
 
-            loaded = reading.load(self._source, *feeding)
             with _compiling, warnings.catch_warnings():
+                loaded = reading.load(self._source, *feeding)
                 warnings.filterwarnings("ignore", "some inputs will be refused")  # they get libraries of their own
                 outcome = try_compiling(loaded, self._target, shapes, constants, keeps_every_case=keeps_every_case)
             self._source.check_data_files()
@@ -107,7 +108,7 @@ class Libraries:
 def _machine(target: str) -> object:
     """What a target stands for here. Machines may share a home folder."""
     card = gpu.require().architecture if target == "cuda" else None
-    return target, card, sys.platform, cpu.host_architecture(), sorted(cpu.host_features() or ())
+    return target, card, sys.platform, platform.machine(), sorted(cpu.host_features() or ())
 
 
 def _has_users_converters() -> bool:

@@ -18,7 +18,10 @@ from relay_onnx.runtime.model import signature_of
 
 
 class InferenceSession:
-    """A model, compiled or loaded from the cache. Threads may share it."""
+    """A model, compiled or loaded from the cache. Threads may share it.
+
+    The attributes with one underscore are those of onnxruntime's that programs are known to read.
+    """
 
     def __init__(
         self,
@@ -32,7 +35,6 @@ class InferenceSession:
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"sess_options must be SessionOptions of relay_onnx.ort, not {type(sess_options)}")
-        # These three are private in onnxruntime too, but programs read them.
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._sess_options = sess_options or SessionOptions()
@@ -56,10 +58,11 @@ class InferenceSession:
             names = {dim for port in declarations.inputs for dim in port.dims or ()}
             outputs = [completed(*pair, names) for pair in zip(outputs, libraries.general.outputs, strict=True)]
         self.__libraries = libraries
-        self.__providers = providers
-        self.__inputs = list(map(NodeArg, declarations.inputs))
-        self.__overridable = list(map(NodeArg, declarations.overridable))
-        self.__outputs = list(map(NodeArg, outputs))
+        self._provider_options = providers
+        self._model_meta = declarations.metadata
+        self._inputs_meta = list(map(NodeArg, declarations.inputs))
+        self._overridable_initializers = list(map(NodeArg, declarations.overridable))
+        self._outputs_meta = list(map(NodeArg, outputs))
         self.__input_count = len(declarations.inputs)
         self.__places = {port.name: place for place, port in enumerate(outputs)}
 
@@ -133,32 +136,34 @@ class InferenceSession:
         run_bound(self, iobinding, run_options)
 
     def get_inputs(self) -> list[NodeArg]:
-        return self.__inputs
+        return self._inputs_meta
 
     def get_outputs(self) -> list[NodeArg]:
-        return self.__outputs
+        return self._outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self.__overridable
+        return self._overridable_initializers
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self.__libraries.declarations.metadata
+        return self._model_meta
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
 
     def get_providers(self) -> list[str]:
-        return list(self.__providers)
+        return list(self._provider_options)
+
+    _providers = property(get_providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return self.__providers
+        return self._provider_options
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: Sequence[dict[Any, Any]] | None = None
     ) -> None:
         chosen = choose_providers(providers, provider_options)
-        if next(iter(chosen)) == next(iter(self.__providers)):
-            self.__providers = chosen
+        if next(iter(chosen)) == next(iter(self._provider_options)):
+            self._provider_options = chosen
         else:
             self.__start(chosen)
 

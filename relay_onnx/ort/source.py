@@ -1,6 +1,8 @@
 """The model of a session: its bytes, its external data, and what the options change in it."""
 
+import io
 import os
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -25,6 +27,7 @@ class Source:
         self._digests = digests
         self._data_digests: dict[str, str] = {}
         self._bytes: bytes | None = None
+        self._file: io.FileIO | None = None
         self.path: Path | None = None
         """External data is found from this."""
         if isinstance(model, bytes):
@@ -57,7 +60,9 @@ class Source:
         if self._bytes is not None:
             return self._bytes
         try:
-            data = Path(self.name).read_bytes()
+            if self._file:
+                self._file.seek(0)
+            data = self._file.read() if self._file else Path(self.name).read_bytes()
         except OSError:
             data = b""
         if digest(data) != self._digest:
@@ -65,8 +70,10 @@ class Source:
         return data
 
     def hold(self) -> None:
-        """For a model that may be compiled later, when its file may be gone."""
-        self._bytes = self.read()
+        """For a model that may be compiled later, when its file may have been removed or replaced."""
+        if self._bytes is None:
+            self._file = open(self.name, "rb", buffering=0)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
 
     def add_data_files(self, locations: Iterable[str]) -> dict[str, str]:
         """Gives their hashes."""

@@ -10,7 +10,7 @@ import pytest
 
 import relay_onnx
 from relay_onnx import ort
-from relay_onnx.ort import element_types, providers
+from relay_onnx.ort import digests, element_types, providers
 from relay_onnx.ort.capi import _pybind_state as state
 from relay_onnx.testing.oracle import onnxruntime
 from tests.support.checking import assert_same, parse, random
@@ -64,6 +64,8 @@ def test_it_describes_the_model_alike(sessions):
         name: getattr(real.get_modelmeta(), name) for name in dir(real.get_modelmeta()) if name[0] != "_"
     }
     assert (ours.get_providers(), ours.get_provider_options()) == (real.get_providers(), real.get_provider_options())
+    for name in ("_providers", "_provider_options", "_model_path", "_model_bytes"):
+        assert getattr(ours, name) == getattr(real, name)
     ours.get_inputs()[0].shape[0] = 7
     assert ports(ours) == ports(real)
 
@@ -98,7 +100,7 @@ def test_feeds_that_onnxruntime_takes(sessions, change):
         (None, FEED | {"x": random(3)}, r"'x' must have the shape \['n', 3\], but has \[3\]"),
         (None, FEED | {"w": random(4)}, r"'w' must have the shape \[3\]"),
         (None, FEED | {"table": np.arange(4)}, "no input named 'table'"),
-        (None, FEED | {"i": np.array([4])}, "Gather"),
+        (None, FEED | {"i": np.array([4])}, "index is out of range"),
         (None, {"x": FEED["x"]}, r"\['i', 'k'\] are missing"),
         (["q"], FEED, "no output named 'q'"),
         ("y", FEED, "as a list"),
@@ -140,6 +142,7 @@ def test_old_models_list_initializers_that_cannot_be_fed():
 def test_what_the_model_leaves_open_compiles_on_first_use(tmp_path, builds):
     path = tmp_path / "model.onnx"
     model = parse("g (float[] x, int64[1] axes) => (float[] y) { y = ReduceSum<keepdims = 0>(x, axes) }")
+    model.doc_string = " " * digests.LARGE_BYTES
     feeds = [{"x": random(*shape), "axes": [axis]} for shape, axis in [((2, 3), 0), ((4, 5), 0), ((2, 3, 4), 1)]]
     for built in (2, 0):
         builds.clear()
