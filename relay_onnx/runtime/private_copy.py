@@ -5,7 +5,6 @@ crash once that is written over, and would go on giving the old code once it is 
 """
 
 import contextlib
-import fcntl
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -30,8 +29,8 @@ def private_copy(pieces: Pieces, what: str) -> Iterator[str]:
                 file.seek(offset)
                 file.write(piece)
             file.flush()
-            with _seldom_reused(file) as alias:
-                yield _unique_name(alias.fileno())
+            with _passing_name(file) as path:
+                yield path
     except Exception as error:  # the type differs between versions of TVM
         raise LibraryError(f"cannot load {what}: {str(error).strip().splitlines()[-1]}") from error
 
@@ -45,13 +44,15 @@ def _anonymous_file() -> IO[bytes]:
         return tempfile.TemporaryFile()
 
 
-def _seldom_reused(file: IO[bytes]) -> IO[bytes]:
-    """The file under a high descriptor. TVM's backtraces reopen libraries by name, and crash on another file there."""
-    lowest = min(os.sysconf("SC_OPEN_MAX"), 1 << 14) * 7 // 8
-    return open(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest), "rb")
+@contextlib.contextmanager
+def _passing_name(file: IO[bytes]) -> Iterator[str]:
+    """Descriptors are reused, so each load spells the path in its own way, and it leads nowhere afterwards.
 
-
-def _unique_name(descriptor: int) -> str:
-    """Descriptors are reused, so each load spells the path in its own way."""
+    TVM's backtraces reopen libraries by name, and crash on another file there.
+    """
     detour = "".join("./" if digit == "1" else "/" for digit in f"{next(_load_numbers):b}")
-    return f"/proc/self/fd/{detour}{descriptor}"
+    descriptors = os.open("/proc/self/fd", os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptors}/{detour}{file.fileno()}"
+    finally:
+        os.close(descriptors)
