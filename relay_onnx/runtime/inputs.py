@@ -34,7 +34,7 @@ class InputChecker:
         accepted = self._accepted
         if accepted is None or type(inputs) is not dict or len(inputs) != len(accepted):
             return self._check(inputs)
-        arrays = []
+        arrays: list[Array] = []
         for name, dtype, shape in accepted:
             array = inputs.get(name)
             if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:

@@ -108,7 +108,7 @@ def test_from_c(bundle):
 
     flags = "CFLAGS=-O0 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
     run("make", "-C", bundle, flags)
-    assert 'y.offsets: string[2] = "1!" "1!"' in run(bundle / "example", "n=2")
+    assert 'y.bytes: string[2] = "1!" "1!"' in run(bundle / "example", "n=2")
     (bundle / "example.c").write_bytes(Path(__file__).with_name("strings.c").read_bytes())
     (bundle / "example").unlink()
     run("make", "-C", bundle, flags)

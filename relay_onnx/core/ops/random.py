@@ -10,7 +10,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
 
@@ -21,6 +21,8 @@ from relay_onnx.core.graph import Value
 from relay_onnx.core.ops.control import ENTROPY
 from relay_onnx.core.ops.elementwise import cos, log, sqrt
 from relay_onnx.core.ops.shape import constant, iota
+
+Words = TypeVar("Words", bound=Any)
 
 _WORD = 2**32 - 1
 
@@ -47,11 +49,12 @@ class Key(NamedTuple):
     outer: Value
 
 
-def mix(word: Any) -> Any:
+def mix(word: Words) -> Words:
     """A permutation of the words in which each bit of the result depends on all the bits given."""
     word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _WORD
     word = ((word ^ (word >> 15)) * 0x735A2D97) & _WORD
-    return word ^ (word >> 15)
+    mixed: Words = word ^ (word >> 15)
+    return mixed
 
 
 def _words(key: Key, count: Dim) -> Value:

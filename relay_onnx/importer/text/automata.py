@@ -96,7 +96,8 @@ class _Positions:
                 _, added, removed, items = argument
                 return self._sequence(items, end, (flags | added) & ~removed)
             case "MAX_REPEAT" | "MIN_REPEAT":
-                return self._repetition(*argument, end, flags)
+                least, most, items = argument
+                return self._repetition(least, most, items, end, flags)
             case "AT":
                 is_of_text = argument.name in ("AT_BEGINNING", "AT_END") and not flags & re.MULTILINE
                 self.sees_sides = True
