@@ -9,10 +9,12 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 STRING: DType = np.dtype(object)
+STRING_KINDS = "OSTU"
+"""Of the arrays that a caller may give strings in."""
 
 
 def name_of(dtype: DType) -> str:
-    return "string" if dtype.kind in "OSTU" else str(dtype.name)
+    return "string" if dtype.kind in STRING_KINDS else str(dtype.name)
 
 
 def dtype_named(name: str) -> DType:

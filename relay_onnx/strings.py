@@ -1,5 +1,6 @@
 """Python's strings, to and from the two tensors that carry them. `Port.tensors` gives the layout."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,19 @@ def _encode_each(items: list[Any]) -> tuple[Array, Array]:
     return offsets[:-1], np.frombuffer(b"\0".join([*encoded, b""]), np.uint8)
 
 
-def decode(offsets: Array, data: Array) -> Array:
-    """An object array of str, in the shape of the offsets."""
+def decode_items(offsets: Array, data: Array) -> list[str]:
     whole = data.tobytes()
     items = whole.decode().split("\0")
-    if len(items) != offsets.size + 1:  # some hold a NUL of their own
-        starts = offsets.ravel().tolist()
-        items = [whole[start : end - 1].decode() for start, end in zip(starts, [*starts[1:], len(whole)], strict=True)]
-    return np.fromiter(items, object, offsets.size).reshape(offsets.shape)
+    del items[-1]
+    if len(items) == offsets.size:  # or some hold a NUL of their own
+        return items
+    return [whole[start : end - 1].decode() for start, end in pairwise([*offsets.ravel().tolist(), len(whole)])]
+
+
+def decode(offsets: Array, data: Array) -> Array:
+    """An object array of str, in the shape of the offsets."""
+    texts = np.fromiter(decode_items(offsets, data), object, offsets.size)
+    return texts if offsets.ndim == 1 else texts.reshape(offsets.shape)
 
 
 def as_text(array: Array) -> Array:

@@ -1,14 +1,14 @@
-"""The kernels that go through strings byte by byte. They serve every target, with a task for each string."""
+"""The kernels that go through the bytes of strings. They serve every target, with a task for each string."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from relay_onnx.backends.table import Row
 from relay_onnx.codegen.arithmetic import at_least, at_most
 from relay_onnx.codegen.reader import Reader
 from relay_onnx.codegen.terms import Term
-from relay_onnx.core import Dim, Node, Value, ops
-from relay_onnx.core.dtypes import BOOL, INT64
+from relay_onnx.core import Dim, Node, Value, dims, ops
+from relay_onnx.core.dtypes import BOOL, INT64, UINT64
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.schedule.templates import Need, Template
 
@@ -34,6 +34,28 @@ class _String:
     def __getitem__(self, place: Term | Dim) -> Term:
         offset = place if isinstance(place, Term) else self._reader.code.index(place)
         return _element(self._reader, self._data, self.start + offset)
+
+    def words(self) -> Iterator[Term]:
+        """A loop over the places of its words."""
+        code = self._reader.code
+        with code.loop(dims.ceildiv(code.opaque(self.length), ops.WORD_BYTES)) as number:
+            yield code.index(number * ops.WORD_BYTES)
+
+    def word(self, place: Term) -> Term:
+        """See `ops.word_at`. A CPU loads it at once wherever the data goes on far enough, which spares it a branch."""
+        code = self._reader.code
+        count = at_most(self.length - place, ops.WORD_BYTES)
+        word = code.variable(code.literal(0, INT64))
+        is_at_once = code.literal(False, BOOL)
+        if code.vector_lanes > 1:
+            is_at_once = self.start + place + ops.WORD_BYTES <= code.index(self._data.size)
+            with code.when(is_at_once):
+                loaded = self._reader.dense(self._data).load(code.opaque(self.start + place), ops.WORD_BYTES)
+                unwanted = (64 - count * 8).astype(UINT64)
+                word.set(((loaded.view(UINT64) << unwanted) >> unwanted).astype(INT64))
+        with code.when(~is_at_once), code.loop(code.opaque(count)) as byte:
+            word.set(word.get() | (self[place + code.index(byte)] << code.index(byte * 8)))
+        return word.get()
 
     def character(self, place: Term) -> tuple[Term, Term]:
         """The code point that starts at a place, and its number of bytes."""
@@ -71,13 +93,10 @@ def _write_equal(reader: Reader, node: Node) -> None:
     with code.parallel(a_spans.shape, _WORK_PER_STRING) as index:
         a = _String(reader, a_data, reader.at(a_spans, index))
         b = _String(reader, b_data, reader.at(b_spans, index))
-        place = code.variable(code.literal(0, INT64))
         is_equal = code.variable(a.length.equals(b.length))
-        goes_on = code.variable(is_equal.get() & (a.length > 0))
-        with code.while_(goes_on):
-            is_equal.set(a[place.get()].equals(b[place.get()]))
-            place.set(place.get() + 1)
-            goes_on.set(is_equal.get() & (place.get() < a.length))
+        with code.when(is_equal.get()):
+            for place in a.words():
+                is_equal.set(is_equal.get() & a.word(place).equals(b.word(place)))
         reader.output[index[0]] = is_equal.get()
 
 
@@ -86,9 +105,9 @@ def _write_hash(reader: Reader, node: Node) -> None:
     (data, spans) = node.inputs
     with code.parallel(spans.shape, _WORK_PER_STRING) as index:
         text = _String(reader, data, reader.at(spans, index))
-        state = code.variable(code.literal(node.params["seed"], INT64))
-        with code.loop(code.opaque(text.length)) as place:
-            state.set(ops.hash_step(state.get(), text[place]))
+        state = code.variable(ops.hash_step(text.length, node.params["seed"]))
+        for place in text.words():
+            state.set(ops.hash_step(state.get(), text.word(place)))
         reader.output[index[0]] = state.get()
 
 

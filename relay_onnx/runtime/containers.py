@@ -105,15 +105,25 @@ def _take(dtype: str, tensors: Iterator[Array]) -> Array:
     return strings.decode(next(tensors), next(tensors)) if dtype == "string" else next(tensors)
 
 
+def _as_dicts(keys: list[Any], rows: Array) -> list[dict[Any, Any]]:
+    """Many rows are filled in column by column, which takes a third of the time."""
+    if len(rows) <= len(keys):
+        return list(map(dict, map(zip, repeat(keys), rows.tolist())))
+    maps = list(map(dict.copy, repeat(dict.fromkeys(keys), len(rows))))
+    for key, column in zip(keys, rows.T.tolist(), strict=True):
+        for entries, value in zip(maps, column, strict=True):
+            entries[key] = value
+    return maps
+
+
 def _unpack(port: Port, tensors: Iterator[Array]) -> Any:
     if port.kind == "tensor":
         return _take(port.dtype, tensors)
     if port.key_dtype:
-        keys = _take(port.key_dtype, tensors).tolist()
-        values = _take(port.dtype, tensors).tolist()
-        if port.kind == "map":
-            return dict(zip(keys, values, strict=True))
-        return list(map(dict, map(zip, repeat(keys), values)))
+        first = next(tensors)
+        keys = strings.decode_items(first, next(tensors)) if port.key_dtype == "string" else first.tolist()
+        values = _take(port.dtype, tensors)
+        return _as_dicts(keys, values[None])[0] if port.kind == "map" else _as_dicts(keys, values)
     is_present = port.kind == "sequence" or bool(next(tensors))
     data = _take(port.dtype, tensors)
     table = next(tensors)

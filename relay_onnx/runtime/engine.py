@@ -19,6 +19,8 @@ from relay_onnx.runtime.memory import ALWAYS_COPY_BYTES, aligned_empty, array_at
 from relay_onnx.runtime.private_copy import HIDDEN, Pieces, private_copy
 from relay_onnx.signature import Signature
 
+_MOST_READERS = 64
+
 
 class LoadedCode:
     """It stays loaded for as long as this lives."""
@@ -130,6 +132,8 @@ class _Input:
         self._tensor = tensor
         self._sizes = (ctypes.c_int64 * rank)()
         self.buffer: Array | None = None
+        self._room = aligned_empty((0,), np.dtype(np.uint8))
+        self._room_address: int = self._room.ctypes.data
         tensor.rank = rank
         tensor.shape = self._sizes
 
@@ -140,9 +144,12 @@ class _Input:
             self._describe(x, x.address)
             return x
         if may_keep and x.nbytes <= ALWAYS_COPY_BYTES:
-            buffer = aligned_empty(x.shape, x.dtype)
+            if x.nbytes > self._room.nbytes:
+                self._room = aligned_empty((2 * x.nbytes,), self._room.dtype)
+                self._room_address = self._room.ctypes.data
+            buffer = np.ndarray(x.shape, x.dtype, self._room)
             buffer[...] = x
-            self._describe(x, buffer.ctypes.data)
+            self._describe(x, self._room_address)
             self.buffer = buffer
             return buffer
         contiguous = np.ascontiguousarray(x)
@@ -193,6 +200,8 @@ class _Context:
         self._last_results = b""
         self._readers: list[Array | _Output] = []
         """For the last results: an array to copy, or what to borrow."""
+        self._earlier_readers: dict[bytes, list[Array | _Output]] = {}
+        """The sizes of results may change with each run, as those of strings do, and still come from a few."""
 
     def share(self) -> _Context:
         handle = self.code.entry.share(self.handle)
@@ -229,6 +238,11 @@ class _Context:
         self._is_on_gpu[self._first_output :] = [stays and may_stay for may_stay in gpu.may_stay(self._visible)]
 
     def _read_results(self) -> None:
+        results = self._results_view.tobytes() + self._shapes.tobytes()
+        if results in self._earlier_readers and not self._has_gpu:
+            self._readers = self._earlier_readers[results]
+            self._last_results = results
+            return
         self._last_results = b""
         self._readers = []
         for position, (tensor, dtype) in enumerate(zip(self._results, self._dtypes, strict=True)):
@@ -240,6 +254,9 @@ class _Context:
             first_size = ctypes.addressof(self._results[0].shape.contents)
             self._shapes = memoryview((ctypes.c_int64 * self._axis_count).from_address(first_size))
         self._last_results = self._results_view.tobytes() + self._shapes.tobytes()
+        if len(self._earlier_readers) >= _MOST_READERS:
+            self._earlier_readers.clear()
+        self._earlier_readers[self._last_results] = self._readers
 
     def _borrow(self, output: _Output) -> Array | GpuTensor:
         loan = _Loan(self, self.code.entry.lend(self.handle, output.position))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from relay_onnx.elements import STRING, Array, DType, dtype_named, is_emulated, is_float, storage
+from relay_onnx.elements import STRING, STRING_KINDS, Array, DType, dtype_named, is_emulated, is_float, storage
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers, dlpack
 from relay_onnx.runtime.gpu import GpuTensor
@@ -26,8 +26,9 @@ class InputChecker:
         self._on_gpu = on_gpu
         dtypes = [dtype_named(port.dtype) for port in ports]
         self._are_arrays = all(port.kind == "tensor" for port in ports) and not any(map(is_emulated, dtypes))
-        self._dtypes = dtypes
-        self._accepted: list[tuple[str, DType, tuple[int, ...]]] | None = None
+        self._dtypes = [None if dtype is STRING else dtype for dtype in dtypes]
+        self._accepted: list[tuple[str, DType | None, tuple[int, ...]]] | None = None
+        """Strings have no one dtype."""
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Array]:
         """Arrays like those of the last call, which is the usual case, need no second look."""
@@ -37,12 +38,14 @@ class InputChecker:
         arrays: list[Array] = []
         for name, dtype, shape in accepted:
             array = inputs.get(name)
-            if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
+            if type(array) is not np.ndarray or array.shape != shape:
                 return self._check(inputs)
-            if dtype is STRING:
+            if array.dtype is dtype:
+                arrays.append(array)
+            elif dtype is None and array.dtype.kind in STRING_KINDS:
                 arrays += containers.pack_strings(array, name)
             else:
-                arrays.append(array)
+                return self._check(inputs)
         return arrays
 
     def _check(self, inputs: Mapping[str, Any]) -> list[Array]:

@@ -36,10 +36,19 @@ def suits_conv_transpose(node: Node) -> bool:
     return suits_conv(node) and set(node.params["dilations"]) == {1}
 
 
+def _is_few_long_sums(b: Value) -> bool:
+    """A tile's vectors go across the columns. With so few, as a classifier of text has, they do better along each."""
+    return b.const is not None and b.rank == 2 and b.const.shape[1] <= 4 and b.const.shape[0] >= 1024
+
+
 def lower_matmul(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
     a = inputs[0]
     b = as_constant(inputs[1])
     with options.planning("matmul", a, b) as planner:
+        if _is_few_long_sums(b):
+            with folding_everything():
+                columns = b.T
+            return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None, :], columns), -1)
         if a.dtype == FLOAT32 and is_worth_packing(node):
             return gemm(a, b, planner)
         return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None], b[..., None, :, :]), -2)

@@ -10,33 +10,33 @@ from relay_onnx.core import dtypes
 from relay_onnx.core.dtypes import FLOAT64, INT32, INT64, STRING, Array
 from relay_onnx.core.graph import TensorType, Value
 from relay_onnx.core.ops.elementwise import bitcast, equal, isnan, where
-from relay_onnx.core.ops.loops import loop
 from relay_onnx.core.ops.random import mix
 from relay_onnx.core.ops.shape import constant, full, take
-from relay_onnx.core.ops.strings import Integers, as_strings, greatest, length_of, start_of
+from relay_onnx.core.ops.strings import WORD_BYTES, Integers, as_strings, fold_words, length_of, word_at
 from relay_onnx.core.primitive import composite, known
 from relay_onnx.errors import ModelError
 
 _HALF = 2**32 - 1
 
 
-def hash_step(state: Integers, byte: Any) -> Integers:
-    """The state has 47 bits and the factor 16, so nothing overflows."""
-    product = (state ^ byte) * 0x9E37
-    result: Integers = (product ^ (product >> 29)) & (2**47 - 1)
+def hash_step(state: Integers, word: Any) -> Integers:
+    """The factors have 30 bits, so nothing overflows."""
+    both = state ^ word
+    total = (both & _HALF) * 0x2C1B3C6D + ((both >> 32) & _HALF) * 0x297A2D39
+    result: Integers = total ^ (total >> 31)
     return result
 
 
 @composite(lambda data, spans, seed: TensorType(spans.shape, INT64))
 def hash_spans(data: Value, spans: Value, *, seed: int) -> Value:
-    """For each of a vector of spans, `hash_step` over its bytes."""
-    lengths = length_of(spans)
+    """For each of a vector of strings, `hash_step` over the seed, its length and its words."""
+    initial = hash_step(length_of(spans), seed)
+    return fold_words(spans, initial, lambda state, place: hash_step(state, word_at(data, spans, place)))
 
-    def step(place: Value, state: Value) -> tuple[bool, list[Value], list[Value]]:
-        byte = take(data, start_of(spans) + place).astype(INT64)
-        return True, [where(place < lengths, hash_step(state, byte), state)], []
 
-    return loop(greatest(lengths), [full(spans.shape, seed, INT64)], step)[0][0]
+def _hash_of(key: bytes, seed: int) -> int:
+    words = (int.from_bytes(key[place : place + WORD_BYTES], "little") for place in range(0, len(key), WORD_BYTES))
+    return functools.reduce(hash_step, words, hash_step(len(key), seed))
 
 
 def place_among(x: Value, keys: Array) -> Value:
@@ -69,8 +69,8 @@ def _place_among_strings(x: Value, table: Value) -> Value:
         places = {key: place for place, key in enumerate(table.const)}
         return constant(np.array([places.get(text, -1) for text in x.const.flat], INT64).reshape(x.const.shape))
     encoded = [key.encode() for key in table.const]
-    for seed in itertools.count(0x811C9DC5, 256):
-        hashes = [functools.reduce(hash_step, key, seed) for key in encoded]
+    for seed in map(mix, itertools.count(1)):
+        hashes = [_hash_of(key, seed) for key in encoded]
         if len(set(hashes)) == len(set(encoded)):
             break
     x = as_strings(x)

@@ -5,7 +5,7 @@ only moves elements moves the spans, and leaves the bytes alone. 0 is an empty s
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -49,6 +49,8 @@ Integers = TypeVar("Integers", bound=Any)
 
 _MOVING = (RESHAPE, BROADCAST, TRANSPOSE, SLICE, CONCAT, TAKE, PAD, WHERE)
 _BYTES_PER_KEY = 7
+
+WORD_BYTES = 8
 
 
 @dataclass(eq=False, repr=False)
@@ -194,17 +196,33 @@ def packed(x: Value) -> Strings:
     return x if x.is_packed else once((packed, x), lambda: joined(x[..., None]))
 
 
+def fold_words(spans: Value, initial: Value, step: Callable[[Value, Value], Value]) -> Value:
+    """`state = step(state, place)` at the place of each word, for each of a vector of strings."""
+    lengths = length_of(spans)
+
+    def advance(number: Value, state: Value) -> tuple[bool, list[Value], list[Value]]:
+        place = number * WORD_BYTES
+        return True, [where(place < lengths, step(state, place), state)], []
+
+    return loop((greatest(lengths) + (WORD_BYTES - 1)) / WORD_BYTES, [initial], advance)[0][0]
+
+
+def word_at(data: Value, spans: Value, place: Value) -> Value:
+    """Some bytes of each of a vector of strings as an int64, with the first lowest, and zeros past the end."""
+    places = place + iota(WORD_BYTES)
+    spans = spans[:, None]
+    parts = where(places < length_of(spans), take(data, start_of(spans) + places), 0)
+    return reduce("sum", parts.astype(INT64) << (iota(WORD_BYTES) * 8), 1)
+
+
 @composite(lambda a_data, a_spans, b_data, b_spans: TensorType(a_spans.shape, BOOL))
 def equal_spans(a_data: Value, a_spans: Value, b_data: Value, b_spans: Value) -> Value:
     """For two vectors of spans, which pairs hold the same bytes."""
-    lengths = length_of(a_spans)
 
-    def step(place: Value, is_equal: Value) -> tuple[bool, list[Value], list[Value]]:
-        a = take(a_data, start_of(a_spans) + place)
-        b = take(b_data, start_of(b_spans) + place)
-        return True, [is_equal & (equal(a, b) | (lengths <= place))], []
+    def step(is_equal: Value, place: Value) -> Value:
+        return is_equal & equal(word_at(a_data, a_spans, place), word_at(b_data, b_spans, place))
 
-    return loop(greatest(lengths), [equal(lengths, length_of(b_spans))], step)[0][0]
+    return fold_words(a_spans, equal(length_of(a_spans), length_of(b_spans)), step)
 
 
 def _equal_strings(a: Strings, b: Strings) -> Value:

@@ -10,7 +10,15 @@ from relay_onnx.core import Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT64, Array
 from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.operands import one_of
-from relay_onnx.importer.ops.ml_scores import ML, TRANSFORMS, as_rows, both_classes, class_labels, top_class, transformed
+from relay_onnx.importer.ops.ml_scores import (
+    ML,
+    TRANSFORMS,
+    as_rows,
+    both_classes,
+    class_labels,
+    top_class,
+    transformed,
+)
 from relay_onnx.importer.ops.ml_splits import Mode, Splits, forest_of
 from relay_onnx.importer.registry import converter
 
@@ -230,7 +238,12 @@ def tree_ensemble(
 
 @converter("TreeEnsembleRegressor", domain=ML)
 def tree_regressor(
-    x: Value, *, aggregate_function: str = "SUM", post_transform: str = "NONE", n_targets: int | None = None, **lists: Any
+    x: Value,
+    *,
+    aggregate_function: str = "SUM",
+    post_transform: str = "NONE",
+    n_targets: int | None = None,
+    **lists: Any,
 ) -> Value:
     attributes = _Attributes(lists)
     trees = _numbered_trees(attributes, "target")

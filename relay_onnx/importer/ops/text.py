@@ -1,6 +1,7 @@
 """Operators that join, split, match and normalise strings."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from relay_onnx.importer.operands import one_of
 from relay_onnx.importer.registry import converter
 from relay_onnx.importer.text.automata import automaton
 from relay_onnx.importer.text.casing import Case, case_table, in_case
-from relay_onnx.importer.text.patterns import quoted
+from relay_onnx.importer.text.patterns import is_one_character, quoted
 
 _WORD = r"[^\t-\r\x1c- \x85\xa0\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}]+"
 """What lies between the characters that Unicode counts as white space."""
@@ -80,7 +81,9 @@ def tokenizer(
 
 
 def _separated(x: Value, separators: Sequence[str], least_length: int) -> ops.Pieces:
-    """Each separator cuts what those before it have left."""
+    """Each separator cuts what those before it have left. Single characters may as well do so together."""
+    runs = itertools.groupby(separators, is_one_character)
+    separators = [pattern for is_single, run in runs for pattern in (["|".join(run)] if is_single else run)]
     pieces = ops.Pieces(ops.as_strings(x.reshape(x.size)), ops.iota(x.size + 1))
     for separator in separators:
         cutter = automaton(separator)

@@ -141,6 +141,12 @@ def _escaped(code_point: int) -> str:
     return f"\\U{code_point:08x}"
 
 
+def is_one_character(pattern: str) -> bool:
+    """Whether it is plainly a character, or a class of them."""
+    token = _TOKEN.match(pattern)
+    return token is not None and token[0] == pattern and (token.lastgroup in (None, "members") and pattern not in "|)")
+
+
 def quoted(text: str) -> str:
     """A pattern for just this text."""
     return "".join(f"\\x{{{ord(character):x}}}" for character in text)
