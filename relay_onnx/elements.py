@@ -8,9 +8,19 @@ import numpy as np
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+STRING: DType = np.dtype(object)
+STRING_KINDS = "OSTU"
+"""Of the arrays that a caller may give strings in."""
+
+
+def name_of(dtype: DType) -> str:
+    return "string" if dtype.kind in STRING_KINDS else str(dtype.name)
+
 
 def dtype_named(name: str) -> DType:
     """Only a narrow type needs ml_dtypes to be installed."""
+    if name == "string":
+        return STRING
     if name not in np.sctypeDict:
         importlib.import_module("ml_dtypes")  # which adds its names to NumPy's
     return np.dtype(name)

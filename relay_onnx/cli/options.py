@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
         args, unknown = super().parse_known_args(*arguments, **options)
-        if args.model is None:
+        if "model" in args and args.model is None:
             places = reversed(getattr(args, "perhaps_model", []))
             ranked = {(dest, position): _likeness(getattr(args, dest)[position]) for dest, position in places}
             if not any(ranked.values()):
@@ -132,8 +132,8 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="INPUT",
-        help="[NAME=]FILE for .npy, .npz or .pb, a folder of input_0.pb..., or a value such as sr=16000; without "
-        "files, the other inputs are generated",
+        help="[NAME=]FILE for .npy, .npz, .pb, .txt or .json, a folder of input_0.pb..., or a value such as "
+        "sr=16000; without files, the other inputs are generated",
     )
     parser.add_argument("--seed", type=at_least(0), default=0, metavar="N", help="for generated inputs")
     parser.add_argument("--threads", type=at_least(1), metavar="N", help="by default every core")

@@ -25,6 +25,7 @@ from relay_onnx.importer.walk import Scope, declared_ranks, opsets_of
 from relay_onnx.passes.blockwise import keep_blocks_packed
 from relay_onnx.passes.namesakes import equal_axes, tie_namesakes
 from relay_onnx.passes.patterns import simplify
+from relay_onnx.passes.trees import merge_trees
 from relay_onnx.signature import Port, Signature
 
 MAX_EXPANDED_NODES = 1_000_000
@@ -50,7 +51,7 @@ def import_model(
     model, folder = load_model(source)
     if not model.graph.output:
         raise ModelError("the graph has no outputs")
-    _refuse_unsupported(top_scope(model, folder, opset), model.graph)
+    refuse_unsupported(top_scope(model, folder, opset), model.graph)
 
     @warning_of_refusals()
     def attempt(trusts_names: bool) -> Imported:
@@ -73,7 +74,7 @@ def import_model(
     with ThreadPoolExecutor(1) as background:
         checksum = background.submit(source_sha256, source)
         imported = _assuming_least(attempt)
-    metadata = tuple((_text(entry.key), _text(entry.value)) for entry in model.metadata_props)
+    metadata = tuple((as_text(entry.key), as_text(entry.value)) for entry in model.metadata_props)
     signature = replace(imported.signature, source_sha256=checksum.result(), metadata=metadata)
     return replace(imported, signature=signature)
 
@@ -89,7 +90,7 @@ def _assuming_least(attempt: Callable[[bool], Imported]) -> Imported:
         raise
 
 
-def _text(field: str | bytes) -> str:
+def as_text(field: str | bytes) -> str:
     """protobuf gives bytes for a string that is not UTF-8."""
     return field.decode(errors="replace") if isinstance(field, bytes) else field
 
@@ -115,7 +116,7 @@ def top_scope(model: onnx.ModelProto, folder: Folder | None, opset: int | None =
     return Scope(opsets, functions, folder)
 
 
-def _refuse_unsupported(scope: Scope, graph: onnx.GraphProto) -> None:
+def refuse_unsupported(scope: Scope, graph: onnx.GraphProto) -> None:
     missing = scope.unsupported(graph.node, [info.name for info in graph.output])
     if missing:
         lines = [
@@ -168,4 +169,6 @@ def _convert(proto: onnx.GraphProto, scope: Scope, weights: dict[str, Any], free
         example_sizes=tuple(example_sizes(graph).items()),
         equal_axes=equal_axes(graph),
     )
-    return Imported(simplify(keep_blocks_packed(graph)), signature, {name: weights[name].const for name in params})
+    return Imported(
+        merge_trees(simplify(keep_blocks_packed(graph))), signature, {name: weights[name].const for name in params}
+    )

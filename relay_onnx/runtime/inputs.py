@@ -1,11 +1,12 @@
 """Checking what a caller feeds. Kernels trust their arguments, so nothing wrong may get past here."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from relay_onnx.elements import Array, DType, dtype_named, is_emulated, is_float, storage
+from relay_onnx.elements import STRING, STRING_KINDS, Array, DType, dtype_named, is_emulated, is_float, storage
 from relay_onnx.errors import InputError
 from relay_onnx.runtime import containers, dlpack
 from relay_onnx.runtime.gpu import GpuTensor
@@ -24,20 +25,27 @@ class InputChecker:
         self._untied = signature.untied
         self._on_gpu = on_gpu
         dtypes = [dtype_named(port.dtype) for port in ports]
-        self._all_plain = all(port.kind == "tensor" for port in ports) and not any(map(is_emulated, dtypes))
-        self._accepted: list[tuple[str, DType, tuple[int, ...]]] | None = None
+        self._are_arrays = all(port.kind == "tensor" for port in ports) and not any(map(is_emulated, dtypes))
+        self._dtypes = [None if dtype is STRING else dtype for dtype in dtypes]
+        self._accepted: list[tuple[str, DType | None, tuple[int, ...]]] | None = None
+        """Strings have no one dtype."""
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Array]:
         """Arrays like those of the last call, which is the usual case, need no second look."""
         accepted = self._accepted
         if accepted is None or type(inputs) is not dict or len(inputs) != len(accepted):
             return self._check(inputs)
-        arrays = []
+        arrays: list[Array] = []
         for name, dtype, shape in accepted:
             array = inputs.get(name)
-            if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
+            if type(array) is not np.ndarray or array.shape != shape:
                 return self._check(inputs)
-            arrays.append(array)
+            if array.dtype is dtype:
+                arrays.append(array)
+            elif dtype is None and array.dtype.kind in STRING_KINDS:
+                arrays += containers.pack_strings(array, name)
+            else:
+                return self._check(inputs)
         return arrays
 
     def _check(self, inputs: Mapping[str, Any]) -> list[Array]:
@@ -45,8 +53,10 @@ class InputChecker:
         values = [value for port in self._ports for value in containers.pack(port, inputs.get(port.name))]
         arrays = [_as_array(value, port, self._on_gpu) for value, port in zip(values, self._tensors, strict=True)]
         check_shapes(arrays, self._tensors, self._untied)
-        if self._all_plain:
-            self._accepted = [(port.name, x.dtype, x.shape) for port, x in zip(self._ports, arrays, strict=True)]
+        if self._are_arrays:
+            places = accumulate((len(port.tensors) for port in self._ports), initial=0)
+            shapes = (arrays[place].shape for place in places)
+            self._accepted = list(zip((port.name for port in self._ports), self._dtypes, shapes, strict=False))
             return arrays
         return [array.view(storage(array.dtype)) for array in arrays]
 

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import onnx
 
+from relay_onnx import strings
 from relay_onnx.core import dtypes
 from relay_onnx.errors import InputError, ModelError, UnsupportedError
 from relay_onnx.importer import ModelSource, fed_inputs, load_model
 from relay_onnx.importer.folder import Folder
 from relay_onnx.importer.stored import stored_tensors
 from relay_onnx.importer.tensors import byte_size, dtype_of, embed, is_external, read_tensor
+from relay_onnx.substitution import real_onnxruntime
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
+onnxruntime = real_onnxruntime()
 
 # onnxruntime has one status code for much of what it lacks and much of what it rejects, so its words must tell.
 _LACKS_MODEL = re.compile(
@@ -144,8 +145,17 @@ def by_name(
 
 
 def _as_arrays(feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """Scalars become arrays. A list is a sequence, and None an empty optional."""
-    return {name: value if isinstance(value, list | None) else np.asarray(value) for name, value in feeds.items()}
+    """Scalars become arrays. A list is a sequence, a dict is a map, and None an empty optional."""
+    return {name: value if isinstance(value, list | dict | None) else _as_array(value) for name, value in feeds.items()}
+
+
+def _as_array(value: Any) -> Any:
+    """onnxruntime misreads bytes."""
+    array = np.asarray(value)
+    try:
+        return strings.as_text(array) if dtypes.name_of(array.dtype) == "string" else array
+    except UnicodeError as error:
+        raise InputError(f"an input is not valid UTF-8: {error}") from None
 
 
 def _is_emulated(type_name: str) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from relay_onnx import InputError, ModelError, UnsupportedError
-from tests.support.checking import assert_same, cross_check, interpreter, parse, random
+from tests.support.checking import cross_check, interpreter, parse, random
 from tests.support.operands import around
 
 TRAINING = {"ai_onnx_preview_training": 1}
@@ -145,32 +145,12 @@ def test_an_optimiser_with_an_input_missing():
         interpreter(parse(text, **TRAINING))
 
 
-def test_linear_regressor():
-    weights = "coefficients=[1.0, 2.0, -3.0, 0.5, 0.0, 1.0]"
-    model = parse(
-        f"""g (float[n, 3] x) => (a, b, c, d, e) {{
-            a = ai.onnx.ml.LinearRegressor<{weights}, targets=2, intercepts=[1.0, -1.0]>(x)
-            b = ai.onnx.ml.LinearRegressor<{weights}, targets=2, post_transform="SOFTMAX">(x)
-            c = ai.onnx.ml.LinearRegressor<{weights}, targets=2, post_transform="LOGISTIC">(x)
-            d = ai.onnx.ml.LinearRegressor<{weights}, targets=2, post_transform="SOFTMAX_ZERO">(x)
-            e = ai.onnx.ml.LinearRegressor<coefficients=[0.0, 0.1, 0.0], intercepts=[0.5], post_transform="PROBIT">(x)
-        }}""",
-        ai_onnx_ml=1,
-    )
-    cross_check(model, [np.float32([[1, -4, 2], [3, 3, 3], [2, 4.5, -1], [0, 0, 1]])], atol=1e-5)
-    text = f"g (int64[6] x) => (y) {{ y = ai.onnx.ml.LinearRegressor<{weights}>(x) }}"
-    assert_same(interpreter(parse(text, ai_onnx_ml=1))([np.arange(6)]), [np.array([[2.5]], "float32")])
-
-
 @pytest.mark.parametrize(
     ("node", "message"),
     [
         ("ImageDecoder(x)", "ImageDecoder"),
-        ("StringConcat(x, x)", "StringConcat"),
         ('ai.onnx.preview.training.Gradient<xs=["x"], y="x">(x)', "ai.onnx.preview.training.Gradient"),
-        ("ai.onnx.ml.TreeEnsembleRegressor(x)", "ai.onnx.ml.TreeEnsembleRegressor"),
         ("Cast<to=14>(x)", "complex numbers"),
-        ("Cast<to=8>(x)", "strings"),
         ('ATen<operator="triu">(x)', "the ATen operator 'triu'"),
     ],
 )
