@@ -169,4 +169,6 @@ def _convert(proto: onnx.GraphProto, scope: Scope, weights: dict[str, Any], free
         example_sizes=tuple(example_sizes(graph).items()),
         equal_axes=equal_axes(graph),
     )
-    return Imported(merge_trees(simplify(keep_blocks_packed(graph))), signature, {name: weights[name].const for name in params})
+    return Imported(
+        merge_trees(simplify(keep_blocks_packed(graph))), signature, {name: weights[name].const for name in params}
+    )

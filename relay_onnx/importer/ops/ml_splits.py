@@ -82,6 +82,7 @@ def _joined(forest: ops.Forest, sets: dict[int, list[float]]) -> dict[int, list[
                 break
             sets[split] = [*sets[split], *sets.pop(following)]
             children[split, 1] = children[following, 1]
+            children[following, 1] = children[following, 0]  # nothing leads to it now, and it must add no depth
             forest.nan_is_greater[split] &= forest.nan_is_greater[following]
     return sets
 

@@ -119,7 +119,9 @@ def svm_classifier(
     order = np.where(exists, exists.cumsum().reshape(exists.shape) - 1, 0)
     kernel = _kernel(x, vectors[order.ravel()], kernel_type, kernel_params)
     rows = kernel.shape[0]
-    halves = _weighted_sum(kernel.reshape(rows, classes, 1, order.shape[1]), (weights[:, order] * exists).swapaxes(0, 1))
+    halves = _weighted_sum(
+        kernel.reshape(rows, classes, 1, order.shape[1]), (weights[:, order] * exists).swapaxes(0, 1)
+    )
 
     # From here on the rows are the last axis, along which vectors run.
     halves = halves.reshape(rows, classes * (classes - 1)).T
@@ -145,7 +147,9 @@ def _by_classes(shares: Value, classes: int) -> Value:
     is_first = np.triu(np.ones((classes, classes), bool), 1)
     pairs = is_first.cumsum().reshape(classes, classes) - 1
     share = ops.take(shares, ops.constant(np.where(is_first, pairs, pairs.T)))
-    return ops.where(ops.constant(is_first[..., None]), share, ops.where(ops.constant(is_first.T[..., None]), 1 - share, 0))
+    return ops.where(
+        ops.constant(is_first[..., None]), share, ops.where(ops.constant(is_first.T[..., None]), 1 - share, 0)
+    )
 
 
 def _coupled(chances: Value) -> Value:

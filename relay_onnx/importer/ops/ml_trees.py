@@ -1,7 +1,7 @@
 """The three tree operators of ai.onnx.ml."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,15 @@ from relay_onnx.core import Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT64, Array
 from relay_onnx.errors import ModelError, UnsupportedError
 from relay_onnx.importer.operands import one_of
-from relay_onnx.importer.ops.ml_scores import ML, TRANSFORMS, as_rows, both_classes, class_labels, top_class, transformed
+from relay_onnx.importer.ops.ml_scores import (
+    ML,
+    TRANSFORMS,
+    as_rows,
+    both_classes,
+    class_labels,
+    top_class,
+    transformed,
+)
 from relay_onnx.importer.ops.ml_splits import Mode, Splits, forest_of
 from relay_onnx.importer.registry import converter
 
@@ -152,10 +160,10 @@ def _indexed_trees(attributes: _Attributes) -> _Trees:
     return _Trees(splits, roots, len(targets), np.arange(len(targets)), targets, weights)
 
 
-def _aggregated(x: Value, trees: _Trees, targets: Array, count: int, aggregate: str) -> Value:
-    """For each of `count` targets. `targets` has that of each vote. One that gets no vote is 0."""
+def _aggregated(x: Value, trees: _Trees, count: int, aggregate: str) -> Value:
+    """For each of `count` targets. One that gets no vote is 0."""
     x = as_rows(x)
-    _require_below(targets, count, "the targets of the votes")
+    _require_below(trees.targets, count, "the targets of the votes")
     _require_below(trees.splits.features, 2**31, "nodes_featureids")
     needed = int(trees.splits.features.max(initial=-1)) + 1
     ops.require(dims.less(needed - 1, x.shape[1]), f"the trees read {needed} features, but the input has ", x.shape[1])
@@ -164,20 +172,20 @@ def _aggregated(x: Value, trees: _Trees, targets: Array, count: int, aggregate: 
     op = aggregate.lower() if aggregate in ("MIN", "MAX") else "sum"
     nothing = ops.identity_element(op, x.dtype)
     forest = forest_of(trees.splits, trees.roots[None], np.zeros((0, 1), x.dtype))
-    roots = _grouped_by_target(forest, trees, targets, count)
+    roots = _grouped_by_target(forest, trees, count)
     width = count if roots is None else 1
     if (trees.leaf_count + 1) * width > _MOST_LEAF_VALUES:
         raise UnsupportedError(f"{trees.leaf_count:,} leaves by {width:,} targets is over {_MOST_LEAF_VALUES:,} values")
     leaves = np.full((trees.leaf_count + (roots is not None), width), nothing, x.dtype)
     with np.errstate(all="ignore"):
-        _COMBINERS[op].at(leaves.ravel(), trees.voters * width + targets % width, trees.weights.astype(x.dtype))
+        _COMBINERS[op].at(leaves.ravel(), trees.voters * width + trees.targets % width, trees.weights.astype(x.dtype))
     scores = forest._replace(roots=forest.roots if roots is None else roots, leaves=leaves).apply(x, op)
     if op != "sum":
         return ops.where(ops.equal(scores, nothing), 0, scores)
     return scores / len(trees.roots) if aggregate == "AVERAGE" else scores
 
 
-def _grouped_by_target(forest: ops.Forest, trees: _Trees, targets: Array, count: int) -> Array | None:
+def _grouped_by_target(forest: ops.Forest, trees: _Trees, count: int) -> Array | None:
     """The roots of each target's trees, if each tree votes for one of several targets, as boosted trees do.
 
     A leaf after the last one fills up the groups.
@@ -187,8 +195,8 @@ def _grouped_by_target(forest: ops.Forest, trees: _Trees, targets: Array, count:
     splits = len(forest.children)
     least = np.full(splits + trees.leaf_count, count - 1)
     greatest = np.zeros_like(least)
-    np.minimum.at(least, splits + trees.voters, targets)
-    np.maximum.at(greatest, splits + trees.voters, targets)
+    np.minimum.at(least, splits + trees.voters, trees.targets)
+    np.maximum.at(greatest, splits + trees.voters, trees.targets)
     for level in reversed(forest.levels()):
         least[level] = least[forest.children[level]].min(1)
         greatest[level] = greatest[forest.children[level]].max(1)
@@ -209,6 +217,13 @@ def _target_count(n_targets: int | None, trees: _Trees) -> int:
     return count
 
 
+def _without_repeated_votes(trees: _Trees) -> _Trees:
+    """skl2onnx finds a leaf's number with a tree that repeats it for each class, which onnxruntime counts once."""
+    is_new = np.ones(len(trees.voters), bool)
+    is_new[1:] = (trees.voters[1:] != trees.voters[:-1]) | (trees.weights[1:] != trees.weights[:-1])
+    return replace(trees, voters=trees.voters[is_new], targets=trees.targets[is_new], weights=trees.weights[is_new])
+
+
 def _with_base(scores: Value, base_values: Array) -> Value:
     if len(base_values) not in (0, 1, scores.shape[1]):
         raise ModelError(f"there are {len(base_values)} base values for {scores.shape[1]} scores")
@@ -224,20 +239,27 @@ def tree_ensemble(
     attributes = _Attributes(lists)
     trees = _indexed_trees(attributes)
     attributes.require_all_read()
-    scores = _aggregated(x, trees, trees.targets, _target_count(n_targets, trees), _AGGREGATES[aggregate_function])
+    scores = _aggregated(x, trees, _target_count(n_targets, trees), _AGGREGATES[aggregate_function])
     return transformed(scores, TRANSFORMS[post_transform])
 
 
 @converter("TreeEnsembleRegressor", domain=ML)
 def tree_regressor(
-    x: Value, *, aggregate_function: str = "SUM", post_transform: str = "NONE", n_targets: int | None = None, **lists: Any
+    x: Value,
+    *,
+    aggregate_function: str = "SUM",
+    post_transform: str = "NONE",
+    n_targets: int | None = None,
+    **lists: Any,
 ) -> Value:
     attributes = _Attributes(lists)
     trees = _numbered_trees(attributes, "target")
     base_values = attributes.array("base_values", FLOAT64)
     attributes.require_all_read()
     aggregate = one_of(aggregate_function, "aggregate_function", *_AGGREGATES)
-    scores = _aggregated(x, trees, trees.targets, _target_count(n_targets, trees), aggregate)
+    count = _target_count(n_targets, trees)
+    trees = _without_repeated_votes(trees) if count == 1 else trees
+    scores = _aggregated(x, trees, count, aggregate)
     return transformed(_with_base(scores, base_values).astype(FLOAT32), post_transform)
 
 
@@ -263,10 +285,10 @@ def tree_classifier(
     attributes.require_all_read()
     _require_below(trees.targets, classes, "class_ids")
     if classes != 2 or len(voted := np.unique(trees.targets)) != 1:
-        scores = _with_base(_aggregated(x, trees, trees.targets, classes, "SUM"), base_values)
+        scores = _with_base(_aggregated(x, trees, classes, "SUM"), base_values)
         return ops.take(labels, top_class(scores)), transformed(scores.astype(FLOAT32), post_transform)
     own_base = base_values[voted] if len(base_values) == 2 else base_values
-    score = _with_base(_aggregated(x, trees, np.zeros_like(trees.targets), 1, "SUM"), own_base)
+    score = _with_base(_aggregated(x, replace(trees, targets=np.zeros_like(trees.targets)), 1, "SUM"), own_base)
     is_probability = post_transform in ("NONE", "PROBIT") and bool((trees.weights >= 0).all())
     label = ops.take(labels, score[:, 0] > (0.5 if is_probability else 0))
     if voted[0] == 1:

@@ -152,7 +152,9 @@ def pack(forest: ops.Forest, features: int, op: str) -> tuple[Layout, list[Array
     places = np.append(roots, forest.children)
     columns = np.append(columns, np.zeros(len(payloads), INT32))[places].astype(UINT64)
     bounds = np.append((keys if layout.is_wide else ~keys).astype(UINT64), payloads.astype(UINT64))[places]
-    children = np.where(places < splits, roots.size + 2 * places.astype(np.int64), np.arange(len(places))).astype(UINT64)
+    children = np.where(places < splits, roots.size + 2 * places.astype(np.int64), np.arange(len(places))).astype(
+        UINT64
+    )
     if layout.is_wide:
         slots = np.stack([children << 32 | columns, bounds], 1)
     else:
