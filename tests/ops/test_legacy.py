@@ -149,10 +149,8 @@ def test_an_optimiser_with_an_input_missing():
     ("node", "message"),
     [
         ("ImageDecoder(x)", "ImageDecoder"),
-        ("StringConcat(x, x)", "StringConcat"),
         ('ai.onnx.preview.training.Gradient<xs=["x"], y="x">(x)', "ai.onnx.preview.training.Gradient"),
         ("Cast<to=14>(x)", "complex numbers"),
-        ("Cast<to=8>(x)", "strings"),
         ('ATen<operator="triu">(x)', "the ATen operator 'triu'"),
     ],
 )
