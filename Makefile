@@ -18,7 +18,7 @@ export PIP_CONSTRAINT := .ci/constraints.txt
 # Packages are installed without bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cuda relay-cuda gpu-bundle lint package gate matrix bench bench-llm bench-relay tune accuracy clean
+.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cuda relay-cuda gpu-bundle lint package gate matrix bench bench-llm bench-ml bench-relay tune accuracy clean
 .NOTPARALLEL:
 
 help:
@@ -87,6 +87,9 @@ bench: .venv/openvino ## time ten models beside onnxruntime and OpenVINO
 bench-llm: .venv/genai ## time SmolLM2 beside onnxruntime-genai and onnxruntime, and compile a large decoder
 	$(RELAX)/python -m benchmarks.language $(ARGS)
 
+bench-ml: .venv/lleaves ## time models of scikit-learn, LightGBM and XGBoost beside onnxruntime and lleaves
+	$(RELAX)/python -m benchmarks.classical $(ARGS)
+
 bench-relay: .venv/ready .venv-relay/ready ## time those and the applications' models on Relay, beside Relax
 	$(RELAX)/python -m benchmarks.dialects $(RELAY)/python $(ARGS)
 
@@ -118,6 +121,11 @@ $(RELAY_CHECKS):
 
 .venv/genai: .venv/ready
 	$(RELAX)/pip install --quiet onnxruntime-genai "tokenizers>=1"
+	@touch $@
+
+# Later releases of llvmlite lack the pass manager that it uses.
+.venv/lleaves: .venv/ready
+	$(RELAX)/pip install --quiet lleaves "llvmlite<0.45"
 	@touch $@
 
 # Stands in for a user's own TVM with Relay. It is another project's build of 0.19, and only for tests.

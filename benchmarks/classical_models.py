@@ -23,7 +23,7 @@ FEATURES = 20
 _CITIES = np.array(["Lagos", "Lima", "Oslo", "Pune", "São Paulo", "東京"], object)
 _SPECIES = np.array(["setosa", "versicolor", "virginica"], object)
 _WORDS = [
-    first + second for first in "ba de fi go hu ka le mi no pu ra se ti vo zu".split() for second in "bdgklmnprstz"
+    first + second for first in ["ba", "de", "fi", "go", "hu", "ka", "le", "mi", "no", "pu", "ra", "se", "ti", "vo", "zu"] for second in "bdgklmnprstz"
 ]
 
 
@@ -73,7 +73,10 @@ def _class(x: Array, classes: int) -> Array:
 
 
 def _from_sklearn(estimator: Any, **inputs: Any) -> onnx.ModelProto:
-    options = {"zipmap": False} if hasattr(estimator, "predict_proba") else None
+    # onnxruntime's default locale is not on every machine.
+    options = {TfidfVectorizer: {"locale": "C"}}
+    if hasattr(estimator, "predict_proba"):
+        options[id(estimator)] = {"zipmap": False}
     types = list((inputs or {"x": FloatTensorType([None, FEATURES])}).items())
     return skl2onnx.convert_sklearn(estimator, None, types, options=options, target_opset={"": 21, "ai.onnx.ml": 3})
 
@@ -150,6 +153,14 @@ def _xgboost_regressor(scale: Scale, x: Array) -> xgboost.XGBModel:
     return xgboost.XGBRegressor(n_estimators=scale.trees, n_jobs=1).fit(x, _quantity(x))
 
 
+def _large_ensemble(_scale: Scale, x: Array) -> onnx.ModelProto:
+    quick = {"max_bin": 63, "colsample_bytree": 0.3, "n_jobs": 1, "verbose": -1}
+    estimator = lightgbm.LGBMRegressor(
+        n_estimators=1000, num_leaves=255, min_child_samples=2, learning_rate=0.01, **quick
+    )
+    return from_booster(estimator.fit(x, _quantity(x)))
+
+
 @dataclass(frozen=True)
 class Recipe:
     title: str
@@ -183,3 +194,4 @@ RECIPES = {
     "mlp": Recipe("MLP", _mlp),
     "tf-idf": Recipe("TF-IDF on raw text, logistic regression", _text_classifier, texts),
 }
+LARGE = Recipe("1,000 trees of 255 leaves", _large_ensemble, has_trees=True)

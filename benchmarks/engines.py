@@ -65,6 +65,15 @@ def openvino(job: Job) -> Run:
     return lambda feeds: list(request.infer(feeds, share_inputs=True).values())
 
 
+def lleaves(job: Job) -> Run:
+    """A compiler for LightGBM's models. It reads LightGBM's own text, which lies beside the ONNX file."""
+    import lleaves
+
+    model = lleaves.Model(str(job.model.with_suffix(".txt")))
+    model.compile(use_fp64=False)
+    return lambda feeds: [model.predict(*feeds.values(), n_jobs=job.threads)]
+
+
 def relay_frontend(job: Job) -> Run:
     """TVM's own importer, where the installed TVM has Relay."""
     os.environ |= {"TOPHUB_LOCATION": "NONE", "TVM_NUM_THREADS": str(job.threads)}

@@ -9,8 +9,6 @@ import statistics
 import sys
 import tempfile
 import timeit
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +22,7 @@ from benchmarks.engines import OURS, Job, onnxruntime_session
 from benchmarks.generation import GENERATORS, onnxruntime_steps, our_steps
 from benchmarks.language_models import TITLES, folder_of
 from benchmarks.large_model import measure
+from benchmarks.report import Report
 from benchmarks.speed import machine
 from benchmarks.worker import Worker
 from relay_onnx.core.dtypes import Array
@@ -39,31 +38,6 @@ where the windows ran with water and a radio read out the shipping forecast. A r
 grandson why the tide turns twice a day: the moon pulls on the near side of the earth more than on the far side, so the
 sea bulges in two places at once. He listened politely, and then asked whether fish notice. She said that many of them
 plan their whole lives around it. By noon the island was in sight, low and green, with a white lighthouse at one end."""
-
-
-@dataclass
-class Report:
-    """Tables by their headings, and the targets that were missed."""
-
-    tables: dict[tuple[str, ...], list[Sequence[str]]] = field(default_factory=dict)
-    misses: list[str] = field(default_factory=list)
-
-    def add(self, **cells: str) -> None:
-        self.tables.setdefault(tuple(name.replace("_", " ") for name in cells), []).append(list(cells.values()))
-        print(*cells.values(), sep=" | ", file=sys.stderr)
-
-    def judged(self, what: str, figure: float, *, least: float = 0, most: float = float("inf")) -> str:
-        if not least <= figure <= most:
-            self.misses.append(
-                f"Missed: {what} is {figure:.2f}, and should be {f'{least} or more' if least else f'{most} or less'}"
-            )
-        return f"{figure:.2f}"
-
-    def __str__(self) -> str:
-        def lines(heading: Sequence[str], rows: list[Sequence[str]]) -> Iterator[str]:
-            return (f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows))
-
-        return "\n\n".join([*("\n".join(lines(*table)) for table in self.tables.items()), *self.misses])
 
 
 def prompt(length: int) -> list[int]:

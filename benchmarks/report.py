@@ -2,8 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from html import escape
 
 from benchmarks.engines import OURS
@@ -37,6 +38,31 @@ class Measurement:
         timings = self.timings[threads]
         fastest = min((timing.latency for engine, timing in timings.items() if engine != OURS), default=math.nan)
         return fastest / timings[OURS].latency
+
+
+@dataclass
+class Report:
+    """Tables by their headings, and the targets that were missed."""
+
+    tables: dict[tuple[str, ...], list[Sequence[str]]] = field(default_factory=dict)
+    misses: list[str] = field(default_factory=list)
+
+    def add(self, **cells: str) -> None:
+        self.tables.setdefault(tuple(name.replace("_", " ") for name in cells), []).append(list(cells.values()))
+        print(*cells.values(), sep=" | ", file=sys.stderr)
+
+    def judged(self, what: str, figure: float, *, least: float = 0, most: float = float("inf")) -> str:
+        if not least <= figure <= most:
+            self.misses.append(
+                f"Missed: {what} is {figure:.2f}, and should be {f'{least} or more' if least else f'{most} or less'}"
+            )
+        return f"{figure:.2f}"
+
+    def __str__(self) -> str:
+        def lines(heading: Sequence[str], rows: list[Sequence[str]]) -> Iterator[str]:
+            return (f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows))
+
+        return "\n\n".join([*("\n".join(lines(*table)) for table in self.tables.items()), *self.misses])
 
 
 def milliseconds(seconds: float) -> str:

@@ -31,7 +31,10 @@ def test_the_benchmarks_models(name):
 @pytest.mark.parametrize(
     ("estimator", "options"),
     [
-        (ensemble.RandomForestClassifier(3, random_state=0), {"decision_leaf": True, "decision_path": True}),
+        (
+            ensemble.RandomForestClassifier(3, random_state=0),
+            {"decision_leaf": True, "decision_path": True, "zipmap": False},
+        ),
         (ensemble.HistGradientBoostingClassifier(max_iter=3), None),
         (ensemble.AdaBoostClassifier(n_estimators=3, random_state=0), None),
         (ensemble.BaggingRegressor(n_estimators=3, max_features=0.5, random_state=0), None),

@@ -101,7 +101,9 @@ def test_float16():
     trees = Trees(3, 3, 5, MODES)
     node = ml_node("TreeEnsemble", "x", "y", n_targets=1, **trees.indexed("float16"))
     x = rows(20, 5, "float16")
-    assert_same(interpreter(ml_model({"x": ("float16", ["n", 5])}, [node], 5))([x]), [trees.scores(x).astype("float16")])
+    assert_same(
+        interpreter(ml_model({"x": ("float16", ["n", 5])}, [node], 5))([x]), [trees.scores(x).astype("float16")]
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
