@@ -40,7 +40,7 @@ class InputChecker:
             array = inputs.get(name)
             if type(array) is not np.ndarray or array.shape != shape:
                 return self._check(inputs)
-            if array.dtype is dtype:
+            if array.dtype is dtype or (dtype is not None and array.dtype == dtype):  # unpickling copies a dtype
                 arrays.append(array)
             elif dtype is None and array.dtype.kind in STRING_KINDS:
                 arrays += containers.pack_strings(array, name)
