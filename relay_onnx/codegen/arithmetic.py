@@ -20,6 +20,7 @@ _TANH_EVEN = (1.0, 0.467143416, 0.0258769803, 0.000328563387, 7.77655373e-07)
 
 _LN2_HIGH = 0.693359375  # few bits, so that a multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_SUBNORMAL_BITS = 24
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, with an exponent's bias, in the low bits
 
 
@@ -52,12 +53,15 @@ def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     return functools.reduce(lambda total, c: fma(x, total, c), coefficients[-3::-1], fma(x, *coefficients[:-3:-1]))
 
 
-def _reduced_exp(x: Term, ln2_parts: Sequence[float], series: Sequence[float]) -> tuple[Term, Term]:
-    """exp(x) as m and n, where it is m * 2**n. The second is a float that has n + 127 in its low bits."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
+def _reduced_exp(x: Term, ln2_parts: Sequence[float], series: Sequence[float], lift: int = 0) -> tuple[Term, Term]:
+    """exp(x) as m and n, where it is m * 2**n. The second is a float that has n + 127 in its low bits.
+
+    `lift` moves so many powers of two from m to n.
+    """
+    shifted = fma(x, 1 / math.log(2), _ROUNDER + lift)
+    whole = shifted - (_ROUNDER + lift)
     rest = functools.reduce(lambda rest, part: fma(whole, -part, rest), ln2_parts, x)
-    return _polynomial(rest, series), shifted
+    return _polynomial(rest, [coefficient / 2**lift for coefficient in series]), shifted
 
 
 def _power_of_two(biased_exponent: Term) -> Term:
@@ -73,12 +77,15 @@ def exp(x: Term) -> Term:
     return mantissa * _power_of_two(half) * _power_of_two(twice_biased - half)
 
 
-def exp_of_negative(x: Term, *, is_for_bfloat16: bool = False) -> Term:
-    """A shorter exp for x <= 0. It loses no more than rounding x did, and flushes most subnormals, which are slow."""
+def exp_of_negative(x: Term, *, is_for_bfloat16: bool = False, keeps_subnormals: bool = False) -> Term:
+    """A shorter exp for x <= 0, which loses no more than rounding x did. Subnormals would slow a product down."""
     if x.dtype != FLOAT32:
         return exp(x)
-    mantissa, shifted = _reduced_exp(at_least(x, -88.0), [math.log(2)], _COARSE_EXP if is_for_bfloat16 else _EXP)
-    return mantissa * _power_of_two(shifted)  # the bits of 2**-127 are those of 0
+    lift = _SUBNORMAL_BITS * keeps_subnormals
+    least = -(127 + lift) * math.log(2)  # the bits of 2**-127 are those of 0
+    series = _COARSE_EXP if is_for_bfloat16 else _EXP
+    mantissa, shifted = _reduced_exp(at_least(x, least), [math.log(2)], series, lift)
+    return mantissa * _power_of_two(shifted)
 
 
 def _saturating(x: Term, limit: float, odd: Sequence[float], even: Sequence[float]) -> Term:

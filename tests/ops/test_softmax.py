@@ -39,6 +39,12 @@ def test_log_softmax_keeps_the_logarithm_of_a_probability_near_one(name, dtype, 
     )
 
 
+def test_a_probability_may_be_subnormal():
+    x = np.float32([[0, -gap, -1e4] for gap in (86, 87.5, 88.2, 90, 95, 100, 103, 104.5, 110)])
+    expected = np.exp(x.astype(np.float64)).astype(np.float32)
+    cross_check(graph("float[9,3] x", "y = Softmax(x)"), [x], expected=[[expected]], rtol=2e-5, atol=1.5e-45)
+
+
 def test_half_precision():
     x = random(2, 3, 4, dtype="float16")
     cross_check(graph("float16[2,3,4] x", NODES), [x], rtol=1e-3, atol=1e-4)

@@ -34,7 +34,7 @@ def _write_softmax(reader: Reader, node: Node) -> None:
         peak = store_and_find_peak(code, row, length, lambda position: reader.at(x, (*line, position)))
 
         def weight(at: Index) -> Term:
-            return _stored(row, at, arithmetic.exp_of_negative(row[at[0]] - peak))
+            return _stored(row, at, arithmetic.exp_of_negative(row[at[0]] - peak, keeps_subnormals=True))
 
         scale = 1 / fold_row(code, "sum", x.dtype, (), length, weight)
         for position in code.vectors(length):

@@ -102,7 +102,8 @@ def _write_softmax(reader: Reader, node: Node) -> None:
     with code.teams(outer, size) as (line, member):
         row = _HeldRow(reader, node.inputs[0], line, member, size)
         peak = row.fold("max")
-        scale = code.kept(1 / row.fold("sum", lambda _, x: arithmetic.exp_of_negative(x - peak)))
+        total = row.fold("sum", lambda _, x: arithmetic.exp_of_negative(x - peak, keeps_subnormals=True))
+        scale = code.kept(1 / total)
         row.finish(lambda _, x: x * scale)
 
 
