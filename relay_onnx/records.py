@@ -8,7 +8,7 @@ import re
 import statistics
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -110,9 +110,13 @@ class Records:
             if (best := self.best(name))
         }
 
-    def read(self, paths: Paths) -> "Records":
+    def read(self, paths: Paths, others: Collection[RecordScope] | None = ()) -> "Records":
+        """It warns of records that are neither for its scope nor for the `others`, unless that is None."""
         for path in as_paths(paths):
-            self._read(path)
+            ignored = self._read(path, others or ())
+            for reason, count in ignored.items() if others is not None else ():
+                what = "1 tuning record that is" if count == 1 else f"{count} tuning records that are"
+                warnings.warn(f"{path}: ignoring {what} {reason}", stacklevel=2)
         return self
 
     def append(self, path: Path, records: Sequence[Record]) -> None:
@@ -132,19 +136,17 @@ class Records:
         for record in records:
             self.add(record)
 
-    def _read(self, path: Path) -> None:
+    def _read(self, path: Path, others: Collection[RecordScope]) -> Counter[str]:
         ignored: Counter[str] = Counter()
         for line in _lines(path):
             match _parsed(line):
                 case str(reason):
                     ignored[reason] += 1
-                case (scope, _) if scope != self.scope:
-                    ignored[f"for {scope}, not for {self.scope}"] += 1
-                case (_, record):
+                case (scope, record) if scope == self.scope:
                     self.add(record)
-        for reason, count in ignored.items():
-            what = "1 tuning record that is" if count == 1 else f"{count} tuning records that are"
-            warnings.warn(f"{path}: ignoring {what} {reason}", stacklevel=2)
+                case (scope, _) if scope not in others:
+                    ignored[f"for {scope}, not for {self.scope}"] += 1
+        return ignored
 
 
 def as_paths(paths: Paths | None) -> list[Path]:

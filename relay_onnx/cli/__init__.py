@@ -18,6 +18,8 @@ from relay_onnx.errors import Error
 COMMANDS = {"compile": compile, "run": run, "check": check, "inspect": inspect, "bench": bench, "tune": tune}
 
 _ERROR = 2
+_BROKEN_PIPE = 141
+"""As if SIGPIPE had ended it."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE
     except Exception as error:
         if os.environ.get("RELAY_ONNX_TRACEBACK"):
             raise

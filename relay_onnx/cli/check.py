@@ -104,7 +104,9 @@ class _Check:
 
     def outcomes(self) -> Iterator[Outcome]:
         args = self.args
-        several = [part for text in args.targets or () for part in re.split(r"[,;]\s*(?=llvm|cuda)", text)]
+        several = [
+            part for text in args.targets or () for part in re.split(r"[,;]\s*(?=llvm|cuda|portable|wasm32)", text)
+        ]
         for target in several or [str(args.library or args.target or "llvm")]:
             try:
                 yield self._outcome(target)

@@ -1,4 +1,4 @@
-"""Compile a model to a shared library, or to a folder for C programs."""
+"""Compile a model to a library, or to a folder for programs in C or JavaScript."""
 
 import argparse
 import gc
@@ -27,14 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_target(parser)
     options.add_building(parser)
     parser.add_argument(
-        "-o", "--output", type=options.path, metavar="FILE", help="by default the model's name with .so, in this folder"
+        "-o",
+        "--output",
+        type=options.path,
+        metavar="FILE",
+        help="a shared library, or with .a a static one; by default the model's name with .so, .dll, .dylib or .wasm",
     )
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument(
         "--bundle",
         type=options.path,
         metavar="DIR",
-        help="write the library with a C interface and an example",
+        help="write the library with its interface and an example",
     )
     instead.add_argument("--emit", choices=STAGES, help="write a stage of the compilation as text, and no library")
     options.add_cc(parser)
@@ -49,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
     if args.wheels and not args.bundle:
         raise InputError("--wheels is for --bundle")
     source = Source(args)
-    output = args.output or (None if args.emit or args.bundle else Path(f"{source.path.stem}.so"))
+    output = args.output or (None if args.emit or args.bundle else _usual_output(source.path, args.target))
     for what, path in [("model", source.path), *(("tuning records", path) for path in args.tuning_records or ())]:
         if output and os.path.exists(output) and os.path.exists(path) and output.samefile(path):
             raise InputError(f"the output would overwrite the {what} {path}; choose another with -o")
@@ -58,6 +62,13 @@ def main(args: argparse.Namespace) -> int:
     else:
         _compile(source, args, output)
     return 0
+
+
+def _usual_output(model: Path, target: str | None) -> Path:
+    from relay_onnx.runtime.platforms import Platform
+    from relay_onnx.targets import lowest_level, target_options
+
+    return Path(model.stem + Platform.of(target_options(lowest_level(target or "llvm"))).suffix)
 
 
 def _emit(source: "Source", stage: str, target: Any, output: Path | None) -> None:
@@ -82,32 +93,40 @@ def _emit(source: "Source", stage: str, target: Any, output: Path | None) -> Non
 
 
 def _compile(source: "Source", args: argparse.Namespace, output: Path | None) -> None:
-    from relay_onnx.codegen import linking
+    from relay_onnx.codegen.archive import Archive
     from relay_onnx.codegen.bundle import Bundle
+    from relay_onnx.codegen.toolchain import find_compiler
     from relay_onnx.runtime import publishing
     from relay_onnx.runtime.library import Library
-    from relay_onnx.targets import parse_target, target_options
+    from relay_onnx.runtime.platforms import ARCHIVE
+    from relay_onnx.targets import lowest_level, target_options
 
     started = time.monotonic()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # What can go wrong after the compilation is found out before it.
-    target = target_options(parse_target(args.target or "llvm"))
-    linking.find_compiler(target, args.cc)
+    target = target_options(lowest_level(args.target or "llvm"))
+    platform = find_compiler(target, args.cc).platform
+    archive = Archive(output) if output and output.suffix.lower() == ARCHIVE.suffix else None
     bundle = Bundle(args.bundle, target, args.cc) if args.bundle else None
     if output:
         publishing.check_destination(output)
+        publishing.check_suffix(output, platform, may_be_archive=True)
+    if archive:
+        archive.check()
 
-    model = source.compile(target)
+    model = source.compile(args.target)
     with terminal.progress("Linking"):
         if bundle:
             bundle.write(model)
         if output:
             model.export(output, cc=args.cc)
-    library = Library(output or args.bundle / "model.so")
+    library = Library(output or args.bundle / f"model{platform.suffix}")
     weights = library.description.weights
     written = f"{library.path} ({terminal.scaled(len(library.image), 'B')})"
     if weights.file:
         written += f" and {weights.file} ({terminal.scaled(weights.size, 'B')}), which belong together,"
+    if archive:
+        written += f", {archive.header.name} and relay_onnx.h"
     terminal.say(f"Wrote {written} in {time.monotonic() - started:.1f} s")
     if bundle:
         terminal.say(f"Build its example with: {shlex.join(['make', '-C', str(args.bundle)])}")

@@ -49,10 +49,11 @@ def _library_facts(path: Any, verify: bool) -> dict[str, Any]:
 def _print_library(facts: Mapping[str, Any]) -> None:
     target = facts["target"]
     weights = facts["weights"]
+    levels = facts.get("levels", ())
     flags = [
         f"-{name}={','.join(value) if isinstance(value, list) else value}"
         for name, value in target.items()
-        if name not in ("kind", "keys", "tag", "host")
+        if name not in ("kind", "keys", "tag", "host", *["mcpu", "mattr"] * bool(levels))
     ]
     terminal.table(
         [
@@ -60,6 +61,7 @@ def _print_library(facts: Mapping[str, Any]) -> None:
             ("TVM", f"{facts['tvm_version']} ({facts['dialect'].title()})"),
             ("Target", " ".join([target["kind"], *flags])),
             ("CPU", " ".join([facts["cpu"]["architecture"], *facts["cpu"]["features"]])),
+            *[("Levels", ", ".join(level["name"] for level in levels))] * bool(levels),
             ("Source", f"sha256 {facts['source_sha256']}" if facts["source_sha256"] else "unknown"),
             ("Weights", (weights["file"] or "in the library") + ", verified" * ("verified" in facts)),
         ]

@@ -56,7 +56,7 @@ def _likeness(word: str) -> int:
     file = path(word)
     if file.suffix in (".npy", ".npz") or os.path.isdir(file):
         return 0
-    if file.suffix in (".onnx", ".so"):
+    if file.suffix in (".onnx", ".so", ".dll", ".dylib"):
         return 3
     return 0 if not os.path.exists(file) else 1 if file.suffix == ".pb" else 2
 
@@ -86,7 +86,8 @@ def add_model(parser: argparse.ArgumentParser, what: str) -> None:
 
 def add_target(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--target", help="llvm for this CPU (the default), 'llvm -mcpu=x86-64-v3', 'llvm -mtriple=aarch64-linux-gnu'..."
+        "--target",
+        help="llvm for this CPU (the default), portable for any, 'portable -mtriple=...', wasm32 or cuda",
     )
 
 

@@ -19,7 +19,7 @@ from relay_onnx.cli.shapes import parse_shapes
 from relay_onnx.cli.values import Numbers
 from relay_onnx.elements import is_emulated
 from relay_onnx.errors import InputError
-from relay_onnx.runtime import Model, elf
+from relay_onnx.runtime import Model, platforms
 from relay_onnx.runtime.model import executable_of, with_threads
 from relay_onnx.signature import Port, Signature
 
@@ -28,10 +28,11 @@ if TYPE_CHECKING:
 
 
 def is_library(path: Path) -> bool:
-    if path.suffix == ".so" or not os.path.isfile(path):
-        return path.suffix == ".so"
+    is_named_so = any(path.suffix == system.suffix for system in platforms.SYSTEMS.values())
+    if is_named_so or not os.path.isfile(path):
+        return is_named_so
     with path.open("rb") as file:
-        return file.read(len(elf.MAGIC)) == elf.MAGIC
+        return platforms.kind_of(file.read(8)) is not None
 
 
 class Source:

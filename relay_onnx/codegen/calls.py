@@ -14,6 +14,11 @@ def runtime_call(context: Any, name: str, result: str, *arguments: Any) -> Any:
     return tir.call_extern(result, f"relay_onnx_{name}", context, *arguments)
 
 
+def perform(code: Code, name: str, *arguments: Any) -> None:
+    """Make a call that cannot fail."""
+    code.emit(tir.Evaluate(runtime_call(code.context, name, "void", *arguments)))
+
+
 def give_up() -> Any:
     """Return -1 from the function. The context holds the reason."""
     return tir.Evaluate(tir.tvm_throw_last_error())

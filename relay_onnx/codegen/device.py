@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from relay_onnx.codegen.code import Code
 from relay_onnx.core import Graph
+from relay_onnx.core.dtypes import DType
 from relay_onnx.core.primitive import Primitive
 from relay_onnx.schedule.templates import Template
 
@@ -11,6 +12,8 @@ from relay_onnx.schedule.templates import Template
 class Device(Protocol):
     host: Any
     """The LLVM target of the functions that are written: the kernels, or what launches them."""
+    address_dtype: DType
+    """The unsigned integer that is as wide as the host's addresses."""
     has_own_memory: bool
     """The host cannot touch its tensors, except by uploading and downloading."""
 

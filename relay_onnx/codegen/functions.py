@@ -1,7 +1,6 @@
 """The TIR functions of one model."""
 
-import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import tvm
@@ -28,10 +27,11 @@ def compile_functions(functions: dict[Any, Any], host: Any) -> Any:
 
 
 class Functions:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, numbers: Iterator[int]) -> None:
+        """The `numbers` go into the kernels' names, which must differ throughout a library."""
         self.device = device
         self.by_name: dict[Any, Any] = {}
-        self._numbers = itertools.count()
+        self._numbers = numbers
         self._written: dict[Hashable, Any] = {}
 
     def add(self, name: str, function: Any) -> Any:

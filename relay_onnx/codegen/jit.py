@@ -2,6 +2,8 @@
 
 import ctypes
 import itertools
+import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +14,6 @@ import tvm_ffi
 from relay_onnx.codegen import calls, tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.functions import compile_functions, prim_func
-from relay_onnx.codegen.program import MAIN
 from relay_onnx.codegen.terms import Term, int32
 from relay_onnx.core.dtypes import INT32, INT64, UINT8, UINT64
 from relay_onnx.elements import Array, dtype_named, storage
@@ -25,10 +26,12 @@ from relay_onnx.signature import Signature
 
 _SERVICES = {
     "allocate": ["int64", "int32", "handle"],
-    "retain": ["uint64"],
-    "release": ["uint64"],
-    "save_rows": ["uint64", "handle", "int64", "int64"],
-    "extend": ["uint64", "handle", "int64", "handle", "int64", "int32", "handle"],
+    "retain": ["handle"],
+    "release": ["handle"],
+    "save_rows": ["handle", "handle", "int64", "int64"],
+    "extend": ["handle", "handle", "int64", "handle", "int64", "int32", "handle"],
+    "entropy": ["handle", "int64"],
+    "read_clock": ["handle"],
     "refuse": ["handle", "handle"],
 }
 """What the program calls, with the types of the arguments after the context."""
@@ -42,9 +45,9 @@ class JitEngine:
     """See `model.Engine`. The context is a function of TVM's FFI, which leads to a `_Services`."""
 
     def __init__(
-        self, functions: dict[Any, Any], host: Any, signature: Signature, weights: Array, threads: int
+        self, functions: dict[Any, Any], program: str, host: Any, signature: Signature, weights: Array, threads: int
     ) -> None:
-        main = next(variable for variable in functions if variable.name_hint == MAIN)
+        main = next(variable for variable in functions if variable.name_hint == program)
         added = {f"relay_onnx_{name}": _forwarder(name) for name in _SERVICES} | {"run": _packed_entry(main)}
         self._module = compile_functions(functions | {tvm.ir.GlobalVar(name): f for name, f in added.items()}, host)
         self._main = self._module["run"]
@@ -127,6 +130,12 @@ class _Services:
         ctypes.memmove(start, head, head_size)
         ctypes.memmove(start + head_size, tail, tail_size)
         return False
+
+    def entropy(self, memory: int, size: int) -> None:
+        ctypes.memmove(memory, os.urandom(size), size)
+
+    def read_clock(self, result: int) -> None:
+        ctypes.c_int64.from_address(result).value = time.monotonic_ns()
 
     def refuse(self, text: int, sizes: int) -> None:
         template = ctypes.string_at(text).decode(errors="replace")

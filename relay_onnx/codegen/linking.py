@@ -1,126 +1,114 @@
-"""From object files to a shared library, with the system's C compiler."""
+"""From object files to a shared library, or to a module for WebAssembly."""
 
 import contextlib
+import mmap
 import os
-import shlex
-import shutil
-import subprocess
-import sys
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from relay_onnx.errors import Error, ToolchainError, UnsupportedError
-from relay_onnx.runtime import cpu
-from relay_onnx.scratch import check_room, scratch_folder
+from relay_onnx.codegen.toolchain import Compiler, find_compiler
+from relay_onnx.errors import Error, ToolchainError
+from relay_onnx.runtime import header
+from relay_onnx.runtime.platforms import SYSTEMS, Platform, kind_of
+from relay_onnx.scratch import scratch_folder
 
 NATIVE = Path(__file__).parents[1] / "runtime" / "native"
 
-_DEVICE_SOURCES = {"llvm": "cpu.c", "cuda": "cuda.c"}
-_SYSTEM_LIBRARIES = ("-Wl,--as-needed", "-lm", "-ldl", "-pthread")
+_COMMON_PARTS = ("heap.c", "journal.c", "levels.c", "model.c", "state.c")
 
-Compiler = tuple[str, ...]
-"""A command, with any options of its own."""
+_FOR_JAVASCRIPT = ("malloc", "aligned_alloc", "free", "relay_onnx_header", "relay_onnx_entry", "relay_onnx_state_entry")
+"""Besides the C interface."""
 
-_runtimes: dict[tuple[Compiler, str], bytes] = {}
+_LINK_OPTIONS = {
+    "linux": ("-shared", "-fPIC", "-Wl,-z,noexecstack", "-Wl,--as-needed", "-lm", "-ldl", "-pthread"),
+    "windows": ("-shared",),
+    "macos": ("-shared",),
+    "wasm": ("-mexec-model=reactor", "-Os", "-s", "-Wl,-z,stack-size=2097152"),
+}
+
+_objects: dict[tuple[Compiler, tuple[str, ...]], bytes] = {}
 _compiling = threading.Lock()
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
-
-
-def find_compiler(target: Mapping[str, Any], cc: str | os.PathLike[str] | None = None) -> Compiler:
-    """The one that was asked for, or else the usual one for the target."""
-    triple = cpu.host_target(target).get("mtriple", "")
-    if "linux" not in (triple or sys.platform):
-        raise UnsupportedError(f"libraries can be made only for Linux, not for {triple or sys.platform}")
-    architecture = cpu.architecture_of(triple or cpu.host_architecture())
-    if cc is not None:
-        candidates = [os.fspath(cc)]
-        advice = "check its name"
-    elif architecture == cpu.host_architecture():
-        candidates = [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]
-        advice = "install gcc, or name a C compiler with --cc or CC"
-    else:
-        candidates = list(dict.fromkeys([f"{triple}-gcc", f"{architecture}-linux-gnu-gcc"]))
-        advice = (
-            f"install a cross compiler (Debian: gcc-{architecture.replace('_', '-')}-linux-gnu), or name one with --cc"
-        )
-    for candidate in candidates:
-        words = [candidate] if shutil.which(candidate) else _words(candidate)
-        if words and (program := shutil.which(words[0])):
-            return (os.path.abspath(program), *words[1:])
-    raise ToolchainError(f"making a library needs a C compiler, and {candidates[0]!r} was not found; {advice}")
-
-
-def _words(command: str) -> list[str]:
-    try:
-        return shlex.split(command)
-    except ValueError:
-        return []
-
-
-def link(compiler: Compiler, folder: Path, files: Mapping[str, bytes], *present: str) -> Path:
-    """Make a library in a scratch folder, from objects and assembly, and from objects that are there already."""
-    for name, contents in files.items():
-        (folder / name).write_bytes(contents)
-    _run(
-        compiler, ["-shared", "-fPIC", "-Wl,-z,noexecstack", *files, *present, *_SYSTEM_LIBRARIES, "-o", "out"], folder
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
     )
-    return folder / "out"
+
+
+def link(compiler: Compiler, folder: Path, files: Mapping[str, bytes], *present: str, name: str = "model") -> Path:
+    """Make a library in a scratch folder, from objects and assembly, and from objects that are there already."""
+    platform = compiler.platform
+    for file_name, contents in files.items():
+        (folder / file_name).write_bytes(contents)
+    options = list(_LINK_OPTIONS[platform.system])
+    if platform.system == "wasm":
+        interface = re.findall(r"(relay_onnx_\w+)\(", (NATIVE / "bundle" / "running.h").read_text("utf-8"))
+        options += [f"-Wl,--export={symbol}" for symbol in dict.fromkeys([*interface, *_FOR_JAVASCRIPT])]
+    library = compiler.run([*files, *present, *options, "-o", f"{name}{platform.suffix}"], folder)
+    _check_platform(compiler, library)
+    return library
+
+
+def _check_platform(compiler: Compiler, library: Path) -> None:
+    """A compiler that the user has named may be for another C library, and link without complaint."""
+    platform = compiler.platform
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+        is_right = kind_of(image[:8]) == SYSTEMS[platform.system]
+        code = image[: image.find(header.MAGIC)] if platform.abi == "musl" or platform.version else b""
+    needed = [tuple(map(int, version)) for version in re.findall(rb"\0GLIBC_(\d+)\.(\d+)", code)]
+    newest = tuple(map(int, platform.version.split("."))) if platform.abi == "gnu" and platform.version else ()
+    if not is_right or any(version > newest for version in needed):
+        raise ToolchainError(f"{compiler.command[0]} does not link for {platform}; name another compiler, or none")
 
 
 def assemble(compiler: Compiler, folder: Path, assembly: str) -> str:
     """Gives the object's name."""
     (folder / "data.s").write_text(assembly)
-    _run(compiler, ["-c", "data.s", "-o", "data.o"], folder)
-    return "data.o"
+    return compiler.run(["-c", "data.s", "-o", "data.o"], folder).name
 
 
-def runtime_source(kind: str) -> str:
+def runtime_parts(platform: Platform, kind: str, *, for_tvm: bool = True) -> tuple[str, ...]:
     """All that a library has besides its model, for a kind of target."""
-    parts = ("heap.c", "journal.c", "model.c", "state.c", "tvm_entry.c", _DEVICE_SOURCES[kind])
-    return "#define _GNU_SOURCE\n" + "".join(f'#include "{part}"\n' for part in parts)
+    if platform.system == "wasm":
+        return (*_COMMON_PARTS, "wasm.c")
+    device = "cuda.c" if kind == "cuda" else "cpu.c"
+    return (*_COMMON_PARTS, device, *["tvm_entry.c"] * (for_tvm and platform.system != "windows"))
 
 
-def runtime_object(compiler: Compiler, kind: str) -> bytes:
+INTERFACE_PARTS = ("../bundle/running.h",)
+"""The C interface, for what is not loaded from a file."""
+
+
+def compiled(compiler: Compiler, parts: Sequence[str]) -> bytes:
+    """An object with these files of the runtime."""
+    key = compiler, tuple(parts)
     with _compiling:
-        if (compiler, kind) not in _runtimes:
-            with scratch_folder() as folder:
-                (folder / "runtime.c").write_text(runtime_source(kind))
-                options = ["-std=c11", "-O1", "-fPIC", f"-I{NATIVE / 'library'}"]
-                _run(compiler, [*options, "-c", "runtime.c", "-o", "runtime.o"], folder)
-                _runtimes[compiler, kind] = (folder / "runtime.o").read_bytes()
-        return _runtimes[compiler, kind]
+        if key not in _objects:
+            source = "#define _GNU_SOURCE\n" + "".join(f'#include "{part}"\n' for part in parts)
+            _objects[key] = compile_source(compiler, source)
+        return _objects[key]
+
+
+def compile_source(compiler: Compiler, source: str) -> bytes:
+    """As machine code, whatever the compiler's own options say."""
+    options = ["-std=c11", "-O1", "-fno-lto", f"-I{NATIVE}", f"-I{NATIVE / 'library'}"]
+    options += ["-fPIC"] if compiler.platform.system in ("linux", "macos") else []
+    with scratch_folder() as folder:
+        (folder / "part.c").write_text(source)
+        return compiler.run([*options, "-c", "part.c", "-o", "part.o"], folder).read_bytes()
 
 
 def prepare_runtime(target: Mapping[str, Any]) -> None:
     """Compile the runtime while TVM compiles the model. What goes wrong is reported when it is needed."""
 
-    def prepare(compiler: Compiler) -> None:
+    def prepare(compiler: Compiler, parts: Sequence[str]) -> None:
         with contextlib.suppress(Error, OSError):
-            runtime_object(compiler, target["kind"])
+            compiled(compiler, parts)
 
     with contextlib.suppress(Error):
         compiler = find_compiler(target)
-        if (compiler, target["kind"]) not in _runtimes:
-            threading.Thread(target=prepare, args=[compiler]).start()
-
-
-def _run(compiler: Compiler, arguments: Sequence[str], folder: Path) -> None:
-    try:
-        result = subprocess.run(
-            [*compiler, *arguments],
-            cwd=folder,
-            env=os.environ | {"LC_ALL": "C"},  # its words tell a full disk from other faults
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
-        )
-    except OSError as error:
-        raise ToolchainError(f"cannot run {compiler[0]}: {error.strerror}") from None
-    if result.returncode != 0:
-        said = result.stderr.decode(errors="replace").strip().splitlines()[-10:]
-        check_room("\n".join(said))
-        raise ToolchainError("\n  ".join([f"{compiler[0]} failed with status {result.returncode}", *said]))
-    if not (folder / arguments[-1]).is_file():
-        raise ToolchainError(f"{compiler[0]} wrote no output; is it a C compiler?")
+        parts = runtime_parts(compiler.platform, target["kind"])
+        if (compiler, parts) not in _objects:
+            threading.Thread(target=prepare, args=[compiler, parts]).start()

@@ -1,12 +1,12 @@
 """A compiled module's object files.
 
-LLVM ends the process when a write fails, and TVM gives objects only as files. So these are files in memory or, where
-even those can fail, a child process writes them.
+LLVM ends the process when a write fails, and TVM gives objects only as files. So on Linux these are files in memory
+or, where even those can fail, a child process writes them.
 """
 
 import contextlib
 import os
-import resource
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from relay_onnx.scratch import no_room, scratch_folder
 def object_files(module: Any) -> dict[str, bytes]:
     """By name."""
     with scratch_folder() as folder, contextlib.ExitStack() as descriptors:
-        if _can_write_to_memory():
+        if sys.platform != "linux":
+            _write(module, folder)
+        elif _can_write_to_memory():
             for name in ("devc.o", *(f"lib{index}.o" for index in range(_module_count(module)))):
                 descriptor = os.memfd_create(name)
                 descriptors.callback(os.close, descriptor)
@@ -29,6 +31,8 @@ def object_files(module: Any) -> dict[str, bytes]:
 
 
 def _can_write_to_memory() -> bool:
+    import resource
+
     try:
         os.close(os.memfd_create("relay_onnx"))
     except (AttributeError, OSError):  # some builds of Python lack it, and some sandboxes forbid it

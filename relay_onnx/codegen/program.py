@@ -25,10 +25,27 @@ MAIN = "relay_onnx_main"
 
 
 def write_program(
-    schedule: Schedule, functions: Functions, weights: WeightBlock, timed: Sequence[Hashable], state_count: int
+    name: str,
+    schedule: Schedule,
+    functions: Functions,
+    weights: WeightBlock,
+    timed: Sequence[Hashable],
+    state_count: int,
 ) -> None:
     """If there are slots to be `timed`, one more output holds their nanoseconds. It comes before the state's."""
-    functions.add(MAIN, _ProgramWriter(functions, weights).write_main(schedule, timed, state_count))
+    main = _ProgramWriter(functions, weights).write_main(schedule, timed, state_count)
+    functions.add(name, main.with_attr("global_symbol", name))
+
+
+def dispatcher(programs: Sequence[str]) -> Any:
+    """A `MAIN` that calls the program of the CPU level that the runtime has chosen."""
+    code = Code()
+    params = [tir.variable(name, "handle") for name in ("blocks", "shapes", "weights")]
+    chosen = code.let(calls.runtime_call(code.context, "level", "int32"), INT32)
+    for level, name in enumerate(programs):
+        with code.when(chosen.equals(level)):
+            calls.succeed(code, tir.call_extern("int32", name, code.context, *params))
+    return prim_func(params, code, global_symbol=MAIN)
 
 
 class _Carried:
@@ -79,14 +96,14 @@ class _ProgramWriter:
         graph = schedule.graph
         self._owner = schedule.owner
         pointers = [tir.variable(name, "handle") for name in ("blocks", "shapes")]
-        handles = code.memory(pointers[0], UINT64)
+        handles = code.memory(pointers[0], self._functions.device.address_dtype)
         sizes = code.memory(pointers[1], INT64)
         given_sizes = [size for value in graph.inputs for size in value.shape]
         for position, symbol in enumerate(map(dims.as_symbol, given_sizes)):
             if symbol and not code.knows(symbol):
                 code.define(symbol, sizes[position])
         for position, value in enumerate(graph.inputs):
-            self._blocks[value] = HeapBlock.at(handles[position])
+            self._blocks[value] = HeapBlock.at(handles[position].astype(UINT64))
         times = [blocks.allocate(code, INT64.itemsize * len(timed), ())] if timed else []
         self._stopwatch = Stopwatch(code, timed, times[0].address) if timed else None
 
@@ -97,11 +114,11 @@ class _ProgramWriter:
         shapes[place:place] = [(len(timed),)] * len(times)
         result_sizes = [size for shape in shapes for size in shape]
         for position, block in enumerate(results, len(graph.inputs)):
-            handles[position] = block.handle
+            handles[position] = block.handle.astype(handles.dtype)
         for position, size in enumerate(result_sizes, len(given_sizes)):
             sizes[position] = code.index(size)
         self._charge(PROGRAM)
-        return prim_func([*pointers, self._weights_address], code, global_symbol=MAIN)
+        return prim_func([*pointers, self._weights_address], code)
 
     def _write(self, schedule: Schedule) -> list[HeapBlock]:
         """Gives a reference to each output."""
@@ -218,7 +235,7 @@ class _ProgramWriter:
         size = code.index(seed.dtype.itemsize).expr
         has_own_memory = self._functions.device.has_own_memory
         address = code.local(1, seed.dtype).address() if has_own_memory else self._address(seed)
-        code.let(tir.call_extern("int32", "getentropy", address, size), INT32)
+        calls.perform(code, "entropy", address, size)
         if has_own_memory:
             calls.succeed(code, calls.runtime_call(code.context, "upload", "int32", self._address(seed), address, size))
 

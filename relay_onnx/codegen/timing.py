@@ -3,15 +3,13 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from relay_onnx.codegen import tir
+from relay_onnx.codegen import calls
 from relay_onnx.codegen.code import Code
-from relay_onnx.codegen.terms import Term, int32
-from relay_onnx.core.dtypes import INT32, INT64
+from relay_onnx.codegen.terms import Term
+from relay_onnx.core.dtypes import INT64
 
 PROGRAM = "program"
 """The slot for what happens between kernels: sizes, checks, allocation, branches and loops."""
-
-_MONOTONIC = 1
 
 
 class Stopwatch:
@@ -31,6 +29,6 @@ class Stopwatch:
         self._last.set(now)
 
     def _now(self) -> Term:
-        time = self._code.local(2, INT64)
-        self._code.let(tir.call_extern("int32", "clock_gettime", int32(_MONOTONIC), time.address()), INT32)
-        return time[0] * 1_000_000_000 + time[1]
+        time = self._code.local(1, INT64)
+        calls.perform(self._code, "read_clock", time.address())
+        return time[0]

@@ -29,7 +29,7 @@ class WeightBlock:
     def __init__(self) -> None:
         self._offsets: dict[Value, int] = {}
         self._stored: defaultdict[Hashable, list[Value]] = defaultdict(list)
-        self._size = 0
+        self.size = 0
 
     def offset(self, value: Value) -> int:
         if value not in self._offsets:
@@ -38,16 +38,16 @@ class WeightBlock:
             twin = next((other for other in alike if have_same_bits(_elements(other), array)), None)
             if twin is None:
                 alike.append(value)
-                self._offsets[value] = self._size
-                self._size += array.nbytes + -array.nbytes % ALIGNMENT
+                self._offsets[value] = self.size
+                self.size += array.nbytes + -array.nbytes % ALIGNMENT
             else:
                 self._offsets[value] = self._offsets[twin]
         return self._offsets[value]
 
     def block(self) -> Array:
         """This empties each value as it copies it, so that packed weights are never in memory twice."""
-        padded = np.zeros(self._size + 2 * ALIGNMENT, UINT8)
-        block = padded[-padded.ctypes.data % ALIGNMENT :][: self._size + ALIGNMENT]
+        padded = np.zeros(self.size + 2 * ALIGNMENT, UINT8)
+        block = padded[-padded.ctypes.data % ALIGNMENT :][: self.size + ALIGNMENT]
         stored = {value for alike in self._stored.values() for value in alike}
         for value, offset in self._offsets.items():
             if value in stored:

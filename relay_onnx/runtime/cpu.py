@@ -1,13 +1,14 @@
 """What compiled code needs of a CPU, and what this CPU has."""
 
 import functools
-import platform
+import importlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from relay_onnx.errors import LibraryError
+from relay_onnx.runtime.platforms import Platform, host_target
 
 
 def _names(same: str, different: dict[str, str]) -> dict[str, str]:
@@ -47,7 +48,10 @@ FEATURES = {
         },
     ),
 }
-"""The optional instructions that LLVM or our kernels may choose: its name for each, and Linux's."""
+"""The optional instructions that LLVM or our kernels may choose: its name for each, and Linux's.
+
+native/library/features_*.h find them on the CPU.
+"""
 
 UNLISTED = frozenset({"avxifma", "avxneconvert", "avxvnniint8", "avxvnniint16", "avx10.2", "egpr", "push2pop2", "ppx",
                       "ndd", "ccmp", "nf", "cf", "zu"})  # fmt: skip
@@ -61,15 +65,6 @@ class CpuNeeds:
     """By their names in /proc/cpuinfo."""
 
 
-def architecture_of(triple: str) -> str:
-    name = triple.partition("-")[0].lower()
-    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
-
-
-def host_architecture() -> str:
-    return architecture_of(platform.machine())
-
-
 @functools.cache
 def host_features() -> frozenset[str] | None:
     """None where the system does not say."""
@@ -81,9 +76,11 @@ def host_features() -> frozenset[str] | None:
     return frozenset(line.partition(":")[2].split())
 
 
-def host_target(target: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The part of a target that says for which CPU to compile."""
-    return target if target["kind"] == "llvm" else target.get("host") or {}
+def host_generation() -> str:
+    """An x86 CPU as LLVM's name for what it can run, where the system does not list its features."""
+    found = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    signs = {"x86-64-v4": ("AVX512VL", "AVX512BW"), "x86-64-v3": ("AVX2", "FMA3"), "x86-64-v2": ("SSE42", "POPCNT")}
+    return next((name for name, features in signs.items() if all(map(found.get, features))), "x86-64")
 
 
 def llvm_features(target: Mapping[str, Any]) -> frozenset[str]:
@@ -101,9 +98,8 @@ def _llvm_features(triple: str | None, cpu: str | None, attributes: Iterable[str
 
 
 def required_by(target: Mapping[str, Any]) -> CpuNeeds:
-    options = host_target(target)
-    architecture = architecture_of(options.get("mtriple") or host_architecture())
-    enabled = llvm_features(options)
+    architecture = Platform.of(target).architecture
+    enabled = llvm_features(host_target(target))
     return CpuNeeds(
         architecture, tuple(name for llvm, name in FEATURES.get(architecture, {}).items() if llvm in enabled)
     )
@@ -111,11 +107,9 @@ def required_by(target: Mapping[str, Any]) -> CpuNeeds:
 
 def require(cpu: CpuNeeds, what: str) -> None:
     """Refuse code that would die here of an illegal instruction."""
-    if cpu.architecture != host_architecture():
-        raise LibraryError(f"{what} was compiled for {cpu.architecture}, and this machine is {host_architecture()}")
     present = host_features()
     if present is not None and (missing := [name for name in cpu.features if name not in present]):
         raise LibraryError(
             f"{what} needs CPU features that this machine lacks: {', '.join(missing)}; "
-            "compile it here with the target 'llvm', or for an older CPU with 'llvm -mcpu=...'"
+            "compile it here with the target 'llvm', or for any CPU with 'portable'"
         )

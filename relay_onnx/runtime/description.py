@@ -31,6 +31,14 @@ class StoredWeights:
     """The name of the file beside the library that holds them, or None if the library does."""
 
 
+@dataclass(frozen=True)
+class CpuLevel:
+    """One of several programs in a library."""
+
+    name: str
+    features: tuple[str, ...]
+
+
 def _flat(port: Port) -> dict[str, Any]:
     """One parameter or result of the main function, for readers that know nothing of NumPy or of sequences."""
     stored = storage(dtype_named(port.dtype))
@@ -60,6 +68,8 @@ class Description:
     weights: StoredWeights
     details: dict[str, Any]
     weights_sha256: str = ""
+    levels: tuple[CpuLevel, ...] = ()
+    """The lowest first, if there are several. `cpu` is then what they all need."""
 
     def to_dict(self) -> dict[str, Any]:
         signature = self.signature
@@ -68,6 +78,7 @@ class Description:
             "metadata": dict(signature.metadata),
             "state": [asdict(feedback) for feedback in signature.state],
             "weights_sha256": self.weights_sha256,
+            "levels": list(map(asdict, self.levels)),
         }
         return {
             "producer": self.producer,
@@ -116,4 +127,5 @@ class Description:
             StoredWeights(weights["size"], tensors, weights["file"]),
             fields["details"],
             fields.get("weights_sha256", ""),
+            tuple(CpuLevel(level["name"], tuple(level["features"])) for level in fields.get("levels", ())),
         )

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from mmap import mmap
 from typing import NamedTuple
 
-MAGIC = b"\x7fELF"
-
 _LITTLE_ENDIAN_64 = b"\x02\x01"
 _HEADER = struct.Struct("<32xQQ6xHHHH2x")
 _SEGMENT = struct.Struct("<I4xQQ8xQ8xQ")
@@ -37,7 +35,10 @@ class Note(NamedTuple):
 
 
 def segments(image: mmap) -> list[ProgramHeader]:
-    """The program headers of a whole file, which unlike its sections survive every `strip`."""
+    """The program headers of a whole file, which unlike its sections survive every `strip`.
+
+    The system's loader would crash on a file that is not whole.
+    """
     if image[4:6] != _LITTLE_ENDIAN_64:
         return []
     try:
@@ -53,11 +54,6 @@ def segments(image: mmap) -> list[ProgramHeader]:
     if max(ends) > len(image) or is_blank:
         raise Damaged
     return found
-
-
-def check_whole(image: mmap) -> None:
-    """The system's loader would crash on a file that is not."""
-    segments(image)
 
 
 def notes(image: mmap) -> Iterator[Note]:

@@ -16,7 +16,7 @@ from relay_onnx.runtime import gpu
 from relay_onnx.runtime.entry import Call, Cause, Entry, Failure, StateEntry, Tensor
 from relay_onnx.runtime.gpu import GpuTensor
 from relay_onnx.runtime.memory import ALWAYS_COPY_BYTES, aligned_empty, array_at
-from relay_onnx.runtime.private_copy import HIDDEN, Pieces, private_copy
+from relay_onnx.runtime.private_copy import HIDDEN, Pieces, private_copy, unload
 from relay_onnx.signature import Signature
 
 
@@ -26,7 +26,7 @@ class LoadedCode:
     def __init__(self, pieces: Pieces, what: str) -> None:
         with private_copy(pieces, what) as path:
             library = ctypes.CDLL(path)
-            weakref.finalize(self, ctypes.CDLL(None).dlclose, ctypes.c_void_p(library._handle)).atexit = False
+            weakref.finalize(self, unload, library).atexit = False
             try:
                 self.entry = Entry.in_dll(library, "relay_onnx_entry")
             except ValueError:

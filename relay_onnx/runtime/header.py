@@ -6,7 +6,7 @@ from mmap import mmap
 from typing import NamedTuple
 
 from relay_onnx.elements import dtype_named, storage
-from relay_onnx.runtime.description import Description
+from relay_onnx.runtime.description import CpuLevel, Description
 from relay_onnx.signature import Port
 
 FORMAT = 2
@@ -57,6 +57,8 @@ def _fields(description: Description, gpu_kernels: Sequence[str]) -> Iterator[ob
     yield description.cpu.architecture
     yield " ".join(description.cpu.features)
     yield " ".join(gpu_kernels)
+    levels = description.levels or [CpuLevel("only", description.cpu.features)]
+    yield "".join(" ".join([level.name, *level.features]) + "," for level in levels)
     state = signature.state_ports
     yield from (len(inputs), len(outputs), sum(len(port.shape) for port in (*inputs, *outputs, *state)), len(state))
     for ports, marked in ((inputs, set(signature.untied)), (outputs, set(signature.squeezed))):

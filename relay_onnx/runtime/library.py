@@ -3,11 +3,12 @@
 import mmap
 import stat
 import struct
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from relay_onnx.errors import LibraryError
-from relay_onnx.runtime import elf, header
+from relay_onnx.runtime import elf, header, platforms
 from relay_onnx.runtime.description import Description
 from relay_onnx.runtime.format1 import note
 from relay_onnx.runtime.paths import as_path
@@ -20,7 +21,8 @@ class Library:
     def __init__(self, path: Any) -> None:
         self.path = as_path(path)
         self.image = _map(self.path)
-        if self.image[:4] != elf.MAGIC:
+        self.kind = platforms.kind_of(self.image[:8])
+        if self.kind is None:
             raise LibraryError(
                 f"{self.path} is not a compiled model; make one from an ONNX model with `relay-onnx compile`"
             )
@@ -29,7 +31,8 @@ class Library:
             self.description = Description.decode(contents.description)
             size = 0 if self.description.weights.file else self.description.weights.size
             start = contents.weights_start if size else 0
-            if start % header.ALIGNMENT or not 0 <= start <= start + size <= len(self.image):
+            is_mapped = self.kind not in (platforms.ARCHIVE, platforms.SYSTEMS["wasm"])
+            if (is_mapped and start % header.ALIGNMENT) or not 0 <= start <= start + size <= len(self.image):
                 raise elf.Damaged
         except (elf.Damaged, KeyError, TypeError, ValueError, struct.error):
             raise self.damaged() from None
@@ -38,8 +41,24 @@ class Library:
         self._separate: mmap.mmap | None = None
 
     def code(self) -> Pieces:
-        """All but the weights."""
+        """All but the weights, except where a signature covers those too."""
+        if self.kind == platforms.SYSTEMS["macos"]:
+            return [(0, memoryview(self.image))]
         return [(0, self.image[: self._embedded.start]), (self._embedded.stop, self.image[self._embedded.stop :])]
+
+    def require_loadable(self) -> None:
+        if self.kind == platforms.ARCHIVE:
+            raise LibraryError(f"{self.path} is a static archive; link it into a program, or export a shared library")
+        platforms.require(self.platform, str(self.path))
+
+    @property
+    def platform(self) -> platforms.Platform:
+        """A target need not name the system on which it was compiled, nor therefore its C library."""
+        if platforms.host_target(self.description.target).get("mtriple"):
+            named = platforms.Platform.of(self.description.target)
+            return replace(named, architecture=self.description.cpu.architecture)
+        here = platforms.host_platform()
+        return platforms.Platform(self.description.cpu.architecture, "linux", here.abi * (here.system == "linux"))
 
     def verify(self) -> None:
         import hashlib
@@ -70,8 +89,8 @@ class Library:
         return LibraryError(f"{self.path} is truncated or damaged; copy or export it again")
 
     def _contents(self) -> header.Contents:
-        elf.check_whole(self.image)
-        contents = note.find(self.image) or header.find(self.image)
+        is_elf = self.kind == platforms.SYSTEMS["linux"]
+        contents = (note.find(self.image) if is_elf else None) or header.find(self.image)
         if contents is None:
             raise LibraryError(f"{self.path} is a binary that relay_onnx did not make")
         if contents.format > header.FORMAT:

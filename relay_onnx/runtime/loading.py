@@ -22,6 +22,7 @@ class _Loaded:
 
     def start(self, threads: int) -> Engine:
         library = self._library
+        library.require_loadable()
         cpu.require(library.description.cpu, str(library.path))
         if library.format == 1:
             from relay_onnx.runtime.format1.loading import start_library
@@ -33,6 +34,7 @@ class _Loaded:
 
     def export(self, path: Path, cc: str | os.PathLike[str] | None) -> None:
         library = self._library
+        publishing.check_suffix(path, library.platform)
         publishing.publish(path, [memoryview(library.image)], library.description.weights.file, [library.weights()])
 
 

@@ -5,18 +5,21 @@ crash once that is written over, and would go on giving the old code once it is 
 """
 
 import contextlib
-import fcntl
+import ctypes
 import itertools
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from typing import IO, TypeAlias
 
 from relay_onnx.errors import LibraryError
 
-Pieces: TypeAlias = Iterable[tuple[int, bytes]]
+Pieces: TypeAlias = Iterable[tuple[int, bytes | memoryview]]
 """Parts of a file, each with its offset."""
 
 HIDDEN = "the library's functions are hidden; link it again, without the options that hide symbols"
+
+_SECONDS_TO_LOAD = 60
 
 _load_numbers = itertools.count(1)
 
@@ -25,15 +28,60 @@ _load_numbers = itertools.count(1)
 def private_copy(pieces: Pieces, what: str) -> Iterator[str]:
     """Gives a path to load within. Any failure there becomes a LibraryError."""
     try:
-        with _anonymous_file() as file:
-            for offset, piece in pieces:
-                file.seek(offset)
-                file.write(piece)
-            file.flush()
-            with _seldom_reused(file) as alias:
-                yield _unique_name(alias.fileno())
+        with (_in_memory if sys.platform == "linux" else _in_temporary_folder)(pieces) as path:
+            yield path
     except Exception as error:  # the type differs between versions of TVM
         raise LibraryError(f"cannot load {what}: {str(error).strip().splitlines()[-1]}") from error
+
+
+def unload(library: ctypes.CDLL) -> None:
+    """One that was loaded from a private copy."""
+    handle = ctypes.c_void_p(library._handle)
+    if sys.platform == "win32":
+        ctypes.WinDLL("kernel32").FreeLibrary(handle)
+        _remove(library._name)
+    else:
+        ctypes.CDLL(None).dlclose(handle)
+
+
+def _write(file: IO[bytes], pieces: Pieces) -> None:
+    for offset, piece in pieces:
+        file.seek(offset)
+        file.write(piece)
+    file.flush()
+
+
+@contextlib.contextmanager
+def _in_temporary_folder(pieces: Pieces) -> Iterator[str]:
+    """Windows keeps a file while it is loaded, so each load removes the copies of processes that have ended."""
+    import glob
+    import tempfile
+    import time
+
+    for earlier in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), "relay_onnx-*.code")):
+        with contextlib.suppress(OSError):
+            if time.time() - os.path.getmtime(earlier) > _SECONDS_TO_LOAD:
+                os.remove(earlier)
+    descriptor, path = tempfile.mkstemp(".code", "relay_onnx-")
+    try:
+        with open(descriptor, "wb") as file:
+            _write(file, pieces)
+        yield path
+    finally:
+        _remove(path)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.remove(path)
+
+
+@contextlib.contextmanager
+def _in_memory(pieces: Pieces) -> Iterator[str]:
+    with _anonymous_file() as file:
+        _write(file, pieces)
+        with _seldom_reused(file) as alias:
+            yield _unique_name(alias.fileno())
 
 
 def _anonymous_file() -> IO[bytes]:
@@ -47,6 +95,8 @@ def _anonymous_file() -> IO[bytes]:
 
 def _seldom_reused(file: IO[bytes]) -> IO[bytes]:
     """The file under a high descriptor. TVM's backtraces reopen libraries by name, and crash on another file there."""
+    import fcntl
+
     lowest = min(os.sysconf("SC_OPEN_MAX"), 1 << 14) * 7 // 8
     return open(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, lowest), "rb")
 

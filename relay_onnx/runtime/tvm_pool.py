@@ -38,4 +38,5 @@ def _after_fork() -> None:
         _pool.is_orphaned = True
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

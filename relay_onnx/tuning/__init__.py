@@ -13,11 +13,11 @@ import tvm
 from relay_onnx import api
 from relay_onnx.backends.choices import OWN_KERNELS
 from relay_onnx.building import BuildOptions, Kernels, dialect, records_for
-from relay_onnx.codegen import linking
+from relay_onnx.codegen.toolchain import find_compiler
 from relay_onnx.core.dtypes import Array
 from relay_onnx.errors import InputError, UnsupportedError
 from relay_onnx.importer import ModelSource
-from relay_onnx.runtime import cpu
+from relay_onnx.runtime import cpu, platforms
 from relay_onnx.runtime.inputs import InputChecker
 from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.runtime.paths import as_path
@@ -59,7 +59,7 @@ def tune(
     options = target_options(parse_target(target))
     if options["kind"] != "llvm":
         raise UnsupportedError("tuning is supported only for CPUs")
-    compiler = linking.find_compiler(options, cc)
+    compiler = find_compiler(options, cc)
     is_autotvm = _is_for_autotvm(BuildOptions(options, kernels=kernels), rpc_tracker is not None)
     known = records_for(options, dialect().KERNELS if is_autotvm else OWN_KERNELS)
     if path.exists():
@@ -85,6 +85,7 @@ def _is_for_autotvm(options: BuildOptions, is_remote: bool) -> bool:
 
 def _machines(target: Any, options: Any, threads: int | None, tracker: str | None, key: str | None) -> Machines:
     if tracker is None and key is None:
+        platforms.require(platforms.Platform.of(options), "what would be measured here")
         cpu.require(cpu.required_by(options), "what would be measured here")
         return ThisMachine(threads)
     if tracker is None or key is None:

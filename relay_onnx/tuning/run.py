@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from relay_onnx.backends.choices import Choice
-from relay_onnx.codegen import linking
+from relay_onnx.codegen.toolchain import Compiler
 from relay_onnx.errors import InputError, ToolchainError, UnsupportedError
 from relay_onnx.records import LEAST_SPEEDUP, Record, Records
 from relay_onnx.tuning.machines import Job, JobFailure, Machines
@@ -40,7 +40,7 @@ class Run:
     records: Records
     path: Path
     machines: Machines
-    compiler: linking.Compiler
+    compiler: Compiler
     started: float
     budget: float
     progress: Callable[[TuningReport], object] | None

@@ -12,8 +12,9 @@ import pytest
 
 from relay_onnx.cli import main
 from relay_onnx.codegen import artifact
-from relay_onnx.runtime import cpu, header
+from relay_onnx.runtime import header
 from relay_onnx.runtime.library import Library
+from relay_onnx.runtime.platforms import host_platform
 from tests.support.blocks import Blocks
 from tests.support.checking import oracle, parse, random
 from tests.support.deployed import LOG, LOOKUP, WEIGHTS, dense, lacking
@@ -138,7 +139,7 @@ def test_bundling_again_replaces_the_model_and_keeps_an_edited_example(tmp_path)
 
 @pytest.fixture
 def qemu():
-    if cpu.host_architecture() == "aarch64":
+    if host_platform().architecture == "aarch64":
         pytest.skip("this machine is aarch64 itself")
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         lacking("needs gcc-aarch64-linux-gnu and qemu-user")

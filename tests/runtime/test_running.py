@@ -10,6 +10,7 @@ import pytest
 
 import relay_onnx
 from relay_onnx import InputError
+from relay_onnx.runtime.platforms import host_platform
 from tests.support.checking import parse, random
 from tests.support.deployed import assert_runs_dense, dense_case
 
@@ -146,7 +147,7 @@ def test_a_model_says_why_it_cannot_be_pickled(compiled):
 
 
 def test_a_model_for_another_machine_does_not_run_here():
-    other = "aarch64" if relay_onnx.runtime.cpu.host_architecture() == "x86_64" else "x86_64"
+    other = "aarch64" if host_platform().architecture == "x86_64" else "x86_64"
     model = relay_onnx.compile(
         parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), f"llvm -mtriple={other}-linux-gnu"
     )

@@ -6,6 +6,7 @@ import tvm
 from relay_onnx import InputError, ToolchainError, UnsupportedError
 from relay_onnx.runtime import cpu
 from relay_onnx.runtime.installed import check_version
+from relay_onnx.runtime.platforms import host_platform
 from relay_onnx.targets import parse_target, target_options
 
 X86 = "llvm -mtriple=x86_64-linux-gnu"
@@ -32,7 +33,7 @@ def test_instructions_that_cannot_be_checked_for_are_not_used():
 
 
 def test_the_host_target_uses_what_this_cpu_has_and_no_more(monkeypatch):
-    known = set(cpu.FEATURES[cpu.host_architecture()].values())
+    known = set(cpu.FEATURES[host_platform().architecture].values())
     assert set(required("llvm").features) == cpu.host_features() & known
     masked = cpu.host_features() - {"avx2", "popcnt", "crc32"}
     monkeypatch.setattr(cpu, "host_features", lambda: masked)

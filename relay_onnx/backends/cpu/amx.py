@@ -43,6 +43,8 @@ def words_per_step(run: Dim) -> int:
 
 
 def ask_permission(code: CpuCode) -> None:
+    if code.isa.system != "linux":
+        return
     request = map(int64, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
     is_granted = code.let(tir.call_extern("int64", "syscall", *request), INT64).equals(0)
     calls.require(code, is_granted, ("the system does not let this process use AMX; compile with -mattr=-amx-bf16",))

@@ -41,7 +41,7 @@ def conv(x: Value, w: Value, shape: Shape, planner: Planner, *, strides: Any, pa
     row_bytes = 4 * words * dims.product(strides)
     plan = planner.product(1, rows, outputs, words * dims.product(kernel), row_bytes, Factors.BFLOAT16)
     with folding_everything():
-        panels = pack(w.transpose(*range(2, w.rank), 1, 0), plan.tile, len(kernel) + 1)
+        panels = pack(w.transpose(*range(2, w.rank), 1, 0), plan.tile.columns, len(kernel) + 1)
     return AMX_CONV(WORDS(x), panels[None], shape=shape, plan=plan, dilations=dilations).reshape(*shape)
 
 

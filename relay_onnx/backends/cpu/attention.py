@@ -65,7 +65,7 @@ def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
         plan = _plan(planner, factors, queries, keys, depth, width)
         if factors is Factors.BFLOAT16:
             k, v = (paired_rows(ops.pad(x, [(0, -x.shape[-2] % plan.step), (0, 0)])) for x in (k, v))
-        packed = pack(k, plan.score_tile), pack(v, plan.value_tile)
+        packed = pack(k, plan.score_tile.columns), pack(v, plan.value_tile.columns)
         return ATTENTION(q, *packed, *others, shape=node.output.shape, keys=keys, plan=plan, **node.params)
 
 

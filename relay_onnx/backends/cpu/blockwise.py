@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from relay_onnx.backends.cpu import staged
 from relay_onnx.backends.cpu.isa import CACHE_LINE, CpuCode
 from relay_onnx.backends.cpu.plans import STREAMS, CpuOptions, Plan, Tile
-from relay_onnx.backends.cpu.tiles import RegisterProduct, Sums, pack
+from relay_onnx.backends.cpu.tiles import RegisterProduct, Sums, pack, place_in_panels
 from relay_onnx.backends.narrow import at_full_width, at_own_width
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader
@@ -57,8 +57,9 @@ def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
         threads = planner.threads(rows * codes.shape[0] * depth // isa.lanes)
     plan = Plan(tile, "blocks", staged.block_of(tile, depth * (1 if in_int8 else 4)), True, threads, STREAMS)
     with folding_everything():
-        tables = WORDS(codes), at_own_width(scales, isa.widens_halves), zeros
-        panels = [pack(table.T, tile) if table.rank else table for table in tables]
+        tables = WORDS(codes), at_own_width(scales, options.storage.has_float16), zeros
+        width = options.storage.panel_width(tile, tables[0])
+        panels = [pack(table.T, width) if table.rank else table for table in tables]
     layout = {"bits": bits, "block": block, "group": group, "depth": depth}
     left = QUANTIZE_ROWS(a, group=group, per_byte=8 // bits) if in_int8 else a
     return BLOCK_GEMM(left, *panels, columns=codes.shape[0], plan=plan, **layout)
@@ -95,6 +96,12 @@ The int8s are in the order in which shifting a word of codes brings these to the
 """
 
 
+def _panel_width(node: Node) -> int:
+    width = node.inputs[1].shape[-1]
+    assert isinstance(width, int)
+    return width
+
+
 @dataclass(frozen=True)
 class _Weights:
     """One vector of the columns of a panel."""
@@ -126,24 +133,26 @@ class _Weights:
             yield ((word >> shift) & (2**bits - 1)).astype(FLOAT32) - zero.astype(FLOAT32)
 
     def prefetch(self, group: Dim, ahead: int) -> None:
-        """All the columns, of a group that is further on."""
+        """Of a group that is further on: all the tile's columns that are in this vector's stored panel."""
         code = self.reader.code
         assert isinstance(code, CpuCode)
         places = (group + ahead) * self.words_in_group, self._block(group + ahead)
         for table, place, rows in zip(self.node.inputs[1:3], places, (self.words_in_group, 1), strict=True):
-            width = _VECTORS * code.vector_lanes
-            for line in range(0, rows * width, CACHE_LINE // table.dtype.itemsize):
-                code.prefetch(self.reader.dense(table), (self.panel * table.shape[1] + place) * width + line)
+            for line in range(0, rows * _panel_width(self.node), CACHE_LINE // table.dtype.itemsize):
+                code.prefetch(self.reader.dense(table), self._start(table, place) + line)
 
     def _block(self, group: Dim) -> Dim:
         return group // int(self.node.params["block"] // self.node.params["group"])
 
     def _load(self, operand: int, position: Dim) -> Term:
-        code = self.reader.code
         table = self.node.inputs[operand]
+        return self.reader.dense(table).load(self._start(table, position), self.reader.code.vector_lanes)
+
+    def _start(self, table: Value, position: Dim) -> Dim:
         _, depth, width = table.shape
-        start = (self.panel * depth + position) * width + self.vector * code.vector_lanes
-        return self.reader.dense(table).load(start, code.vector_lanes)
+        tile = self.node.params["plan"].tile
+        stored, column = place_in_panels(tile, self.panel, self.vector, self.node.output.shape[-1], width)
+        return (stored * depth + position) * width + column
 
 
 @dataclass(frozen=True)
@@ -161,7 +170,7 @@ class _BlockProduct(RegisterProduct):
         return [[self.code.variable(zero, self.tile.lanes) for _ in vectors] for _ in rows]
 
     def _prefetch(self, vectors: Sequence[_Weights], group: Dim) -> None:
-        for weights in vectors[::_VECTORS]:
+        for weights in vectors[:: min(_panel_width(self.node) // self.tile.lanes, _VECTORS)]:
             weights.prefetch(group, _GROUPS_AHEAD)
 
 

@@ -41,19 +41,21 @@ def conv(
 ) -> Value:
     """x and `shape` are channels-last, and the weights are as ONNX has them. The padding holds `fill`."""
     outputs, channels, *kernel = w.shape
+    words = channels * factors.left_words
     if groups == 1 and set(kernel) == set(strides) == {1} and set(pads) == {(0, 0)}:
         return gemm(x, w.reshape(outputs, channels).T, planner, factors)
-    if groups == 1 and dims.le(channels, _FEW_CHANNELS - 1):
+    if groups == 1 and dims.le(words, _FEW_CHANNELS - 1):
         # Once it is padded, a row of the window is contiguous, which gives the innermost loop some length.
         x = ops.pad(x, [pads[-1], (0, 0)], fill)
         pads = (*pads[:-1], (0, 0))
-    depth = channels * dims.product(kernel)
-    row_bytes = 4 * channels * dims.product(strides)
+    depth = words * dims.product(kernel)
+    row_bytes = 4 * words * dims.product(strides)
     plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, factors)
     with folding_everything():
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
-        panels = pack(at_own_width(w, planner.isa.widens_halves), plan.tile, len(kernel) + 1)
-        padding = ops.full([channels * kernel[-1] + 1], fill, x.dtype)
+        w = at_own_width(w, planner.storage.has_float16)
+        panels = pack(w, planner.storage.panel_width(plan.tile, w), len(kernel) + 1)
+        padding = ops.full([words * kernel[-1] + 1], fill, x.dtype)
     geometry = {"strides": strides, "pads": pads, "dilations": dilations}
     return CONV(x, panels, padding, shape=shape, plan=plan, **geometry).reshape(*shape)
 
@@ -92,8 +94,8 @@ def _write(reader: Reader, node: Node) -> None:
     (x, panels, outside) = node.inputs
     params = node.params
     assert isinstance(code, CpuCode)
-    groups, panel_count, *kernel, run, _ = panels.shape
-    group_channels = run
+    groups, panel_count, *kernel, stored_run, width = panels.shape
+    group_channels = run = stored_run * params["plan"].tile.factors.left_words
     columns = params["shape"][-1] // groups
     if groups == 1 and params["pads"][-1] == (0, 0) and params["dilations"][-1] == 1:
         run = run * kernel[-1]
@@ -129,6 +131,7 @@ def _write(reader: Reader, node: Node) -> None:
         first_panel=lambda index: index[0] * panel_count,
         steps=steps,
         finish=lambda index, row, column, result: reader.finish((row, index[0] * columns + column), result),
+        stored_width=width,
     ).write([groups], params["plan"])
 
 

@@ -1,7 +1,6 @@
 """The CPU's table, and the passes around it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +10,11 @@ from relay_onnx.backends.cpu import attention, bfloat16, blockwise, cached, inte
 from relay_onnx.backends.cpu.expansion import fuse_expansions
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
-from relay_onnx.backends.cpu.plans import CpuOptions
+from relay_onnx.backends.cpu.plans import CpuOptions, Storage
 from relay_onnx.backends.cpu.tied import share_tied_weights
 from relay_onnx.backends.table import Row, Table, has_whole_words, is_along_last_axis
 from relay_onnx.core import Graph, Node, Value, ops
+from relay_onnx.core.dtypes import UINT32, UINT64
 from relay_onnx.passes.attention import form_attention
 from relay_onnx.passes.halves import has_halves, keep_wide
 from relay_onnx.passes.precision import Precision, round_products
@@ -58,19 +58,28 @@ class CpuDevice:
 
     has_own_memory = False
 
-    def __init__(self, target: Any, choices: Choices, precision: Precision) -> None:
+    def __init__(self, target: Any, choices: Choices, precision: Precision, sharers: Sequence[Any] = ()) -> None:
+        """The `sharers` are the targets of all of a library's CPU levels, if it has several."""
         self.host = target
         self.template_of = TABLE.template_of
         self._isa = InstructionSet.of(target)
+        self.address_dtype = UINT32 if self._isa.system == "wasm" else UINT64
+        self._sharers = list(map(InstructionSet.of, sharers))
         self._choices = choices
         self._precision = precision
 
     def lower(self, graph: Graph) -> Graph:
-        # Weights may fit float16 in any model, but widening them costs a large product a few percent.
-        isa = self._isa if has_halves(graph) else replace(self._isa, widens_halves=False)
-        options = CpuOptions(isa, self._choices)
+        isa = self._isa
+        readers = self._sharers or [isa]
+        storage = Storage(
+            is_shared=bool(self._sharers),
+            # Weights may fit float16 in any model, but widening them costs a large product a few percent.
+            has_float16=has_halves(graph) and any(reader.widens_halves for reader in readers),
+            has_int8=any(reader.microkernel(Factors.INT8) for reader in readers),
+        )
+        options = CpuOptions(isa, self._choices, storage)
         graph = keep_wide(graph)
-        if isa.microkernel(Factors.INT8):  # without it, floats are as fast and have Winograd's method
+        if storage.has_int8:  # without it, floats are as fast and have Winograd's method
             graph = form_integer_products(graph)
         graph = TABLE.spell_out(form_attention(graph))
         graph = fuse_expansions(graph, options)

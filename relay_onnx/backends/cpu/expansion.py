@@ -131,7 +131,7 @@ def _fused(planner: Planner, x: Value, w: Value, block: _Bottleneck, depthwise: 
     places = [block.pointwise.output, *constants, *(node.output for node in block.between)]
     steps = (_Step(n.op.name, tuple(map(places.index, n.inputs)), tuple(n.params.items())) for n in block.between)
     with folding_everything():
-        weights = pack(w.reshape(*w.shape[:2]).T, tile), ops.moveaxis(depthwise.inputs[1][:, 0], 0, -1)
+        weights = pack(w.reshape(*w.shape[:2]).T, tile.columns), ops.moveaxis(depthwise.inputs[1][:, 0], 0, -1)
     result = EXPANSION(
         channels_last(x),
         *weights,

@@ -22,19 +22,19 @@ def _type(a: Value, panels: Value, *, columns: Dim, plan: Plan) -> TensorType:
 
 
 def gemm(a: Value, b: Value, planner: Planner, factors: Factors = Factors.FLOAT32) -> Value:
-    shape = ops.MATMUL.result_type(a, b).shape
+    shape = (*ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if dims.product(b.shape[:-2]) == 1:
         a = a.reshape(dims.product(a.shape[:-1]), a.shape[-1])
         b = b.reshape(*b.shape[-2:])
     batch = dims.product(ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     (rows, depth) = a.shape[-2:]
-    b = at_own_width(b, planner.isa.widens_halves)
+    b = at_own_width(b, planner.storage.has_float16)
     if b.const is not None and b.rank == 2:
         plan = planner.product_by_weights(rows, b.const, factors)
     else:
         plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, factors)
     with folding_everything():
-        panels = pack(b, plan.tile)
+        panels = pack(b, planner.storage.panel_width(plan.tile, b))
     kernel = AMX_GEMM if plan.tile == AMX_TILE else GEMM
     return kernel(a, panels, columns=b.shape[-1], plan=plan).reshape(*shape)
 
@@ -62,8 +62,10 @@ def _write(reader: Reader, node: Node) -> None:
 
     plan = node.params["plan"]
     common = (code, plan.tile, rows, columns, depth, reader.dense(panels), first_panel, finish)
-    product = AmxProduct(*common, taps, stride=depth, run=depth) if node.op is AMX_GEMM else Product(*common, steps)
-    product.write(batch, plan)
+    if node.op is AMX_GEMM:
+        AmxProduct(*common, taps, stride=depth, run=depth).write(batch, plan)
+    else:
+        Product(*common, steps, stored_width=panels.shape[-1]).write(batch, plan)
 
 
 GEMM = KernelPrimitive("gemm", _type, template=Template(_write, (Need.STRIDED, Need.DENSE), has_epilogue=True))

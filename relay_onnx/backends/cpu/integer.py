@@ -1,6 +1,7 @@
 """Products of 8-bit integers, exact in int32.
 
-A word holds four bytes on a CPU with VNNI, and otherwise two int16s, which cannot saturate as AVX2's bytes do.
+A word holds four bytes on a CPU with VNNI, and otherwise two int16s, which cannot saturate as AVX2's bytes do. Where
+a library is for both, the weights are stored as bytes.
 """
 
 from collections.abc import Sequence
@@ -25,12 +26,16 @@ def lower_matmul(options: CpuOptions, _node: Node, inputs: Sequence[Value]) -> V
     left = ops.centred(a, a_zero)
     right = as_constant(ops.centred(b, b_zero))
     with options.planning("matmul", left, right) as planner:
-        shift = _shift_to_int8(right) if planner.isa.microkernel(Factors.INT8) and a_zero.size == 1 else None
+        shift = _shift_to_int8(right) if planner.storage.has_int8 and a_zero.size == 1 else None
         if shift is None:
             return gemm(as_words(left, -1, INT16), as_words(right, -2, INT16), planner, Factors.INT16)
+        quads = as_words(right - shift, -2, INT8)
+        if not planner.isa.microkernel(Factors.INT8):
+            product = gemm(_pairs_for_quads(left), quads, planner, Factors.INT16_BY_INT8)
+            return product + shift * ops.reduce("sum", left, -1, keepdims=True) if shift else product
         # The instruction takes uint8 by int8, so both are shifted into range and the product is corrected afterwards.
         stored = _unsigned(a)
-        product = gemm(as_words(stored, -1, UINT8), as_words(right - shift, -2, INT8), planner, Factors.INT8)
+        product = gemm(as_words(stored, -1, UINT8), quads, planner, Factors.INT8)
         product -= _unsigned(a_zero).reshape().astype(INT32) * ops.reduce("sum", right, -2, keepdims=True)
         return product + shift * ops.reduce("sum", stored.astype(INT32), -1, keepdims=True) if shift else product
 
@@ -48,8 +53,9 @@ def _convolve(
 ) -> Value:
     """x and `shape` are channels-last, and the weights are centred."""
 
-    def pixels(x: Value, dtype: DType) -> Value:
-        words = as_words(x.reshape(*x.shape[:-1], groups, w.shape[1]), -1, dtype)
+    def pixels(x: Value, dtype: DType | None) -> Value:
+        grouped = x.reshape(*x.shape[:-1], groups, w.shape[1])
+        words = as_words(grouped, -1, dtype) if dtype is not None else _pairs_for_quads(grouped)
         return words.reshape(*x.shape[:-1], groups * words.shape[-1])
 
     if w.shape[:2] == (groups, 1):
@@ -57,16 +63,23 @@ def _convolve(
         dtype = FLOAT32 if dims.le(dims.product(w.shape[2:]) * 255**2, 2**24) else INT32
         return depthwise(ops.centred(x, zero).astype(dtype), w.astype(dtype), shape, planner, **geometry).astype(INT32)
     geometry["groups"] = groups
-    if not planner.isa.microkernel(Factors.INT8) or _shift_to_int8(w) != 0:
+    if not planner.storage.has_int8 or _shift_to_int8(w) != 0:
         return conv.conv(
             pixels(ops.centred(x, zero), INT16), as_words(w, 1, INT16), shape, planner, Factors.INT16, **geometry
         )
+    if not planner.isa.microkernel(Factors.INT8):
+        left = pixels(ops.centred(x, zero), None)
+        return conv.conv(left, as_words(w, 1, INT8), shape, planner, Factors.INT16_BY_INT8, **geometry)
     zero = _unsigned(zero)
     four_zeros = ops.bitcast(zero.astype(UINT32) * 0x01010101, INT32)
     product = conv.conv(
         pixels(_unsigned(x), UINT8), as_words(w, 1, INT8), shape, planner, Factors.INT8, four_zeros, **geometry
     )
     return product - zero.astype(INT32) * ops.reduce("sum", w, range(1, w.rank))
+
+
+def _pairs_for_quads(x: Value) -> Value:
+    return as_words(ops.pad(x, [(0, -x.shape[-1] % 4)]), -1, INT16)
 
 
 def _unsigned(x: Value) -> Value:

@@ -25,7 +25,9 @@ from relay_onnx.codegen.reader import unflatten
 from relay_onnx.codegen.terms import Memory, Term, int32, prim_type, type_name
 from relay_onnx.core import Dim, dims
 from relay_onnx.core.dtypes import FLOAT32, INT32, INT64, UINT16, UINT64, DType
+from relay_onnx.runtime.platforms import Platform
 from relay_onnx.schedule.fusion import estimate
+from relay_onnx.targets import target_options
 
 CACHE_LINE = 64
 CACHE_BYTES = 256 << 10
@@ -49,11 +51,14 @@ class InstructionSet:
     widens_halves: bool = False
     """One instruction loads float16s as float32s."""
     has_amx: bool = False
+    system: str = "linux"
 
     def microkernel(self, factors: Factors) -> MultiplyAdd | None:
         """None where it has no instruction for the factors."""
         if factors is Factors.FLOAT32:
             return fused
+        if factors is Factors.INT16_BY_INT8:
+            return self.microkernel(Factors.INT16)
         return next((step for feature, step in MICROKERNELS[factors].items() if feature in self.features), None)
 
     def code_products(self) -> CodeProducts | None:
@@ -67,17 +72,19 @@ class InstructionSet:
         def among(*features: str) -> frozenset[str]:
             return frozenset(filter(has, features))
 
-        triple = str(target.attrs.get("mtriple", None) or tvm.target.codegen.llvm_get_system_triple())
-        if triple.startswith(("aarch64", "arm64")):
+        platform = Platform.of(target_options(target))
+        if platform.architecture == "aarch64":
             return InstructionSet(4, 32, True, among("bf16", "dotprod"), widens_halves=True)
-        if not triple.startswith("x86"):
+        if platform.architecture == "wasm32":  # engines keep two of x86's registers for themselves
+            return InstructionSet(4, 14, False, frozenset({"simd128"}), system="wasm")
+        if platform.architecture != "x86_64":
             return InstructionSet(4, 16)
         if has("avx512bw"):
             has_amx = has("amx-bf16") and has("avx512bf16")
             # Intel's vector instruction for bfloat16 is slower than two of those for float32. AMD's is not.
             gains = has_amx or str(target.attrs.get("mcpu", "")).startswith("znver")
             features = among("avx512bw", "avx512vnni", *["avx512bf16"] * gains)
-            return InstructionSet(16, 32, True, features, has("f16c"), has_amx)
+            return InstructionSet(16, 32, True, features, has("f16c"), has_amx, platform.system)
         if has("avx2"):
             return InstructionSet(8, 16, has("fma"), among("avx2", "avxvnni"), has("f16c"))
         return InstructionSet(8, 16, has("fma")) if has("avx") else InstructionSet(4, 16, False, frozenset({"sse2"}))
@@ -112,7 +119,7 @@ class CpuCode(Code):
         around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> Iterator[tuple[Dim, ...]]:
         """A loop nest. With `threads`, each takes one range of its iterations. What is `around` surrounds a range."""
-        if threads and dims.product(extents) != 1:
+        if threads and dims.product(extents) != 1 and self.isa.system != "wasm":
             count = dims.product(extents)
             self.index(count)  # whatever this computes stays outside the tasks
             context = self.context

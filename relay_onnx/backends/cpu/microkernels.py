@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Factors(enum.Enum):
     FLOAT32 = "float32 by float32"
     INT16 = "int16 by int16"
+    INT16_BY_INT8 = "int16 by int16, of which the right ones are stored as for INT8"
     INT8 = "uint8 by int8"
     BFLOAT16 = "bfloat16 by bfloat16"
 
@@ -26,7 +27,12 @@ class Factors(enum.Enum):
 
     @property
     def sum_dtype(self) -> DType:
-        return INT32 if self in (Factors.INT16, Factors.INT8) else FLOAT32
+        return FLOAT32 if self in (Factors.FLOAT32, Factors.BFLOAT16) else INT32
+
+    @property
+    def left_words(self) -> int:
+        """How many words of the left operand go with one of the right, as that is stored."""
+        return 2 if self is Factors.INT16_BY_INT8 else 1
 
 
 MultiplyAdd: TypeAlias = Callable[["CpuCode", Term, Term, Term], Term]
@@ -49,6 +55,13 @@ def int8_quads(intrinsic: str) -> MultiplyAdd:
         return code.intrinsic(intrinsic, total, total, left.view(INT8), right.view(INT8))
 
     return step
+
+
+def widened_pair(quads: Term, half: Term) -> Term:
+    """The first two int8s of each word, or with a `half` of 1 the last two, as int16s."""
+    pairs = (quads >> 16 * half.astype(INT32)).view(INT8)
+    doubled = pairs.shuffled([4 * lane + byte for lane in range(quads.lanes) for byte in (0, 0, 1, 1)])
+    return (doubled.view(INT16) >> 8).view(INT32)
 
 
 def bfloat16_pairs(intrinsic: str) -> MultiplyAdd:
@@ -84,6 +97,7 @@ MICROKERNELS: dict[Factors, dict[str, MultiplyAdd]] = {
         "avx512bw": int16_pairs("llvm.x86.avx512.pmaddw.d.512"),
         "avx2": int16_pairs("llvm.x86.avx2.pmadd.wd"),
         "sse2": int16_pairs("llvm.x86.sse2.pmadd.wd"),
+        "simd128": int16_pairs("llvm.wasm.dot"),
     },
     Factors.INT8: {
         "avx512vnni": int8_quads("llvm.x86.avx512.vpdpbusd.512"),

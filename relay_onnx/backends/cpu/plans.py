@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from relay_onnx.backends.choices import Choices, Knobs
-from relay_onnx.backends.cpu.isa import CACHE_BYTES, WORTH_THREADS, InstructionSet
+from relay_onnx.backends.cpu.isa import CACHE_BYTES, CACHE_LINE, WORTH_THREADS, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.core import Dim, Value, dims
 from relay_onnx.core.dtypes import UINT16, Array
@@ -74,11 +74,26 @@ def best_tiles(isa: InstructionSet, rows: Dim, columns: Dim, factors: Factors = 
     """Those that fit the registers, cheapest first."""
     height, width = (max(size, 1) if isinstance(size, int) else _DIVISIBLE for size in (rows, columns))
     # A spare register holds a product until it is added.
-    spare = 1 if factors is Factors.INT16 or (factors is Factors.FLOAT32 and not isa.has_fma) else 0
+    is_int16 = factors in (Factors.INT16, Factors.INT16_BY_INT8)
+    spare = 1 if is_int16 or (factors is Factors.FLOAT32 and not isa.has_fma) else 0
     # One row uses each vector of the panel once, so it needs no registers for them.
     shapes = [(r, v) for r in range(1, min(height, 14) + 1) for v in range(1, 9 if r == 1 else 5)]
     tiles = [Tile(r, v, isa.lanes, factors) for r, v in shapes if (r + (r > 1)) * v + spare < isa.registers]
     return sorted(tiles, key=lambda tile: tile.cost(height, width))[:_TILE_OPTIONS]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How weights are stored. The CPU levels of one library agree on it, and so share them."""
+
+    is_shared: bool = False
+    has_float16: bool = False
+    has_int8: bool = False
+
+    def panel_width(self, tile: Tile, weights: Value) -> int:
+        """A shared panel is one cache line wide, and a tile takes as many as it needs."""
+        is_common = self.is_shared and weights.const is not None and tile != AMX_TILE
+        return CACHE_LINE // weights.dtype.itemsize if is_common else tile.columns
 
 
 @dataclass(frozen=True)
@@ -87,6 +102,7 @@ class Planner:
 
     isa: InstructionSet
     knobs: Knobs
+    storage: Storage = Storage()
 
     def tile(
         self,
@@ -101,6 +117,8 @@ class Planner:
         if factors is Factors.BFLOAT16 and self.isa.has_amx:
             return AMX_TILE
         tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(self.isa, rows, columns, factors)}
+        if self.storage.is_shared and self.isa.lanes == 8:  # or a tile would use only half of some cache lines
+            multiple = max(multiple, 16)
         fitting = (name for name, tile in tiles.items() if tile.vectors <= (widest or tile.vectors))
         usual = min(fitting, key=lambda name: tiles[name].columns % multiple != 0)
         return tiles[self.knobs.choose(knob, usual, tiles)]
@@ -117,6 +135,7 @@ class Planner:
         is_streamed = is_large and (rows == 1 or not isinstance(rows, int)) and factors is Factors.FLOAT32
         pairs = 2 * self.isa.lanes if weights.dtype == UINT16 else 1  # bfloat16s are widened two vectors at a time
         tile = self.tile(rows, columns, factors, multiple=pairs, widest=2 if is_streamed and rows == 1 else None)
+        depth *= factors.left_words
         plan = self._plan(tile, 1, rows, columns, depth, 4 * depth)
         return replace(plan, streams=min(STREAMS, self.isa.registers // 2 // tile.vectors)) if is_streamed else plan
 
@@ -130,7 +149,8 @@ class Planner:
         panels = dims.ceildiv(columns, tile.columns)
         threads = self.threads(batch * tiles * panels * depth * tile.rows * tile.vectors)
         weight_bytes = 4 * estimate(depth * columns)
-        usual = "rows" if weight_bytes <= CACHE_BYTES and estimate(batch * tiles) >= 16 else "blocks"
+        is_widened = tile.factors is Factors.INT16_BY_INT8  # once for a whole block
+        usual = "rows" if weight_bytes <= CACHE_BYTES and estimate(batch * tiles) >= 16 and not is_widened else "blocks"
         order = knobs.choose("order", usual, ("blocks", "rows", "panels"))
         if order == "rows":
             return Plan(tile, order, 1, False, threads)
@@ -148,8 +168,9 @@ class CpuOptions:
 
     isa: InstructionSet
     choices: Choices
+    storage: Storage
 
     @contextlib.contextmanager
     def planning(self, operation: str, *operands: Value, **params: Any) -> Iterator[Planner]:
         with self.choices.of(operation, *operands, **params) as knobs:
-            yield Planner(self.isa, knobs)
+            yield Planner(self.isa, knobs, self.storage)

@@ -1,37 +1,57 @@
 """The register-tiled matrix product that GEMM and convolution share.
 
 The right operand is packed into panels of [depth, columns of a tile]. A tile of the result stays in registers while
-one element of each of its rows is broadcast against one row of a panel.
+one element of each of its rows is broadcast against one row of a panel. Where several CPU levels share the weights,
+those are stored in panels of one width for all, which `Product` puts together or splits as it reads them.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
 from relay_onnx.backends.cpu.isa import CACHE_LINE, CpuCode
+from relay_onnx.backends.cpu.microkernels import Factors, widened_pair
 from relay_onnx.backends.cpu.plans import FEW_ROWS, Plan, Tile
 from relay_onnx.backends.narrow import at_full_width
 from relay_onnx.codegen.terms import Memory, Term, Variable
 from relay_onnx.codegen.totals import DeepSums, is_deep
 from relay_onnx.core import Dim, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT32, INT32, UINT16, UINT32, DType
+from relay_onnx.core.dtypes import FLOAT16, FLOAT32, INT32, UINT16, UINT32, DType
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.schedule.fusion import WORDS
 
 _LEFTOVER_ROWS = 2
 """The height of the tiles that finish an open number of rows."""
 
+_MOST_WIDENED_BYTES = 192 << 10
+"""Of a panel on the stack."""
 
-def pack(b: Value, tile: Tile, depth_axes: int = 1) -> Value:
-    """[..., *depth, columns] as [..., panels, *depth, columns of a tile], with zeros to fill the last panel."""
-    panels = dims.ceildiv(b.shape[-1], tile.columns)
-    spare = dims.maximum(panels * tile.columns - b.shape[-1], 0)
-    b = ops.RESHAPE(ops.pad(b, [(0, spare)]), shape=(*b.shape[:-1], panels, tile.columns))
+
+def pack(b: Value, width: int, depth_axes: int = 1) -> Value:
+    """[..., *depth, columns] as [..., panels, *depth, width], with zeros to fill the last panel."""
+    panels = dims.ceildiv(b.shape[-1], width)
+    spare = dims.maximum(panels * width - b.shape[-1], 0)
+    b = ops.RESHAPE(ops.pad(b, [(0, spare)]), shape=(*b.shape[:-1], panels, width))
     return ops.moveaxis(b, -2, -2 - depth_axes)
+
+
+def place_in_panels(tile: Tile, across: Dim, vector: int, columns: Dim, width: Dim) -> tuple[Dim, Dim]:
+    """For one vector of the tile that is so far `across` the columns: its panel, and its first column there.
+
+    One that lies past the last panel repeats that.
+    """
+    if width == tile.columns:
+        return across, vector * tile.lanes
+    column = across * tile.columns + vector * tile.lanes
+    count = dims.ceildiv(columns, width)
+    is_there = dims.le(
+        (dims.ceildiv(columns, tile.columns) - 1) * tile.columns + vector * tile.lanes + 1, count * width
+    )
+    return column // width if is_there else dims.minimum(column // width, count - 1), column % width
 
 
 def as_words(x: Value, axis: int, dtype: DType) -> Value:
@@ -228,24 +248,44 @@ class Product(RegisterProduct):
     """From a batch index and a tile's rows."""
     steps_taken: Dim | None = None
     """How many `steps` there are, if that is less than the panels' depth."""
+    stored_width: Dim | None = None
+    """That of the stored panels, which `first_panel` counts, if it is not the tile's."""
+
+    def _write_block(self, index: Sequence[Dim], block: Dim, panel: Dim, plan: Plan) -> None:
+        """Weights that take several instructions to widen are widened once for all the block's rows."""
+        code = self.code
+        tile = self.tile
+        is_int8 = tile.factors is Factors.INT16_BY_INT8
+        is_narrow = is_int8 or (self.panels.dtype == FLOAT16 and not code.isa.widens_halves)
+        size = self.depth * tile.columns
+        if not is_narrow or plan.block == 1 or not isinstance(size, int) or 4 * size > _MOST_WIDENED_BYTES:
+            super()._write_block(index, block, panel, plan)
+            return
+        wide = code.scratch(size, tile.factors.sum_dtype)
+        starts = self._starts(index, panel)
+        with code.loop(self.depth // tile.factors.left_words) as word:
+            for position in (word * tile.factors.left_words + half for half in range(tile.factors.left_words)):
+                for place, vector in enumerate(self._load(starts, position)):
+                    wide.store(position * tile.columns + place * tile.lanes, vector)
+        tile = replace(tile, factors=Factors.INT16) if is_int8 else tile
+        widened = replace(self, tile=tile, panels=wide, first_panel=lambda _: -panel, stored_width=None)
+        widened._write_block(index, block, panel, replace(plan, prefetch=False))
 
     def _multiply(
         self, index: Sequence[Dim], rows: Sequence[Dim], panels: Sequence[Dim], turn: tuple[Dim, Dim] | None
     ) -> Sums:
         code = self.code
         tile = self.tile
-        bases = [(self.first_panel(index) + panel) * self.depth * tile.columns for panel in panels]
-        starts = [base + vector * tile.lanes for base in bases for vector in range(tile.vectors)]
+        starts = [start for panel in panels for start in self._starts(index, panel)]
         zero = code.literal(0, tile.factors.sum_dtype)
         totals = [[code.variable(zero, tile.lanes) for _ in starts] for _ in rows]
         sums = [total for row_totals in totals for total in row_totals]
         depth = self.depth if self.steps_taken is None else self.steps_taken
         deep = DeepSums(sums, code.scratch(len(sums) * tile.lanes, zero.dtype)) if is_deep(depth, zero.dtype) else None
         for position, readers in self.steps(index, rows):
-            offset = position * tile.columns
-            if turn:
-                self._prefetch_next_panel(bases[0], position, *turn)
-            right = [vector for base in bases for vector in self._load(base + offset)]
+            if turn and tile.factors.left_words == 1:
+                self._prefetch_next_panel(starts[0], position, *turn)
+            right = self._load(starts, position)
             for read, row_totals in zip(readers, totals, strict=True):
                 left = read()
                 for total, vector in zip(row_totals, right, strict=True):
@@ -267,9 +307,20 @@ class Product(RegisterProduct):
         """One instruction widens half of the bfloat16s in a vector of words: the even columns, or the odd ones."""
         return self.panels.dtype == UINT16 and self.tile.vectors % 2 == 0
 
-    def _load(self, start: Dim) -> list[Term]:
+    def _starts(self, index: Sequence[Dim], panel: Dim) -> list[Dim]:
+        """Where each vector of a tile has its first weights."""
+        width = self.stored_width or self.tile.columns
+        size = self.depth // self.tile.factors.left_words * width
+        places = (place_in_panels(self.tile, panel, vector, self.columns, width) for vector in range(self.tile.vectors))
+        return [(self.first_panel(index) + stored) * size + column for stored, column in places]
+
+    def _load(self, starts: Sequence[Dim], position: Dim) -> list[Term]:
         lanes = self.tile.lanes
-        if not self._is_paired:
-            return [at_full_width(self.panels.load(start + at, lanes)) for at in range(0, self.tile.columns, lanes)]
-        words = [self.panels.load(start + at, 2 * lanes).view(UINT32) for at in range(0, self.tile.columns, 2 * lanes)]
-        return [half.view(FLOAT32) for word in words for half in (word << 16, word & 0xFFFF0000)]
+        offset = position // self.tile.factors.left_words * (self.stored_width or self.tile.columns)
+        if self._is_paired:
+            words = [self.panels.load(start + offset, 2 * lanes).view(UINT32) for start in starts[::2]]
+            return [half.view(FLOAT32) for word in words for half in (word << 16, word & 0xFFFF0000)]
+        stored = [self.panels.load(start + offset, lanes) for start in starts]
+        if self.tile.factors is Factors.INT16_BY_INT8:
+            return [widened_pair(quads, self.code.index(position % 2)) for quads in stored]
+        return list(map(at_full_width, stored))

@@ -10,6 +10,7 @@ from relay_onnx.backends.cuda.grid import CudaCode
 from relay_onnx.backends.cuda.source import KernelSource, translation_unit
 from relay_onnx.backends.table import Row, Table, has_whole_words, is_along_last_axis
 from relay_onnx.core import Graph, Node, ops
+from relay_onnx.core.dtypes import UINT64
 from relay_onnx.passes.attention import form_attention
 from relay_onnx.passes.half_products import form_half_products
 from relay_onnx.passes.halves import round_halves
@@ -46,6 +47,7 @@ def _suits_tensor_cores(node: Node) -> bool:
 class CudaDevice:
     """See `device.Device`."""
 
+    address_dtype = UINT64
     has_own_memory = True
 
     def __init__(self, target: Any, precision: Precision) -> None:

@@ -124,10 +124,15 @@ def without_aliasing(kernel: Any) -> Any:
 
 def compiled(functions: dict[Any, Any], host: Any) -> Any:
     # TVM marks even a private function for export, on which LLVM aborts. So all are public, and hidden afterwards.
-    source = _POINTER_ARITHMETIC + "".join(f'module asm ".hidden {name.name_hint}"\n' for name in functions)
-    helpers = function([], nodes.AttrStmt(0, "pragma_import_llvm", nodes.StringImm(source), _NOTHING))
-    functions = {**functions, tvm.ir.GlobalVar("relay_onnx_helpers"): helpers.with_attr("target", host)}
-    public = {name: function.with_attr("global_symbol", name.name_hint) for name, function in functions.items()}
+    symbols = {name: "relay_onnx_" + name.name_hint.removeprefix("relay_onnx_") for name in functions}
+    importer = tvm.ir.GlobalVar(f"{min(symbols.values())}_helpers")
+    symbols[importer] = importer.name_hint
+    triple = str(host.attrs.get("mtriple", "linux"))
+    hiding = (f'module asm ".hidden {symbol}"\n' for symbol in symbols.values() if "linux" in triple)
+    source = nodes.StringImm(_POINTER_ARITHMETIC + "".join(hiding))
+    helpers = function([], nodes.AttrStmt(0, "pragma_import_llvm", source, _NOTHING))
+    functions = {**functions, importer: helpers.with_attr("target", host)}
+    public = {name: function.with_attr("global_symbol", symbols[name]) for name, function in functions.items()}
     return tvm.get_global_func("target.build.llvm")(tvm.IRModule(public), host)
 
 

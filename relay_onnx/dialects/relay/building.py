@@ -7,8 +7,8 @@ import tvm
 from tvm import autotvm, relay
 
 from relay_onnx.backends.choices import Choice
-from relay_onnx.codegen import linking
 from relay_onnx.codegen.artifact import TvmArtifact
+from relay_onnx.codegen.toolchain import find_compiler
 from relay_onnx.dialects.modules import checked_params
 from relay_onnx.dialects.relay import session
 from relay_onnx.dialects.relay.configs import configured
@@ -50,7 +50,7 @@ def is_set_up_for_tvm(mod: Any, target: Any) -> bool:
     if not isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext):
         return True
     try:
-        linking.find_compiler(target_options(target))
+        find_compiler(target_options(target))
     except ToolchainError:
         return can_build(target)
     return False

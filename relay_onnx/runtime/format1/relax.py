@@ -20,7 +20,7 @@ from relay_onnx.runtime.memory import ALWAYS_COPY_BYTES, aligned_empty, array_at
 from relay_onnx.runtime.private_copy import HIDDEN
 from relay_onnx.runtime.tvm_pool import use_tvm_pool
 
-_RUNTIME = ctypes.CDLL(str(next(tvm_folder().glob("lib/libtvm_runtime.*"))), ctypes.RTLD_GLOBAL)
+_RUNTIME = ctypes.CDLL(str(next(tvm_folder().glob("lib/*tvm_runtime.[sd]*"))), ctypes.RTLD_GLOBAL)
 
 _CPU = 1
 _POOLED_ALLOCATOR = 2

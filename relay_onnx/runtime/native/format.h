@@ -22,7 +22,7 @@ typedef struct {
 } Header;
 
 /* The fields are C strings, one after another. These come first, and then the ports. */
-enum { WEIGHTS_FILE, ARCHITECTURE, CPU_FEATURES, GPU_KERNELS, FIRST_PORT_FIELD };
+enum { WEIGHTS_FILE, ARCHITECTURE, CPU_FEATURES, GPU_KERNELS, CPU_LEVELS, FIRST_PORT_FIELD };
 
 static inline const char *field_at(const Header *header, int position) {
   const char *field = (const char *)(header + 1);

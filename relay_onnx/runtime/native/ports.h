@@ -8,6 +8,12 @@
 
 #include "format.h"
 
+#if defined(_WIN32)
+#define INTERNAL
+#else
+#define INTERNAL __attribute__((visibility("hidden")))
+#endif
+
 #define ALREADY_RUNNING "the model is running on another thread; create one for each thread"
 
 /* What a model knows of a port besides what its user sees. */

@@ -30,7 +30,8 @@ typedef struct {
   const int64_t *shape;
 } RelayOnnxTensor;
 
-/* Load a library, which runs its code. With 0 threads it uses every core that this process may. NULL on failure. */
+/* Load a library, which runs its code. With 0 threads it uses every core that this process may. NULL on failure.
+ * The path is UTF-8 on Windows too. A static archive lacks this function: its own header has one that needs no path. */
 RelayOnnxModel *relay_onnx_create(const char *path, int threads);
 
 int relay_onnx_input_count(const RelayOnnxModel *model);

@@ -4,17 +4,17 @@ CC = @CC@
 endif
 CFLAGS ?= -O2 -Wall -Wextra
 
-# The compiler finds its assembler and linker through PATH.
+# The compiler finds its assembler and linker through PATH, and zig its cache through HOME.
 export PATH ?= /usr/local/bin:/usr/bin:/bin
+export HOME ?= $(CURDIR)
 
 SOURCES = relay_onnx.c system.c
-# This is a part of the C library itself from glibc 2.34 on.
-LDLIBS += -ldl
+LDLIBS += @LDLIBS@
 
 example: example.c $(SOURCES) $(wildcard *.h)
-	$(CC) -std=c11 $(CPPFLAGS) $(CFLAGS) example.c $(SOURCES) $(LDFLAGS) $(LDLIBS) -o $@
+	$(CC) -std=c11 $(CPPFLAGS) $(CFLAGS) example.c $(SOURCES) $(LDFLAGS) $(LDLIBS) -o example@EXE@
 
 clean:
-	rm -f example
+	rm -f example@EXE@
 
 .PHONY: clean

@@ -1,4 +1,4 @@
-/* The CPU quota of Linux's control groups, in either version. A part of system.c. */
+/* The CPU quota of Linux's control groups, in either version. A part of cores.h. */
 #include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>

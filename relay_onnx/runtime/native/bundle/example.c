@@ -4,16 +4,40 @@
  */
 #define _GNU_SOURCE
 #include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "example_sizes.h"
 #include "relay_onnx.h"
 
-enum { VALUES_SHOWN = 8 };
+enum { VALUES_SHOWN = 8, LONGEST_PATH = 4096 };
+
+/* Each system has its own name for the library, and its own way to find this program. */
+#if defined(_WIN32)
+#include <windows.h>
+#define LIBRARY "model.dll"
+
+static char *find_own_folder_end(char *path) {
+  wchar_t wide[LONGEST_PATH];
+  if (!GetModuleFileNameW(NULL, wide, LONGEST_PATH)) return NULL;
+  return WideCharToMultiByte(CP_UTF8, 0, wide, -1, path, LONGEST_PATH, NULL, NULL) ? strrchr(path, '\\') : NULL;
+}
+#elif defined(__APPLE__)
+#include <mach-o/dyld.h>
+#define LIBRARY "model.dylib"
+
+static char *find_own_folder_end(char *path) {
+  return _NSGetExecutablePath(path, &(uint32_t){LONGEST_PATH}) == 0 ? strrchr(path, '/') : NULL;
+}
+#else
+#include <unistd.h>
+#define LIBRARY "model.so"
+
+static char *find_own_folder_end(char *path) {
+  return readlink("/proc/self/exe", path, LONGEST_PATH) > 0 ? strrchr(path, '/') : NULL;
+}
+#endif
 
 static void *allocate(size_t count, size_t size) {
   void *memory = calloc(count ? count : 1, size);
@@ -111,9 +135,10 @@ static int report_error(void) {
 }
 
 int main(int argc, char **argv) {
-  char path[PATH_MAX + sizeof "model.so"] = "./";
-  if (argc < 1 || readlink("/proc/self/exe", path, PATH_MAX) < 0) return 2;
-  strcpy(strrchr(path, '/') + 1, "model.so");
+  char path[LONGEST_PATH + sizeof LIBRARY] = "";
+  char *folder_end = find_own_folder_end(path);
+  if (argc < 1 || !folder_end) return 2;
+  strcpy(folder_end + 1, LIBRARY);
 
   RelayOnnxModel *model = relay_onnx_create(path, 0);
   if (!model) return report_error();

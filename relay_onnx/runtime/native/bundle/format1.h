@@ -1,4 +1,4 @@
-/* Libraries of format 1, which run on TVM's runtime. A part of relay_onnx.c. */
+/* Libraries of format 1, which run on TVM's runtime, behind today's entry. A part of relay_onnx.c. */
 #include <elf.h>
 #include <stdatomic.h>
 #include <unistd.h>
@@ -17,7 +17,8 @@ typedef struct Allocation {
 
 typedef struct {
   Tvm tvm;
-  Failure *failure; /* of the present call */
+  Failure *failure; /* the creator's, and then `own_failure` */
+  Failure own_failure;
   Ports ports;
   PortDetails *details;
   int64_t **shapes; /* those of the latest outputs */
@@ -270,7 +271,7 @@ static bool load_described(Format1 *model, const char *path, Bytes file, TvmValu
   Bytes embedded = {file.data + offset, *name ? 0 : size};
   return check_machine(model, path, description) &&
          read_ports(model, field(model, description, "input_tensors"), field(model, description, "output_tensors")) &&
-         (!*name || relay_onnx_map_weights(path, name, size, &model->separate_weights, model->failure)) &&
+         (!*name || map_weights(path, name, size, &model->separate_weights, model->failure)) &&
          wrap_weights(model, field(model, weights, "tensors"), *name ? model->separate_weights : embedded) &&
          start_vm(model, file, embedded, threads);
 }
@@ -291,7 +292,8 @@ static bool format1_load(Format1 *model, const char *path, Bytes file, int threa
   return ok;
 }
 
-static void format1_unload(Format1 *model) {
+static void format1_destroy(Context *context) {
+  Format1 *model = (Format1 *)context;
   TvmValue held[] = {model->results, model->main, model->vm, model->module, model->weights};
   for (size_t position = 0; position < sizeof held / sizeof *held; position++) tvm_release(&model->tvm, held[position]);
   /* TVM's allocator is global, and would keep this model's working memory for ever. */
@@ -302,6 +304,7 @@ static void format1_unload(Format1 *model) {
     next = model->allocations->next;
     free(model->allocations);
   }
+  free(model);
 }
 
 static bool call_main(Format1 *model, const RelayOnnxTensor *inputs, RelayOnnxTensor *outputs) {
@@ -331,10 +334,39 @@ static bool call_main(Format1 *model, const RelayOnnxTensor *inputs, RelayOnnxTe
   return true;
 }
 
-static bool format1_run(Format1 *model, const RelayOnnxTensor *inputs, RelayOnnxTensor *outputs, Failure *failure) {
-  if (atomic_exchange(&model->is_running, true)) return fail(failure, BAD_INPUT, "%s", ALREADY_RUNNING);
-  model->failure = failure;
-  bool ok = call_main(model, inputs, outputs);
+static const Failure *format1_run(Context *context, const Call *run) {
+  static const Failure ALREADY_BUSY = {BAD_INPUT, ALREADY_RUNNING};
+  Format1 *model = (Format1 *)context;
+  if (atomic_exchange(&model->is_running, true)) return &ALREADY_BUSY;
+  bool ok = call_main(model, run->inputs, run->outputs);
   model->is_running = false;
-  return ok;
+  return ok ? NULL : model->failure;
 }
+
+/* What `FORMAT1_ENTRY` takes in place of the weights. */
+typedef struct {
+  const char *path;
+  Bytes contents;
+} Format1File;
+
+static Context *format1_create(const void *argument, int threads, Failure *failure) {
+  const Format1File *file = argument;
+  Format1 *model = malloc(sizeof *model);
+  if (!model) {
+    fail(failure, OUT_OF_MEMORY, "out of memory");
+    return NULL;
+  }
+  if (!format1_load(model, file->path, file->contents, threads, failure)) {
+    format1_destroy((Context *)model);
+    return NULL;
+  }
+  model->failure = &model->own_failure;
+  return (Context *)model;
+}
+
+static const Ports *format1_ports(const Context *context) { return &((const Format1 *)context)->ports; }
+
+static bool has_format1(Bytes file) { return read_note(file, &(Bytes){0}, &(size_t){0}); }
+
+static const Entry FORMAT1_ENTRY = {
+    .create = format1_create, .destroy = format1_destroy, .ports = format1_ports, .run = format1_run};

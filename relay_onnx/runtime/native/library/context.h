@@ -1,4 +1,4 @@
-/* What the parts of a library's runtime share. They are compiled as one unit, with either cpu.c or cuda.c. */
+/* What the parts of a library's runtime share. They are compiled as one unit, with cpu.c, cuda.c or wasm.c. */
 #ifndef RELAY_ONNX_CONTEXT_H
 #define RELAY_ONNX_CONTEXT_H
 
@@ -6,9 +6,13 @@
 #include <stdlib.h>
 
 #include "../ports.h"
+#include "system.h"
 
-#define INTERNAL __attribute__((visibility("hidden")))
+#if defined(_WIN32)
+#define EXPORTED __attribute__((dllexport))
+#else
 #define EXPORTED __attribute__((visibility("default")))
+#endif
 
 enum { SIZE_CLASSES = 8 * 64 };
 
@@ -54,6 +58,7 @@ typedef struct {
   int state_count;
   Feedback *feedback;
   const void *weights;
+  int level; /* the place of the CPU level that runs */
   Device *device;
 } Model;
 
@@ -78,7 +83,7 @@ struct Context {
 extern INTERNAL const Header relay_onnx_header;
 INTERNAL int relay_onnx_main(Context *context, Block **blocks, int64_t *shapes, const void *weights);
 
-/* cpu.c or cuda.c. Those that give false or NULL have said why in the failure. */
+/* The device. Those that give false or NULL have said why in the failure. */
 static bool device_open(Model *model, int threads, Failure *failure);
 static void device_close(Model *model);
 static bool device_is_host(void);

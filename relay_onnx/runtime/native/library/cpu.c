@@ -1,5 +1,5 @@
 /* The device of a library for a CPU: the host's own memory, and a pool of threads. */
-#include "context.h"
+#include "host_memory.h"
 #include "pool.c"
 
 struct Device {
@@ -8,37 +8,15 @@ struct Device {
 
 static bool device_open(Model *model, int threads, Failure *failure) {
   (void)failure;
-  model->device = aligned_alloc(_Alignof(Device), sizeof(Device));
+  model->device = allocate_aligned(_Alignof(Device), sizeof(Device));
   if (model->device) open_pool(&model->device->pool, threads);
   return model->device;
 }
 
 static void device_close(Model *model) {
   if (model->device) close_pool(&model->device->pool);
-  free(model->device);
+  free_aligned(model->device);
 }
-
-static bool device_is_host(void) { return true; }
-
-static void *device_allocate(Context *context, size_t size) { return host_allocate(context, size); }
-
-static void device_free(const Model *model, void *data) {
-  (void)model;
-  free(data);
-}
-
-static bool device_copy(Context *context, void *to, bool to_device, const void *from, bool from_device, size_t size) {
-  (void)context, (void)to_device, (void)from_device;
-  memcpy(to, from, size);
-  return true;
-}
-
-static bool device_finish(Context *context) {
-  (void)context;
-  return true;
-}
-
-static void device_leave(Context *context) { (void)context; }
 
 /* TVM hands a parallel loop the variables that it uses, and codegen/calls.py makes the context the first of them.
  * It is NULL where the loop turns out to be too small for the pool. */
@@ -51,16 +29,23 @@ static int launch_in_context(Task task, void *closure, int suggested_count) {
 
 static void *allocate_workspace(int device_type, int device, uint64_t size, int type_code, int bits) {
   (void)device_type, (void)device, (void)type_code, (void)bits;
-  return aligned_alloc(ALIGNMENT, (size_t)(size / ALIGNMENT + 1) * ALIGNMENT);
+  return allocate_aligned(ALIGNMENT, (size_t)(size / ALIGNMENT + 1) * ALIGNMENT);
 }
 
 static int free_workspace(int device_type, int device, void *data) {
   (void)device_type, (void)device;
-  free(data);
+  free_aligned(data);
   return 0;
 }
 
-/* TVM's code calls through these. Being hidden keeps TVM from overwriting them when it loads the library. */
-INTERNAL int (*const __TVMBackendParallelLaunch)(Task, void *, int) = launch_in_context;
-INTERNAL void *(*const __TVMBackendAllocWorkspace)(int, int, uint64_t, int, int) = allocate_workspace;
-INTERNAL int (*const __TVMBackendFreeWorkspace)(int, int, void *) = free_workspace;
+/* TVM's code calls through these, and has weak definitions of its own. Being hidden keeps TVM from overwriting them when
+ * it loads the library. On Windows both must be weak, and the first that is linked wins. */
+#if defined(_WIN32)
+#define OVERRIDING __attribute__((selectany))
+#else
+#define OVERRIDING INTERNAL
+#endif
+
+OVERRIDING int (*const __TVMBackendParallelLaunch)(Task, void *, int) = launch_in_context;
+OVERRIDING void *(*const __TVMBackendAllocWorkspace)(int, int, uint64_t, int, int) = allocate_workspace;
+OVERRIDING int (*const __TVMBackendFreeWorkspace)(int, int, void *) = free_workspace;

@@ -24,9 +24,9 @@ static void free_block(const Model *model, Block *block) {
   if (block->is_on_device) {
     device_free(model, block->data);
   } else {
-    free(block->data);
+    free_aligned(block->data);
   }
-  free(block);
+  free_aligned(block);
 }
 
 static Heap *heap_of(Context *context, bool is_on_device) {
@@ -58,10 +58,14 @@ static void disown(Context *context, Block *block) {
   *link = block->next;
 }
 
+static void *out_of_memory(Context *context) {
+  fail(&context->failure, OUT_OF_MEMORY, "there is not enough memory to run the model on these inputs");
+  return NULL;
+}
+
 static void *host_allocate(Context *context, size_t size) {
-  void *data = aligned_alloc(ALIGNMENT, size);
-  if (!data) fail(&context->failure, OUT_OF_MEMORY, "there is not enough memory to run the model on these inputs");
-  return data;
+  void *data = allocate_aligned(ALIGNMENT, size);
+  return data ? data : out_of_memory(context);
 }
 
 static Block *new_block(Context *context, bool is_on_device, int size_class) {
@@ -75,7 +79,7 @@ static Block *new_block(Context *context, bool is_on_device, int size_class) {
     data = allocate(context, capacity_of(size_class));
   }
   if (!data) {
-    free(block);
+    free_aligned(block);
     return NULL;
   }
   *block = (Block){.data = data, .references = 1, .size_class = size_class, .is_on_device = is_on_device};
@@ -83,8 +87,9 @@ static Block *new_block(Context *context, bool is_on_device, int size_class) {
   return block;
 }
 
-static Block *take_block(Context *context, bool is_on_device, size_t size, bool is_fixed) {
-  int size_class = size_class_of(size, is_fixed);
+static Block *take_block(Context *context, bool is_on_device, uint64_t size, bool is_fixed) {
+  if (size > PTRDIFF_MAX) return out_of_memory(context); /* the program counts in 64 bits, even where addresses have 32 */
+  int size_class = size_class_of((size_t)size, is_fixed);
   Block **list = &heap_of(context, is_on_device)->spare[size_class];
   Block *block = *list;
   if (!block) return new_block(context, is_on_device, size_class);
@@ -105,7 +110,7 @@ static void reclaim(Heap *heap, Block *const *kept, int count) {
 /* The program calls these. */
 
 INTERNAL int relay_onnx_allocate(Context *context, int64_t size, int32_t is_fixed, Block **block) {
-  return !(*block = take_block(context, true, (size_t)size, is_fixed));
+  return !(*block = take_block(context, true, (uint64_t)size, is_fixed));
 }
 
 INTERNAL void relay_onnx_retain(Context *context, Block *block) {

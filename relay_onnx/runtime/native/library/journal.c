@@ -67,13 +67,13 @@ INTERNAL int relay_onnx_save_rows(Context *context, Block *block, const int64_t 
 INTERNAL int relay_onnx_extend(Context *context, Block *old, const void *head, int64_t head_size, const void *tail,
                                int64_t tail_size, int32_t is_fixed, Block **result) {
   size_t kept = (size_t)head_size;
-  size_t size = kept + (size_t)tail_size;
+  uint64_t size = (uint64_t)(head_size + tail_size);
   bool is_ours = old && old->references == 1 && (old->spare_list || old->state_size);
   Block *block = is_ours && size <= capacity_of(old->size_class) ? old : take_block(context, true, size, is_fixed);
   if (!(*result = block)) return 1;
   if (block == old) {
     block->references++;
-    if (!save_range(context, block, kept, size)) return 1;
+    if (!save_range(context, block, kept, (size_t)size)) return 1;
   } else if (kept && !device_copy(context, block->data, true, head, true, kept)) {
     return 1;
   }

@@ -96,7 +96,8 @@ static Context *create(const void *weights, int threads, Failure *failure) {
   Model *model = calloc(1, sizeof *model);
   if (!model) return NULL;
   model->weights = weights ? weights : (const char *)header + header->weights_offset;
-  Context *context = read_ports(model) && device_open(model, threads, failure) ? new_context(model) : NULL;
+  bool is_ready = choose_level(model, failure) && read_ports(model) && device_open(model, threads, failure);
+  Context *context = is_ready ? new_context(model) : NULL;
   if (!context) free_model(model);
   return context;
 }
@@ -248,7 +249,19 @@ static void take_back(Context *context, Block *block) {
 
 EXPORTED const Entry relay_onnx_entry = {create, share, destroy, ports_of, run, lend, take_back};
 
-/* The program calls this before it gives up. In the text, %d stands for the next size, and %% for a percent sign. */
+/* The program calls these. */
+
+INTERNAL void relay_onnx_entropy(Context *context, void *memory, int64_t size) {
+  (void)context;
+  fill_with_entropy(memory, (size_t)size);
+}
+
+INTERNAL void relay_onnx_read_clock(Context *context, int64_t *time) {
+  (void)context;
+  *time = nanoseconds();
+}
+
+/* Before it gives up. In the text, %d stands for the next size, and %% for a percent sign. */
 INTERNAL void relay_onnx_refuse(Context *context, const char *text, const int64_t *sizes) {
   char *next = context->failure.message;
   const char *last = next + sizeof context->failure.message - sizeof "-9223372036854775808";

@@ -3,15 +3,10 @@
  * TVM's pool hangs after fork, changes the affinity of the calling thread, starts a full set of workers for each
  * thread that calls it, and loses errors when it has one thread.
  */
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <string.h>
-#include <time.h>
-#include <unistd.h>
+
+#include "system.h"
 
 enum {
   MAX_THREADS = 256,
@@ -37,7 +32,7 @@ typedef struct Pool Pool;
 typedef struct {
   _Alignas(128) atomic_bool unclaimed;
   atomic_int next_slice; /* of its share of a long loop */
-  pthread_t thread;
+  Thread thread;
   Pool *pool;
 } Worker;
 
@@ -45,11 +40,10 @@ struct Pool {
   Worker workers[MAX_THREADS];
   atomic_int wanted;
   int started;
-  pid_t process; /* in which they were started */
+  int64_t process; /* in which they were started */
   atomic_bool stopping;
   atomic_int sleepers;
-  pthread_mutex_t mutex;
-  pthread_cond_t wakeup;
+  Monitor wakeup;
 
   _Alignas(128) struct {
     Task task;
@@ -77,14 +71,8 @@ static bool spin(unsigned turn) {
   __asm__ volatile("yield");
 #endif
   if (turn % SPINS_PER_YIELD) return false;
-  sched_yield();
+  yield_core();
   return true;
-}
-
-static int64_t nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 static void run_task(Pool *pool, int index) {
@@ -103,43 +91,39 @@ static void wait_for_work(Pool *pool, Worker *self) {
     if (!spin(turn)) continue;
     if (!deadline) deadline = nanoseconds() + IDLE_NANOSECONDS;
     if (nanoseconds() < deadline) continue;
-    pthread_mutex_lock(&pool->mutex);
+    enter_monitor(&pool->wakeup);
     pool->sleepers++;
-    if (!self->unclaimed && !pool->stopping) pthread_cond_wait(&pool->wakeup, &pool->mutex);
+    if (!self->unclaimed && !pool->stopping) wait_in_monitor(&pool->wakeup);
     pool->sleepers--;
-    pthread_mutex_unlock(&pool->mutex);
+    leave_monitor(&pool->wakeup);
     deadline = 0;
   }
 }
 
-static void *work(void *argument) {
+static ThreadResult work(void *argument) {
   Worker *self = argument;
   Pool *pool = self->pool;
   while (!pool->stopping) {
     wait_for_work(pool, self);
     claim_and_run(pool, (int)(self - pool->workers));
   }
-  return NULL;
+  return 0;
 }
 
 static void wake_sleepers(Pool *pool) {
   if (!pool->sleepers) return;
-  pthread_mutex_lock(&pool->mutex);
-  pthread_cond_broadcast(&pool->wakeup);
-  pthread_mutex_unlock(&pool->mutex);
+  enter_monitor(&pool->wakeup);
+  notify_all(&pool->wakeup);
+  leave_monitor(&pool->wakeup);
 }
 
-/* Signals are left to the program's own threads. If the system refuses a thread, the pool does with fewer. */
+/* If the system refuses a thread, the pool does with fewer. */
 static void start_workers(Pool *pool) {
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &before);
   for (; pool->started < pool->wanted; pool->started++) {
     Worker *worker = &pool->workers[pool->started];
     worker->pool = pool;
-    if (pthread_create(&worker->thread, NULL, work, worker) != 0) break;
+    if (!start_thread(&worker->thread, work, worker)) break;
   }
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
   pool->wanted = pool->started;
 }
 
@@ -223,13 +207,12 @@ static int wake_if_worthwhile(Pool *pool, Task task, void *closure) {
 
 /* A new pool has no workers, and neither has a forked child's. Each starts them when it needs them. */
 static void notice_new_process(Pool *pool) {
-  if (pool->process == getpid()) return;
-  pool->process = getpid();
+  if (pool->process == process_id()) return;
+  pool->process = process_id();
   for (int index = 1; index < pool->started; index++) pool->workers[index].unclaimed = false;
   pool->started = 1;
   pool->sleepers = 0;
-  pthread_mutex_init(&pool->mutex, NULL);
-  pthread_cond_init(&pool->wakeup, NULL);
+  open_monitor(&pool->wakeup);
 }
 
 /* A loop can be cut into any number of tasks. A caller that finds the pool busy does the whole of it alone.
@@ -259,5 +242,5 @@ static void close_pool(Pool *pool) {
   notice_new_process(pool);
   pool->stopping = true;
   wake_sleepers(pool);
-  for (int index = 1; index < pool->started; index++) pthread_join(pool->workers[index].thread, NULL);
+  for (int index = 1; index < pool->started; index++) join_thread(pool->workers[index].thread);
 }
