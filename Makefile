@@ -7,9 +7,11 @@ RELAY_CHECKS := build/cross-checks-relay
 RELAX := .venv/bin
 RELAY := .venv-relay/bin
 PYTEST := -m pytest --numprocesses=$(JOBS) --dist=worksteal --results=$(RESULTS) $(ARGS)
+# These need zig, which first has to build each target's C library.
+CROSS_TESTS := tests/platforms
 # These tests never reach TVM, so they run on Relax alone.
 WITHOUT_TVM := tests/core tests/importer/test_loading.py tests/importer/test_scale.py
-RELAY_PYTEST := $(PYTEST) $(addprefix --ignore=,$(WITHOUT_TVM) tests/fuzz) -m "not hypothesis"
+RELAY_PYTEST := $(PYTEST) $(addprefix --ignore=,$(WITHOUT_TVM) $(CROSS_TESTS) tests/fuzz) -m "not hypothesis"
 OFFICIAL := -m tests.matrix official --workers=$(JOBS) --results=$(RESULTS)
 REPLAY := -m tests.matrix replay --workers=$(JOBS) --results=$(RESULTS)
 TIERS := -m tests.cuda.tiers --workers=$(JOBS) --results=$(RESULTS)
@@ -18,7 +20,7 @@ export PIP_CONSTRAINT := .ci/constraints.txt
 # Packages are installed without bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cuda relay-cuda gpu-bundle lint package gate matrix bench bench-llm bench-relay tune accuracy clean
+.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cross platforms cuda relay-cuda gpu-bundle lint package gate matrix bench bench-llm bench-portable bench-web bench-relay tune accuracy clean
 .NOTPARALLEL:
 
 help:
@@ -28,7 +30,7 @@ demo: .venv/ready ## compile MiniLM, or MODEL=path, and compare it with onnxrunt
 	$(RELAX)/python -m benchmarks.demo $(if $(MODEL),"$(MODEL)")
 
 test: .venv/ready ## run the tests on Relax
-	$(if $(ARGS),,rm -rf $(CHECKS); RELAY_TEST_RECORD=$(CHECKS)) $(RELAX)/python $(PYTEST)
+	$(if $(ARGS),,rm -rf $(CHECKS); RELAY_TEST_RECORD=$(CHECKS)) $(RELAX)/python $(PYTEST) --ignore=$(CROSS_TESTS)
 
 fuzz: .venv/ready ## compare generated graphs with onnxruntime; ARGS="--minutes 60" or ARGS="--count 3000"
 	$(RELAX)/python -m tests.fuzz --workers=$(JOBS) $(ARGS)
@@ -46,6 +48,13 @@ tvm-kernels: .venv/ready .venv-relay/ready $(CHECKS) $(RELAY_CHECKS) ## check ev
 
 official: .venv/ready ## run ONNX's official suite on Relax, for this CPU
 	$(RELAX)/python $(OFFICIAL) --target=llvm $(ARGS)
+
+cross: .venv/cross $(CHECKS) ## run a small model on each other system, and every operator as WebAssembly
+	$(RELAX)/python $(PYTEST) $(CROSS_TESTS) -m "not slow"
+	$(RELAX)/python $(REPLAY) $(CHECKS) --target=wasm32
+
+platforms: .venv/cross ## run real models on each other system, and the package itself in Windows' Python under Wine
+	$(RELAX)/python $(PYTEST) $(CROSS_TESTS) -m slow
 
 cuda: .venv/ready $(CHECKS) ## compile every operator with nvcc, and run its kernels on an emulated GPU
 	$(RELAX)/python $(TIERS) $(CHECKS)
@@ -72,7 +81,7 @@ gate: .venv/ready ## judge the recorded results against docs/operators.json
 # A failure is a result like any other here, so it stops nothing until the gate.
 matrix: .venv/ready .venv-relay/ready ## run everything on both dialects, and write docs/operators.md and .json
 	rm -f $(RESULTS)/*.jsonl
-	-$(MAKE) --keep-going test cuda test-relay relay-baseline tvm-kernels relay-cuda
+	-$(MAKE) --keep-going test cross cuda test-relay relay-baseline tvm-kernels relay-cuda
 	-$(RELAX)/python $(OFFICIAL)
 	-$(RELAY)/python $(OFFICIAL)
 	-$(RELAX)/python $(TIERS)
@@ -86,6 +95,12 @@ bench: .venv/openvino ## time ten models beside onnxruntime and OpenVINO
 
 bench-llm: .venv/genai ## time SmolLM2 beside onnxruntime-genai and onnxruntime, and compile a large decoder
 	$(RELAX)/python -m benchmarks.language $(ARGS)
+
+bench-portable: .venv/ready ## compare libraries for the target portable with those for this CPU
+	$(RELAX)/python -m benchmarks.portable $(ARGS)
+
+bench-web: .venv/cross ## time three models as WebAssembly in Node, beside onnxruntime-web
+	$(RELAX)/python -m benchmarks.web $(ARGS)
 
 bench-relay: .venv/ready .venv-relay/ready ## time those and the applications' models on Relay, beside Relax
 	$(RELAX)/python -m benchmarks.dialects $(RELAY)/python $(ARGS)
@@ -114,6 +129,10 @@ $(RELAY_CHECKS):
 # Without its dependencies, which would add its telemetry.
 .venv/openvino: .venv/ready
 	$(RELAX)/pip install --quiet --no-deps openvino
+	@touch $@
+
+.venv/cross: .venv/ready
+	$(RELAX)/pip install --quiet --no-compile --editable ".[cross]"
 	@touch $@
 
 .venv/genai: .venv/ready

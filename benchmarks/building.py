@@ -10,7 +10,9 @@ import numpy as np
 import onnx
 
 import relay_onnx
+from benchmarks.applications import SHIPPED, Feeds
 from benchmarks.engines import Job
+from benchmarks.models import model_path, sample_inputs
 from relay_onnx.core.dtypes import Array
 from relay_onnx.passes.precision import Precision
 from relay_onnx.testing.comparison import relative_error
@@ -36,6 +38,14 @@ def build(
         if dim.dim_param
     }
     return Job(model, library, threads, shapes, dims, precision), seconds
+
+
+def command_line_case(name: str) -> tuple[Path, Feeds, list[str]]:
+    """A model, its inputs and its options. An application's model keeps its open dims."""
+    if name in SHIPPED:
+        return SHIPPED[name].path(), SHIPPED[name].inputs()[0], []
+    feeds = sample_inputs(name)
+    return model_path(name), feeds, [f"--shape={key}:{list(x.shape)}" for key, x in feeds.items()]
 
 
 def worst_error(actual: Any, expected: Any) -> float:

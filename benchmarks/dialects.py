@@ -7,25 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.applications import SHIPPED, Feeds
-from benchmarks.building import worst_error
+from benchmarks.applications import SHIPPED
+from benchmarks.building import command_line_case, worst_error
 from benchmarks.engines import OURS, Job
-from benchmarks.models import TITLES, model_path, sample_inputs
+from benchmarks.models import TITLES
 from benchmarks.report import table
 from benchmarks.worker import Worker, time_ratio
 
 
-def _case(name: str) -> tuple[Path, Feeds, list[str]]:
-    """The model, its inputs and its options. An application's model keeps its open dims."""
-    if name in SHIPPED:
-        return SHIPPED[name].path(), SHIPPED[name].inputs()[0], []
-    feeds = sample_inputs(name)
-    return model_path(name), feeds, [f"--shape={key}:{list(x.shape)}" for key, x in feeds.items()]
-
-
 def measure(name: str, args: argparse.Namespace) -> tuple[float, float]:
     """The time on Relay over that on Relax, and how far apart the outputs are."""
-    model, feeds, options = _case(name)
+    model, feeds, options = command_line_case(name)
     with tempfile.TemporaryDirectory() as folder:
         relax = Job(model, Path(folder, "relax.so"), args.threads)
         relay = Job(model, Path(folder, "relay.so"), args.threads)

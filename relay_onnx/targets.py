@@ -55,8 +55,8 @@ _ARCHITECTURES = ("x86_64", "aarch64", "wasm32")
 def parse_levels(target: Any, products: Collection[str] = ("float32",)) -> list[Any]:
     """A `tvm.target.Target` for each CPU level, the lowest first.
 
-    It takes one of those, a dict, or a string such as `llvm -mcpu=x86-64,x86-64-v3` or `portable`, whose levels depend on
-    the model's `Products`.
+    It takes one of those, a dict, or a string such as `llvm -mcpu=x86-64,x86-64-v3` or `portable`. The levels
+    of that depend on the model's `Products`.
     """
     options = _options(target)
     if options.get("kind") == "wasm32":

@@ -17,6 +17,10 @@ MAX_WEIGHT_BYTES = 3 << 29
 _PREFIXES = ("relay_onnx_", "__TVMBackend")
 """Every global symbol of a model and of its runtime has one."""
 
+_FLOAT16_HELPERS = ("__extendhfsf2", "__truncsfhf2")
+_FLOAT16_SECTION = b".text.tvm.fp16.conv"
+"""There TVM defines them, weakly and for its own CPU level. They would replace the program's and other models'."""
+
 _MARK = "/* relay-onnx wrote this header, and replaces it with its archive. */"
 
 _HEADER = """{mark}
@@ -75,7 +79,7 @@ class Archive:
 
     def private(self, symbol: str) -> str:
         """It is as long as the symbol, so that it can take that one's place in an object of any format."""
-        prefix = next(prefix for prefix in _PREFIXES if symbol.startswith(prefix))
+        prefix = next(prefix for prefix in (*_PREFIXES, *_FLOAT16_HELPERS) if symbol.startswith(prefix))
         return f"r{hashlib.sha256(f'{self.name} {prefix}'.encode()).hexdigest()}"[: len(prefix)] + symbol[len(prefix) :]
 
     def write(self, compiler: Compiler, folder: Path, objects: Mapping[str, bytes], data: str, kind: str) -> None:
@@ -97,5 +101,6 @@ class Archive:
         publishing.replace(self.path, publishing.blocks_of(archive))
 
     def _renamed(self, contents: bytes) -> bytes:
-        symbols = rf"(?:{'|'.join(_PREFIXES)})\w*(?=[\0.])".encode()
+        prefixes = _PREFIXES + _FLOAT16_HELPERS * (_FLOAT16_SECTION in contents)
+        symbols = rf"(?:{'|'.join(prefixes)})\w*".encode()
         return re.sub(symbols, lambda found: self.private(found[0].decode()).encode(), contents)

@@ -72,10 +72,6 @@ class Platform:
     def suffix(self) -> str:
         return SYSTEMS[self.system].suffix
 
-    @property
-    def runs_here(self) -> bool:
-        return replace(self, version="") == host_platform()
-
     def __str__(self) -> str:
         """As zig spells it."""
         if self.system == "wasm":
@@ -109,6 +105,10 @@ def kind_of(start: bytes) -> System | None:
 
 
 def require(wanted: Platform, what: str) -> None:
-    if not wanted.runs_here:
-        advice = "; run it in Node or a browser" if wanted.system == "wasm" else ""
-        raise LibraryError(f"{what} was compiled for {wanted}, and this machine is {host_platform()}{advice}")
+    here = host_platform()
+    if wanted.system == "wasm":
+        raise LibraryError(f"{what} was compiled for WebAssembly; run it in Node or a browser")
+    if wanted.architecture != here.architecture:
+        raise LibraryError(f"{what} was compiled for {wanted.architecture}, and this machine is {here.architecture}")
+    if replace(wanted, version="") != here:
+        raise LibraryError(f"{what} was compiled for {wanted}, and this machine is {here}")

@@ -87,7 +87,8 @@ def main():
         parsers[command].add_argument("--docs", type=Path, default=ROOT / "docs", metavar="FOLDER")
     for command in (official, replay):
         option = parsers[command].add_argument
-        option("--target", action="append", choices=TARGETS, help="repeatable; by default, all that can run here")
+        choices = [*TARGETS, *["wasm32"] * (command is replay)]
+        option("--target", action="append", choices=choices, help="repeatable; by default, all that can run here")
         option("--workers", type=int, default=2)
         option("--timeout", type=int, default=300, metavar="SECONDS", help="how long a case may take")
     parsers[replay].add_argument("checks", type=Path, help="the folder that RELAY_TEST_RECORD has filled")

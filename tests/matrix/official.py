@@ -87,7 +87,9 @@ def run_cases(cases, target_name, workers, timeout, judge=judge):
     """A result for each official case or recorded cross-check, as it finishes."""
     share_cores()
     with pebble.ProcessPool(workers, _CASES_PER_WORKER, context=multiprocessing.get_context("spawn")) as pool:
-        futures = {pool.schedule(judge, (case, TARGETS[target_name]), timeout=timeout): case for case in cases}
+        futures = {
+            pool.schedule(judge, (case, TARGETS.get(target_name, target_name)), timeout=timeout): case for case in cases
+        }
         try:
             for future in as_completed(futures):
                 yield result_of(futures[future], target_name, *_outcome(future, timeout))

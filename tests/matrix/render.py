@@ -11,9 +11,10 @@ _PAGE = """\
 # Operators
 
 `make matrix` writes this page and [operators.json](operators.json) from test results, with onnx {onnx}. Do not edit
-them. `llvm` is the CPU that ran the tests, and `baseline` a CPU without wide vectors. A column "by TVM" is built
-with `kernels="tvm"`, and the others with our kernels. Where it can, "Relax by TVM" avoids the inputs that
-[TVM's kernels get wrong](architecture.md#the-module): empty ones, NaNs and infinities.
+them. `llvm` is the CPU that ran the tests, and `baseline` a CPU without wide vectors. WebAssembly runs in Node.
+A column "by TVM" is built with `kernels="tvm"`, and the others with our kernels. Where it can, "Relax by TVM"
+avoids the inputs that [TVM's kernels get wrong](architecture.md#the-module): empty ones,
+NaNs and infinities.
 
 **{hardware}**
 "CUDA compiled" means only that nvcc builds the kernels, and "CUDA emulated" that they give the right answers when run

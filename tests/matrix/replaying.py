@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from relay_onnx.importer import import_model
 from relay_onnx.testing.comparison import assert_same
 from tests.matrix.official import outcome_of
 from tests.matrix.results import column_of, kernels_under_test
+from tests.platforms.elsewhere import bundled, in_node
 from tests.support.recording import cover
 
 _LAST_RESORT = 10**6
@@ -57,11 +59,13 @@ def replay(check, target):
     model = relay_onnx.compile(
         onnx.load_from_string(check.model), target, kernels=kernels_under_test(), **check.options
     )
-    if target == "cuda" and kernels_under_test() == "own":  # the library must hold all that the GPU needs
-        with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
+        if target == "cuda" and kernels_under_test() == "own":  # the library must hold all that the GPU needs
             model.export(f"{folder}/model.so")
             model = relay_onnx.load(f"{folder}/model.so")
-    for inputs, expected in check.datasets:
-        feeds = {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}
-        assert_same(model.run(feeds), expected, check.rtol, check.atol)
+        if target == "wasm32":
+            model = in_node(bundled(model, Path(folder)))
+        for inputs, expected in check.datasets:
+            feeds = {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}
+            assert_same(model.run(feeds), expected, check.rtol, check.atol)
     return "pass", ""

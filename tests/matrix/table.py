@@ -10,6 +10,7 @@ from tests.matrix.results import FAILURES, PASSES
 COLUMNS = {
     "relax/llvm": "Relax, llvm",
     "relax/baseline": "Relax, baseline",
+    "relax/wasm32": "Relax, WebAssembly",
     "relax/cuda-compiled": "Relax, CUDA compiled",
     "relax/cuda-emulated": "Relax, CUDA emulated",
     "relax/cuda": "Relax, CUDA on a GPU",

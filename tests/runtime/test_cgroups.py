@@ -10,7 +10,8 @@ from relay_onnx.runtime import threads
 from relay_onnx.runtime.cgroups import cpu_quota
 
 PRINT_QUOTA = """
-#include "system.c"
+#define _GNU_SOURCE
+#include "cgroups.h"
 int main(int count, char **arguments) {
   long quota = cpu_quota(arguments[count - 1]);
   return (quota == LONG_MAX ? printf("inf") : printf("%ld", quota)) < 0;

@@ -1,6 +1,7 @@
 """What the tests of the runtime and of the command line share: a few small models, and new processes."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -33,6 +34,11 @@ LOG = parse("""g (float[2, length] past, float[2, new] x, int64 index) => (float
 def lacking(reason):
     """CI installs the tools, so there a test that cannot run is a failure."""
     (pytest.fail if os.environ.get("RELAY_TEST_ALL_TOOLS") else pytest.skip)(reason)
+
+
+def tool(name):
+    """Its path."""
+    return shutil.which(name) or lacking(f"needs {name}")
 
 
 def dense(rows="n", weights=WEIGHTS):

@@ -63,7 +63,7 @@ typedef struct {
 } Model;
 
 struct Context {
-  Model *model;
+  _Alignas(int64_t) Model *model; /* arrays of sizes follow it, even where an address is smaller */
   Queue *queue;
   Heap on_device;
   Heap downloads;

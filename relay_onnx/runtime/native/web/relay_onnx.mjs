@@ -23,7 +23,8 @@ const arrayFor = (port) => ARRAYS[port.type] ?? UNSIGNED[port.elementSize];
 /** The bytes of a source, and its URL if it has one. */
 async function read(source, base) {
   if (source instanceof ArrayBuffer || ArrayBuffer.isView(source)) return { bytes: source };
-  if (globalThis.process?.versions?.node && !/^(https?|data|blob):/.test(base ?? source.url ?? source)) {
+  const isFetched = source instanceof Response || /^(https?|data|blob):/.test(base ?? source);
+  if (globalThis.process?.versions?.node && !isFetched) {
     const { pathToFileURL } = await import(/* webpackIgnore: true */ /* @vite-ignore */ "node:url");
     const { readFile } = await import(/* webpackIgnore: true */ /* @vite-ignore */ "node:fs/promises");
     const url = base || /^file:/.test(source) ? new URL(source, base) : pathToFileURL(source);

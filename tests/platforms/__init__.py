@@ -1,0 +1,1 @@
+"""Models on other systems: under emulators, in Node and in a browser."""
