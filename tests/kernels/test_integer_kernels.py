@@ -7,7 +7,6 @@ import pytest
 
 import relay_onnx
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
-from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.building import compile_module
 from relay_onnx.targets import parse_target
 from tests.support.checking import assert_same, interpreter, parse, runner
@@ -43,7 +42,7 @@ def groups(request, monkeypatch):
     monkeypatch.setattr(CpuCode, "multiply_add", watched)
     if request.param in machines:
         monkeypatch.setattr(InstructionSet, "of", lambda _: machines[request.param])
-    has_vnni = bool(InstructionSet.of(parse_target("llvm")).microkernel(Factors.INT8))
+    has_vnni = bool(InstructionSet.of(parse_target("llvm")).byte_factors())
     return lambda vnni, otherwise: seen == (vnni if has_vnni else otherwise)
 
 

@@ -16,7 +16,7 @@ from relay_onnx.runtime import header
 from relay_onnx.runtime.library import Library
 from relay_onnx.runtime.platforms import host_platform
 from tests.support.blocks import Blocks
-from tests.support.checking import oracle, parse, random
+from tests.support.checking import interpreter, oracle, parse, random
 from tests.support.deployed import LOG, LOOKUP, WEIGHTS, dense, lacking
 
 SANITIZED = "CFLAGS=-O0 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -164,6 +164,47 @@ def test_quantised_blocks_with_dotprod(tmp_path, qemu, bits):
         expected = blocks.product(generated(rows, 96), in_int8=True).astype(np.float32)
         assert_prints(run(*qemu, folder / "example", f"rows={rows}"), ["y"], [expected])
     assert "sdot" in run(shutil.which("aarch64-linux-gnu-objdump"), "-d", folder / "model.so")
+
+
+def integer_products():
+    """Each output is a checksum in which every element counts by its place, since the example prints only a few."""
+    products = {
+        "unsigned": "MatMulInteger(u, signed_rows, u_zero)",
+        "signed": "MatMulInteger(s, unsigned_rows, s_zero, u_zero)",
+        "unsigned_image": "ConvInteger<pads = [1, 1, 1, 1]>(u, filters, u_zero)",
+        "signed_image": "ConvInteger<pads = [1, 0, 1, 2]>(s, filters, s_zero)",
+    }
+    nodes = "".join(
+        f"""{y}_all = {node} {y}_flat = Reshape({y}_all, all) {y}_wide = Cast<to = 7>({y}_flat)
+        {y}_sums = CumSum({y}_wide, at) {y} = ReduceSum({y}_sums) """
+        for y, node in products.items()
+    )
+    model = parse(f"""g (float[1, 6, 3, 21] x) => ({", ".join(f"int64[1] {y}" for y in products)})
+        <float step = {{0.006}}, uint8 u_zero = {{140}}, int8 s_zero = {{-9}}, int64[1] all = {{-1}}, int64 at = {{0}}>
+        {{ u = QuantizeLinear(x, step, u_zero) s = QuantizeLinear(x, step, s_zero) {nodes} }}""")
+    codes = np.random.default_rng(0).integers(0, 256, (21, 54), np.uint8)
+    weights = {"unsigned_rows": codes, "signed_rows": codes.view(np.int8)}
+    weights["filters"] = codes.view(np.int8).reshape(21, 6, 3, 3)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("target", "cpus", "instruction"),
+    [
+        ("portable -mtriple=aarch64-linux-gnu", ["cortex-a72", "neoverse-n1"], "\tsdot"),
+        (f"{AARCH64} -mattr=+neon,+dotprod,+i8mm", ["max"], "\tusdot"),
+    ],
+)
+def test_8_bit_products_on_aarch64_are_exact(tmp_path, qemu, target, cpus, instruction):
+    model = integer_products()
+    folder = make_bundle(model, tmp_path, "--target", target)
+    run(shutil.which("make"), "-C", folder, "CFLAGS=-O0")
+    expected = [int(x[0]) for x in interpreter(model)([generated(1, 6, 3, 21)])]
+    for cpu in cpus:
+        printed = run(*qemu, "-cpu", cpu, folder / "example")
+        assert [int(line.split(" = ")[1]) for line in printed.splitlines()] == expected
+    assert instruction in run(shutil.which("aarch64-linux-gnu-objdump"), "-d", folder / "model.so")
 
 
 def rounded_to_bfloat16(x):

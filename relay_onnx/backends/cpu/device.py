@@ -77,7 +77,7 @@ class CpuDevice:
             is_shared=bool(self._sharers),
             # Weights may fit float16 in any model, but widening them costs a large product a few percent.
             has_float16=has_halves(graph) and any(reader.widens_halves for reader in readers),
-            has_int8=any(reader.microkernel(Factors.INT8) for reader in readers),
+            has_int8=any(reader.byte_factors() for reader in readers),
         )
         options = CpuOptions(isa, self._choices, storage)
         graph = keep_wide(graph)

@@ -1,7 +1,7 @@
 """Products of 8-bit integers, exact in int32.
 
-A word holds four bytes on a CPU with VNNI, and otherwise two int16s, which cannot saturate as AVX2's bytes do. Where
-a library is for both, the weights are stored as bytes.
+A word holds four bytes on a CPU with VNNI, dotprod or i8mm, and otherwise two int16s, which cannot saturate as AVX2's
+bytes do. Where a library is for both, the weights are stored as bytes.
 """
 
 from collections.abc import Sequence
@@ -30,13 +30,13 @@ def lower_matmul(options: CpuOptions, _node: Node, inputs: Sequence[Value]) -> V
         if shift is None:
             return gemm(as_words(left, -1, INT16), as_words(right, -2, INT16), planner, Factors.INT16)
         quads = as_words(right - shift, -2, INT8)
-        if not planner.isa.microkernel(Factors.INT8):
+        if not (factors := planner.isa.byte_factors()):
             product = gemm(_pairs_for_quads(left), quads, planner, Factors.INT16_BY_INT8)
             return product + shift * ops.reduce("sum", left, -1, keepdims=True) if shift else product
-        # The instruction takes uint8 by int8, so both are shifted into range and the product is corrected afterwards.
-        stored = _unsigned(a)
-        product = gemm(as_words(stored, -1, UINT8), quads, planner, Factors.INT8)
-        product -= _unsigned(a_zero).reshape().astype(INT32) * ops.reduce("sum", right, -2, keepdims=True)
+        # Both are shifted into the ranges that the instruction takes, and the product is corrected afterwards.
+        stored = _as_left(a, factors)
+        product = gemm(as_words(stored, -1, stored.dtype), quads, planner, factors)
+        product -= _as_left(a_zero, factors).reshape().astype(INT32) * ops.reduce("sum", right, -2, keepdims=True)
         return product + shift * ops.reduce("sum", stored.astype(INT32), -1, keepdims=True) if shift else product
 
 
@@ -67,14 +67,13 @@ def _convolve(
         return conv.conv(
             pixels(ops.centred(x, zero), INT16), as_words(w, 1, INT16), shape, planner, Factors.INT16, **geometry
         )
-    if not planner.isa.microkernel(Factors.INT8):
+    if not (factors := planner.isa.byte_factors()):
         left = pixels(ops.centred(x, zero), None)
         return conv.conv(left, as_words(w, 1, INT8), shape, planner, Factors.INT16_BY_INT8, **geometry)
-    zero = _unsigned(zero)
-    four_zeros = ops.bitcast(zero.astype(UINT32) * 0x01010101, INT32)
-    product = conv.conv(
-        pixels(_unsigned(x), UINT8), as_words(w, 1, INT8), shape, planner, Factors.INT8, four_zeros, **geometry
-    )
+    zero = _as_left(zero, factors)
+    four_zeros = ops.bitcast((zero.astype(INT32) & 255).astype(UINT32) * 0x01010101, INT32)
+    left = pixels(_as_left(x, factors), zero.dtype)
+    product = conv.conv(left, as_words(w, 1, INT8), shape, planner, factors, four_zeros, **geometry)
     return product - zero.astype(INT32) * ops.reduce("sum", w, range(1, w.rank))
 
 
@@ -82,9 +81,10 @@ def _pairs_for_quads(x: Value) -> Value:
     return as_words(ops.pad(x, [(0, -x.shape[-1] % 4)]), -1, INT16)
 
 
-def _unsigned(x: Value) -> Value:
+def _as_left(x: Value, factors: Factors) -> Value:
     """Shifting a tensor and its zero point alike changes no difference."""
-    return x if x.dtype == UINT8 else (x.astype(INT32) + 128).astype(UINT8)
+    dtype, shift = (UINT8, 128) if factors is Factors.INT8 else (INT8, -128)
+    return x if x.dtype == dtype else (x.astype(INT32) + shift).astype(dtype)
 
 
 def _shift_to_int8(weights: Value) -> int | None:

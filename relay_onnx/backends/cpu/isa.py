@@ -61,6 +61,10 @@ class InstructionSet:
             return self.microkernel(Factors.INT16)
         return next((step for feature, step in MICROKERNELS[factors].items() if feature in self.features), None)
 
+    def byte_factors(self) -> Factors | None:
+        """Those of its instruction for words of four bytes, if it has one."""
+        return next(filter(self.microkernel, (Factors.INT8, Factors.SIGNED_INT8)), None)
+
     def code_products(self) -> CodeProducts | None:
         return next((products for feature, products in CODE_PRODUCTS.items() if feature in self.features), None)
 
@@ -74,7 +78,7 @@ class InstructionSet:
 
         platform = Platform.of(target_options(target))
         if platform.architecture == "aarch64":
-            return InstructionSet(4, 32, True, among("bf16", "dotprod"), widens_halves=True)
+            return InstructionSet(4, 32, True, among("bf16", "dotprod", "i8mm"), widens_halves=True)
         if platform.architecture == "wasm32":  # engines keep two of x86's registers for themselves
             return InstructionSet(4, 14, False, frozenset({"simd128"}), system="wasm")
         if platform.architecture != "x86_64":

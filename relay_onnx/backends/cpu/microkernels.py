@@ -19,11 +19,12 @@ class Factors(enum.Enum):
     INT16 = "int16 by int16"
     INT16_BY_INT8 = "int16 by int16, of which the right ones are stored as for INT8"
     INT8 = "uint8 by int8"
+    SIGNED_INT8 = "int8 by int8, stored as for INT8"
     BFLOAT16 = "bfloat16 by bfloat16"
 
     @property
     def per_word(self) -> int:
-        return {Factors.FLOAT32: 1, Factors.INT8: 4}.get(self, 2)
+        return {Factors.FLOAT32: 1, Factors.INT8: 4, Factors.SIGNED_INT8: 4}.get(self, 2)
 
     @property
     def sum_dtype(self) -> DType:
@@ -102,7 +103,9 @@ MICROKERNELS: dict[Factors, dict[str, MultiplyAdd]] = {
     Factors.INT8: {
         "avx512vnni": int8_quads("llvm.x86.avx512.vpdpbusd.512"),
         "avxvnni": int8_quads("llvm.x86.avx512.vpdpbusd.256"),
+        "i8mm": int8_quads("llvm.aarch64.neon.usdot"),
     },
+    Factors.SIGNED_INT8: {"dotprod": int8_quads("llvm.aarch64.neon.sdot")},
     Factors.BFLOAT16: {
         "avx512bf16": bfloat16_pairs("llvm.x86.avx512bf16.dpbf16ps.512"),
         "bf16": bfloat16_pairs("llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
@@ -136,6 +139,6 @@ CODE_PRODUCTS: dict[str, CodeProducts] = {
     **{feature: CodeProducts(step) for feature, step in MICROKERNELS[Factors.INT8].items()},
     "avx512bw": codes_in_int16("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
     "avx2": codes_in_int16("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
-    "dotprod": CodeProducts(int8_quads("llvm.aarch64.neon.sdot")),
+    "dotprod": CodeProducts(MICROKERNELS[Factors.SIGNED_INT8]["dotprod"]),
 }
 """By feature too, the fastest first."""
