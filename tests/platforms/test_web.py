@@ -76,6 +76,32 @@ def test_a_state(tmp_path):
     in_module(LOG, tmp_path, script, state="auto")
 
 
+def test_strings_and_maps(tmp_path):
+    model = parse(
+        """g (string[n] x, float[n, 2] scores) => (string[n] y, seq(map(string, float)) labels) {
+            y = StringConcat(x, x)
+            labels = ai.onnx.ml.ZipMap<classlabels_strings = ["no", "sí"]>(scores)
+        }""",
+        ai_onnx_ml=1,
+    )
+    script = r"""
+        const model = await load("model.wasm");
+        assert.deepEqual(model.inputs[0], { name: "x", type: "string", dims: ["n"] });
+        const run = (data, count = data.length) =>
+            model.run({ x: { dims: [count], data }, scores: floats([count, 2], ...Array(2 * count).fill(0.5)) });
+        const texts = ["", "a\0b", "\ufeff€", "😀"];
+        const outputs = run(texts);
+        assert.deepEqual(outputs.y, { type: "string", dims: [4], data: texts.map((text) => text + text) });
+        assert.deepEqual([outputs["labels.keys"].data, outputs["labels.values"].dims], [["no", "sí"], [4, 2]]);
+        assert.deepEqual(run([]).y.data, []);
+        for (const data of [[1], Array(1), "a", Uint8Array.of(97)]) assert.throws(() => run(data), /array of strings/);
+        assert.throws(() => run(["a"], 2), /'x' has 1 strings, but its dims take 2/);
+        assert.throws(() => run(["\ud83d"]), /surrogate/);
+    """
+    in_module(model, tmp_path, script)
+    assert "y: string[2] = 11 11" in run(tool("node"), tmp_path / "example.mjs", "n=2")
+
+
 def test_a_size_beyond_32_bits_is_an_error_and_does_not_wrap_around(tmp_path):
     script = """
         const model = await load("model.wasm");

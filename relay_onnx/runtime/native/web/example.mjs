@@ -6,7 +6,7 @@ import { exampleInputs, load } from "./relay_onnx.mjs";
 
 const VALUES_SHOWN = 8;
 
-// Names come from the model, so control characters in them are kept from the terminal.
+// Names and strings come from the model, so control characters in them are kept from the terminal.
 const printable = (text) => text.replace(/\p{Cc}/gu, (c) => `\\x${c.charCodeAt(0).toString(16).padStart(2, "0")}`);
 
 function sizeIn(setting, model) {
@@ -21,8 +21,8 @@ try {
   const outputs = model.run(exampleInputs(model, sizes), model.hasState ? model.newState() : undefined);
   for (const { name } of model.outputs) {
     const { data, dims, type } = outputs[name];
-    const values = [...data.subarray(0, VALUES_SHOWN), ...(data.length > VALUES_SHOWN ? ["..."] : [])];
-    console.log([`${printable(name)}: ${type}[${dims.join(", ")}] =`, ...values].join(" "));
+    const values = [...data.slice(0, VALUES_SHOWN), ...(data.length > VALUES_SHOWN ? ["..."] : [])];
+    console.log(printable([`${name}: ${type}[${dims.join(", ")}] =`, ...values].join(" ")));
   }
 } catch (error) {
   console.error(`error: ${printable(error.message)}`);

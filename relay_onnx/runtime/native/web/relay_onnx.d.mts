@@ -10,23 +10,25 @@ export type Data =
   | Uint8Array
   | Uint16Array
   | Uint32Array
-  | BigUint64Array;
+  | BigUint64Array
+  | string[];
 
 /** Elements in row-major order. */
 export interface Tensor {
   data: Data;
   dims: number[];
-  /** NumPy's name, such as "float32". An input need not have one. */
+  /** NumPy's name, such as "float32", or "string". An input need not have one. */
   type?: string;
 }
 
+/** One tensor. A sequence `s` is the ports `s.data` and `s.table`, and maps `m` are `m.keys` and `m.values`. */
 export interface Port {
   name: string;
   type: string;
   /** A dim that is known only at run time is its name. */
   dims: (number | string)[];
-  /** In bytes. */
-  elementSize: number;
+  /** In bytes. Strings have none. */
+  elementSize?: number;
 }
 
 /** What a model that was compiled with --state carries from one run to the next. */

@@ -19,6 +19,44 @@ const HEADER = { format: 16, fieldsSize: 24, descriptionSize: 32, weightsOffset:
 const TENSOR_WORDS = 4;
 
 const arrayFor = (port) => ARRAYS[port.type] ?? UNSIGNED[port.elementSize];
+const sizeOf = (dims) => dims.reduce((a, b) => a * b, 1);
+
+// Compiled code has a tensor of strings as two: their offsets, and their UTF-8 with a NUL after each.
+const tensorCount = (port) => (port.type === "string" ? 2 : 1);
+
+function encodeStrings({ data, dims }) {
+  const bytes = new Uint8Array(data.reduce((total, text) => total + 3 * text.length + 1, 0));
+  const encoder = new TextEncoder();
+  let size = 0;
+  const offsets = BigInt64Array.from(data, (text) => {
+    const start = size;
+    size += encoder.encodeInto(text, bytes.subarray(start)).written + 1;
+    return BigInt(start);
+  });
+  return [{ data: offsets, dims }, { data: bytes.subarray(0, size), dims: [size] }];
+}
+
+function decodeStrings(offsets, bytes) {
+  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  const starts = [...Array.from(offsets, Number), bytes.length];
+  return Array.from(offsets, (_, i) => decoder.decode(bytes.subarray(starts[i], starts[i + 1] - 1)));
+}
+
+/** The types of the tensors that a model's input or output is made of. */
+function partsOf({ kind, dtype, key_dtype }) {
+  if (kind === "tensor") return [dtype];
+  if (key_dtype) return [key_dtype, dtype];
+  return kind === "sequence" ? [dtype, "int64"] : ["bool", dtype, "int64"];
+}
+
+/** From what the model declares, and the tensors that compiled code has for it. */
+function portsOf(declared, tensors) {
+  const remaining = [...tensors];
+  return declared.flatMap(partsOf).map((type) => {
+    const [{ name, shape: dims, element_size: elementSize }] = remaining.splice(0, tensorCount({ type }));
+    return type === "string" ? { name: name.slice(0, -".offsets".length), type, dims } : { name, type, dims, elementSize };
+  });
+}
 
 /** The bytes of a source, and its URL if it has one. */
 async function read(source, base) {
@@ -91,17 +129,29 @@ class Runtime {
   }
 }
 
-function checked(tensor, port) {
-  const Type = arrayFor(port);
+const areStrings = (data) => Array.isArray(data) && [...data].every((text) => typeof text === "string");
+
+/** The tensors that compiled code takes for an input. That checks their sizes. */
+function tensorsFor(tensor, port) {
   if (!tensor) throw new TypeError(`the input '${port.name}' is missing`);
   const { data, dims } = tensor;
-  if (data?.[Symbol.toStringTag] !== Type.name || (tensor.type ?? port.type) !== port.type) {
-    throw new TypeError(`the input '${port.name}' is ${port.type}, so its data must be a ${Type.name}`);
+  const Type = arrayFor(port);
+  const isOfType = Type ? data?.[Symbol.toStringTag] === Type.name : areStrings(data);
+  if (!isOfType || (tensor.type ?? port.type) !== port.type) {
+    const wanted = Type ? `a ${Type.name}` : "an array of strings";
+    throw new TypeError(`the input '${port.name}' is ${port.type}, so its data must be ${wanted}`);
   }
   if (!Array.isArray(dims) || !dims.every(Number.isSafeInteger)) {
     throw new TypeError(`the dims of the input '${port.name}' must be an array of whole numbers`);
   }
-  return tensor;
+  if (Type) return [tensor];
+  if (data.length !== sizeOf(dims)) {
+    throw new TypeError(`the input '${port.name}' has ${data.length} strings, but its dims take ${sizeOf(dims)}`);
+  }
+  if (data.some((text) => /\p{Surrogate}/u.test(text))) {
+    throw new TypeError(`the input '${port.name}' holds half of a surrogate pair, which UTF-8 cannot`);
+  }
+  return encodeStrings(tensor);
 }
 
 // What each Model and State holds. It is not for their users.
@@ -136,12 +186,12 @@ class State {
 class Model {
   constructor(runtime, handle, description) {
     const stateCount = description.state?.length ?? 0;
-    const ports = (tensors) =>
-      tensors
-        .slice(0, tensors.length - stateCount)
-        .map(({ name, dtype, shape, element_size }) => ({ name, type: dtype, dims: shape, elementSize: element_size }));
-    this.inputs = ports(description.input_tensors);
-    this.outputs = ports(description.output_tensors);
+    const withoutState = (ports) => {
+      for (let left = stateCount; left > 0; ) left -= tensorCount(ports.pop());
+      return ports;
+    };
+    this.inputs = withoutState(portsOf(description.inputs, description.input_tensors));
+    this.outputs = withoutState(portsOf(description.outputs, description.output_tensors));
     this.metadata = description.metadata ?? {};
     this.exampleSizes = description.example_sizes ?? {};
     this.hasState = stateCount > 0;
@@ -160,12 +210,13 @@ class Model {
     }
     const unknown = Object.keys(feeds).find((name) => !this.inputs.some((port) => port.name === name));
     if (unknown !== undefined) throw new TypeError(`the model has no input '${unknown}'`);
-    const inputs = this.inputs.map((port) => checked(Object.hasOwn(feeds, port.name) && feeds[port.name], port));
+    const inputs = this.inputs.flatMap((port) => tensorsFor(Object.hasOwn(feeds, port.name) && feeds[port.name], port));
+    const outputCount = this.outputs.reduce((count, port) => count + tensorCount(port), 0);
 
     const copies = [];
     const copyIn = (array) => copies[copies.push(runtime.copyIn(array)) - 1];
     try {
-      const words = new Uint32Array(TENSOR_WORDS * (inputs.length + this.outputs.length));
+      const words = new Uint32Array(TENSOR_WORDS * (inputs.length + outputCount));
       inputs.forEach(({ data, dims }, position) => {
         const shape = copyIn(BigInt64Array.from(dims, BigInt));
         words.set([copyIn(data), data.byteLength, dims.length, shape], TENSOR_WORDS * position);
@@ -176,22 +227,25 @@ class Model {
         ? runtime.exports.relay_onnx_run_with_state(handle, held(state).handle, given, results)
         : runtime.exports.relay_onnx_run(handle, given, results);
       if (failed) throw runtime.lastError();
-      return Object.fromEntries(
-        this.outputs.map((port, position) => [port.name, copyOut(runtime, port, results + 4 * TENSOR_WORDS * position)]),
-      );
+      return copyOut(runtime, this.outputs, results);
     } finally {
       copies.forEach((address) => runtime.exports.free(address));
     }
   }
 }
 
-function copyOut(runtime, port, tensor) {
-  const [data, size, rank, shape] = runtime.view(Uint32Array, tensor, TENSOR_WORDS);
-  return {
-    data: runtime.view(arrayFor(port), data, size / port.elementSize).slice(),
-    dims: Array.from(runtime.view(BigInt64Array, shape, rank), Number),
-    type: port.type,
+function copyOut(runtime, ports, results) {
+  let position = 0;
+  const next = (Type) => {
+    const [data, size, rank, shape] = runtime.view(Uint32Array, results + 4 * TENSOR_WORDS * position++, TENSOR_WORDS);
+    const dims = Array.from(runtime.view(BigInt64Array, shape, rank), Number);
+    return { data: runtime.view(Type, data, size / Type.BYTES_PER_ELEMENT), dims };
   };
+  const output = (port) => {
+    const { data, dims } = next(arrayFor(port) ?? BigInt64Array);
+    return { data: port.type === "string" ? decodeStrings(data, next(Uint8Array).data) : data.slice(), dims, type: port.type };
+  };
+  return Object.fromEntries(ports.map((port) => [port.name, output(port)]));
 }
 
 async function separateWeights(runtime, stored, source, modelUrl) {
@@ -212,18 +266,20 @@ export async function load(source, options = {}) {
   return new Model(runtime, handle, description);
 }
 
-/** Floats go from -1 to 1. Integers alternate between 1 and 0, which serve as indices and masks. Other types are 0. */
+/** Floats go from -1 to 1. Integers alternate between 1 and 0, which serve as indices and masks.
+ * Strings are "1", and other types 0. */
 export function exampleInputs(model, sizes = {}) {
   const chosen = new Map(Object.entries({ ...model.exampleSizes, ...sizes }));
   const generate = (port) => {
     const Type = arrayFor(port);
     const dims = port.dims.map((dim) => (typeof dim === "number" ? dim : (chosen.get(dim) ?? 1)));
+    if (port.type === "string") return { data: Array(sizeOf(dims)).fill("1"), dims };
     const element = (_, i) => {
       if (Type.name.startsWith("Float")) return ((i * 7) % 17) / 8 - 1;
       const bit = port.type.includes("float") ? 0 : 1 - (i % 2);
       return Type.name.startsWith("Big") ? BigInt(bit) : bit;
     };
-    return { data: Type.from({ length: dims.reduce((a, b) => a * b, 1) }, element), dims };
+    return { data: Type.from({ length: sizeOf(dims) }, element), dims };
   };
   return Object.fromEntries(model.inputs.map((port) => [port.name, generate(port)]));
 }
