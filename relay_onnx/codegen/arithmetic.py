@@ -153,7 +153,8 @@ RULES: dict[str, Callable[..., Term]] = {
     "erf": erf,
     "tanh": tanh,
     **{name: _library(name) for name in ("pow", "floor", "ceil", "sqrt", "log", "sin", "cos", "tan", "sinh", "cosh")},
-    **{name: _library(name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    **{name: _library(name) for name in ("asin", "acos", "atan", "asinh", "atanh")},
+    "acosh": lambda x: _library("acosh")(at_least(x, 0.0)),  # musl's gives numbers for some negative ones
     "where": Term.select,
     "cast": cast,
     "bitcast": Term.view,

@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import stat
-import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -22,12 +21,13 @@ from relay_onnx.errors import Error, InputError, LibraryError
 from relay_onnx.ort.digests import FileDigests, read_record, write_record
 from relay_onnx.runtime import Model, load
 from relay_onnx.runtime.model import start, with_threads
+from relay_onnx.runtime.platforms import host_platform
 
 _DEFAULT_LIMIT = "20GB"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 _RECORD = "record"
-_LIBRARY = "model" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+_LIBRARY = f"model{host_platform().suffix}"
 _KEY = re.compile("[0-9a-f]{40}")
 
 

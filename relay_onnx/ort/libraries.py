@@ -1,7 +1,6 @@
 """The compiled forms of one model: one for each way in which it is fed, from the cache if that has it."""
 
 import functools
-import platform
 import sys
 import threading
 import warnings
@@ -16,6 +15,7 @@ from relay_onnx.ort.digests import digest_of_value, key_of, package_digest
 from relay_onnx.ort.options import SessionOptions
 from relay_onnx.ort.source import Source
 from relay_onnx.runtime import Model, cpu, gpu
+from relay_onnx.runtime.platforms import host_platform
 from relay_onnx.specializing import DeclaredInput, Shapes, Specializer, Unsettled, try_compiling
 
 _VERSION = package_digest()
@@ -108,7 +108,7 @@ class Libraries:
 def _machine(target: str) -> object:
     """What a target stands for here. Machines may share a home folder."""
     card = gpu.require().architecture if target == "cuda" else None
-    return target, card, sys.platform, platform.machine(), sorted(cpu.host_features() or ())
+    return target, card, str(host_platform()), sorted(cpu.host_features() or ())
 
 
 def _has_users_converters() -> bool:

@@ -85,7 +85,7 @@ def test_a_missing_or_broken_nvcc_is_named(monkeypatch, tmp_path):
     script.write_text("not a program")
     refused("cannot compile with .*: Exec format error")
     monkeypatch.delenv("NVCC")
-    monkeypatch.setattr(nvcc.shutil, "which", lambda _: None)
+    monkeypatch.setattr(nvcc.shutil, "which", lambda *_, **__: None)
     refused("needs nvcc, which was not found; install the CUDA toolkit")
 
 

@@ -62,9 +62,9 @@ def test_a_replay_and_no_official_cases_hold_against_a_full_matrix():
 def test_the_page_has_every_row_and_column():
     page = render.markdown(PUBLISHED).splitlines()
     assert "| Relax, llvm | node | 3 | 1 | 1 | 1 | 0 | 0 | 0 |" in page
-    assert f"| Add | 2S 1O* |{' not run |' * 5} 1O |{' not run |' * 7}" in page
-    assert f"| Mish | 1O |{' not run |' * 5} refused |{' not run |' * 7}" in page
-    assert f"| ImageDecoder |{' not run |' * 14}" in page
+    assert f"| Add | 2S 1O* |{' not run |' * 6} 1O |{' not run |' * 7}" in page
+    assert f"| Mish | 1O |{' not run |' * 6} refused |{' not run |' * 7}" in page
+    assert f"| ImageDecoder |{' not run |' * 15}" in page
     assert "| Mish | Relay, llvm | no &#124; softplus |" in page
 
 

@@ -55,5 +55,6 @@ def test_relay_is_tested_as_its_users_install_it():
     assert steps == re.findall(r"^pip install .*", page, re.MULTILINE)
 
     declared = re.search(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.DOTALL | re.MULTILINE)
-    besides_tvm = [name for name in re.findall(r'"(.*?)"', declared[1]) if not name.startswith("apache-tvm")]
+    on_linux = [name for name in re.findall(r'"(.*?)"', declared[1]) if "win32" not in name]
+    besides_tvm = [name for name in on_linux if not name.startswith("apache-tvm")]
     assert [name.strip('"') for name in steps[0].split()[2:]] == ["$same_numpy", *besides_tvm]
