@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import relay_onnx
-from relay_onnx import InputError, ToolchainError
+from relay_onnx import InputError
 from relay_onnx.building import compile_module
-from relay_onnx.codegen import linking
 from relay_onnx.core import ops
 from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.schedule.segments import node_of
@@ -157,13 +156,6 @@ def test_a_model_whose_only_output_is_its_state():
     assert state.to_dict()["past"] == 3
 
 
-def without_a_compiler(monkeypatch):
-    def find_compiler(*_):
-        raise ToolchainError("there is none")
-
-    monkeypatch.setattr(linking, "find_compiler", find_compiler)
-
-
 @pytest.mark.parametrize("engine", ["own", "tvm", "in memory"])
 def test_each_engine_carries_a_state(engine, monkeypatch, tmp_path):
     if engine == "in memory" and installed_dialect() == "relay":
@@ -172,7 +164,7 @@ def test_each_engine_carries_a_state(engine, monkeypatch, tmp_path):
     def built(model, state):
         compiled = relay_onnx.compile(model, state=state, kernels="tvm" if engine == "tvm" else "own")
         if engine == "in memory":
-            without_a_compiler(monkeypatch)
+            monkeypatch.setenv("CC", "no-such-compiler")
             return compiled
         compiled.export(tmp_path / "model.so")
         return relay_onnx.load(tmp_path / "model.so")

@@ -79,8 +79,8 @@ class InstructionSet:
         platform = Platform.of(target_options(target))
         if platform.architecture == "aarch64":
             return InstructionSet(4, 32, True, among("bf16", "dotprod", "i8mm"), widens_halves=True)
-        if platform.architecture == "wasm32":  # engines keep two of x86's registers for themselves
-            return InstructionSet(4, 14, False, frozenset({"simd128"}), system="wasm")
+        if platform.architecture == "wasm32":  # V8 keeps one of x86's registers for itself
+            return InstructionSet(4, 15, False, frozenset({"simd128"}), system="wasm")
         if platform.architecture != "x86_64":
             return InstructionSet(4, 16)
         if has("avx512bw"):
