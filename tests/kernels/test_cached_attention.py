@@ -56,3 +56,9 @@ def test_one_query_sums_many_keys_accurately():
     q, k, v = random(1, 2, 1, 4), random(1, 1, 2_000_000, 4) / 8, np.abs(random(1, 1, 2_000_000, 4, seed=1))
     (y,) = runner(attention(2, 1, 4, 4))([q, k, v])
     np.testing.assert_allclose(y, attend(q.astype(float), k, v), rtol=4e-6)
+
+
+@pytest.mark.parametrize("shared", [1, 8192])
+def test_thousands_of_narrow_heads_fit_the_stack(shared):
+    q, k, v = random(1, 8192, 1, 16), random(1, shared, 5, 16), random(1, shared, 5, 2)
+    assert_same(runner(attention(8192, shared, 16, 2))([q, k, v]), [attend(q, k, v).astype(np.float32)], atol=1e-5)

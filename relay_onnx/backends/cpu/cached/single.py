@@ -23,6 +23,9 @@ _MOST_PARTS = 32
 _MOST_SUMS = 1 << 14
 """Of all the heads that go together, on the stack."""
 
+_MOST_HEADS = 256
+"""However narrow its values, each has its scores on the stack too."""
+
 
 def workspace_shape(result: Shape, keys: Dim) -> Shape:
     """For each head and each part of the keys: the sums, the highest score, and the total of the weights."""
@@ -31,13 +34,17 @@ def workspace_shape(result: Shape, keys: Dim) -> Shape:
 
 
 def suits(operands: Operands) -> bool:
-    return operands.depth % 4 == 0 and operands.group * operands.width <= _MOST_SUMS
+    return operands.depth % 4 == 0 and _fits_stack(operands.group, operands.width)
+
+
+def _fits_stack(heads: int, width: int) -> bool:
+    return heads <= _MOST_HEADS and heads * width <= _MOST_SUMS
 
 
 def write(operands: Operands) -> None:
     code = operands.code
     (*outer, heads) = operands.caches or (None,)
-    if not (isinstance(heads, int) and heads * operands.group * operands.width <= _MOST_SUMS):
+    if not (isinstance(heads, int) and _fits_stack(heads * operands.group, operands.width)):
         outer = list(operands.caches)
         heads = None
     parts = operands.workspace.shape[-2]
