@@ -73,11 +73,26 @@ def test_packed_queries_keys_and_values(sizes):
 
 
 @needs_new_onnxruntime
-def test_the_rows_of_a_padded_prompt_that_hold_tokens():
+@pytest.mark.parametrize("attributes", ["", ", softcap=2.0, smooth_softmax=1"])
+def test_a_padded_prompt_with_the_rows_of_its_padding(attributes):
+    agrees(*grouped(step(6, 0, [2, 6]) | CACHES, f", do_rotary=1{attributes}"))
+
+
+@needs_new_onnxruntime
+def test_a_window_that_holds_only_padding_gives_zeros():
+    """onnxruntime's kernels differ there, and its usual one does this."""
     model, dataset = grouped(step(4, 0, [2, 4]) | CACHES, ", do_rotary=1, local_window_size=1")
-    (y, *caches), (expected, *expected_caches) = interpreter(model)(dataset), oracle(model, dataset)
-    assert_same([y[0, :2], y[1], *caches], [expected[0, :2], expected[1], *expected_caches], atol=1e-5)
-    assert np.isfinite(y).all()
+    expected = oracle(model, dataset)
+    expected[0][0, 2:] = 0
+    assert_same(interpreter(model)(dataset), expected, atol=1e-5)
+
+
+@needs_new_onnxruntime
+@pytest.mark.parametrize("sizes", [(1, 6, [6]), (3, 6, [6]), (4, 4, [2, 4]), (1, 8, [3, 5]), (3, 8, [5])])
+def test_a_layer_that_reads_the_cache_of_another(sizes):
+    inputs = step(*sizes)
+    empty = {name: inputs[name][:, :0] for name in "kv"}
+    agrees(*grouped(inputs | empty | CACHES, ", do_rotary=1, local_window_size=3"))
 
 
 @needs_new_onnxruntime

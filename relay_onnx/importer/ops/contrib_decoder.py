@@ -90,7 +90,7 @@ def group_query_attention(
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     **others: Any,
-) -> tuple[Value, Value, Value]:
+) -> tuple[Value, ...]:
     _refuse_left_out(others, k_scale=k_scale, v_scale=v_scale, q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
     if seqlens_k is None or total_sequence_length is None or (past_key is None) != (past_value is None):
         raise ModelError("it needs seqlens_k and total_sequence_length, and both or neither of past_key and past_value")
@@ -98,6 +98,7 @@ def group_query_attention(
         raise ModelError("local_window_size must be -1, or positive in a causal attention")
     query, key, value = _with_heads(q, k, v, num_heads, kv_num_heads)
     batch, _, length, _ = query.shape
+    borrows_cache = key.shape[2] == 0
     total = ops.as_size(total_sequence_length, "total_sequence_length")
     if past_key is not None and past_value is not None:
         past_key, past_value = (_like_other_layers(cache, seqlens_k) for cache in (past_key, past_value))
@@ -121,22 +122,33 @@ def group_query_attention(
         if position_ids is not None:
             is_first_prompt = ops.as_truth(dims.equal(length, total) if query_seqlens is None else 0)
             positions = _given_positions(position_ids, is_first_prompt, length)
-        query, key = (_rotated(x, positions, cos, sin, rotary_interleaved) for x in (query, key))
-    key = _present(past_key, key, starts, capacity)
-    value = _present(past_value, value, starts, capacity)
+        query = _rotated(query, positions, cos, sin, rotary_interleaved)
+        key = key if borrows_cache else _rotated(key, positions, cos, sin, rotary_interleaved)
+    if borrows_cache:
+        key, value = (_borrowed(past, new, total) for past, new in ((past_key, key), (past_value, value)))
+        presents = [ops.where(ops.iota(room, 2, 4) < ends[:, None, None], x, 0) for x in (key, value)]
+    else:
+        key = _present(past_key, key, starts, capacity)
+        value = _present(past_value, value, starts, capacity)
+        presents = [key, value]
 
     scores = attention_scores(query, ops.window(key, 2, 0, total), scale or None)
     if softcap:
         scores = softcap * ops.tanh(scores / softcap)
     if attention_bias is not None:
         scores += ops.conform(attention_bias, scores.shape)
-    last = places if causal else ends - 1
-    behind = last[:, None, :, None] - ops.iota(total)
-    is_visible = (behind >= 0) & (behind < local_window_size) if local_window_size > 0 else behind >= 0
+    last = (ops.minimum(places, ends - 1) if causal else ends - 1)[:, None, :, None]  # padding is no key
+    is_visible = ops.iota(total) <= last
+    if local_window_size > 0:
+        first = places[:, None, :, None] + (1 - local_window_size)
+        is_visible &= ops.iota(total) >= ops.minimum(first, last)
     if head_sink is None and smooth_softmax == 1:
         head_sink = ops.full([num_heads], 0, scores.dtype)
     probabilities = _softmax_with_sink(ops.where(is_visible, scores, -np.inf), head_sink)
-    return merge_heads(attend(probabilities, ops.window(value, 2, 0, total))), key, value
+    y = attend(probabilities, ops.window(value, 2, 0, total))
+    if local_window_size > 0:  # one that holds only padding gives zeros
+        y = ops.where(first > last, 0, y)
+    return merge_heads(y), *presents
 
 
 def _refuse_left_out(attributes: dict[str, Any], **inputs: Value | None) -> None:
@@ -158,10 +170,9 @@ def _with_heads(q: Value, k: Value | None, v: Value | None, heads: int, kv_heads
         packed = split_heads(q, heads + 2 * kv_heads)
         return packed[:, :heads], packed[:, heads : heads + kv_heads], packed[:, heads + kv_heads :]
     query = split_heads(q, heads)
-    shape = ops.replaced(query.shape, 1, kv_heads)
-    key, value = (
-        ops.with_shape(split_heads(x, kv_heads), shape, "the sizes of queries, keys and values") for x in (k, v)
-    )
+    batch, _, length, features = query.shape
+    shape = batch, kv_heads, 0 if k.shape[1] == 0 else length, features
+    key, value = (ops.with_shape(split_heads(x, kv_heads), shape, "queries, keys and values") for x in (k, v))
     return query, key, value
 
 
@@ -186,6 +197,15 @@ def _given_positions(position_ids: Value, is_first_prompt: Value, length: Dim) -
     ops.require(dims.less(length - 1, position_ids.shape[1]), "position_ids must cover the ", length, " new tokens")
     given = ops.window(position_ids, 1, 0, length)
     return ops.where(is_first_prompt, given[:1, :1] + ops.iota(length), given)
+
+
+def _borrowed(cache: Value | None, empty: Value, total: Dim) -> Value:
+    """A layer with no keys of its own reads another layer's cache, which has the new tokens already."""
+    if cache is None:
+        raise ModelError("a key and a value of no tokens need past_key and past_value")
+    room = cache.shape[2]
+    ops.require(dims.less(total, room + 1), "without new keys, past_key must hold all ", total, " tokens")
+    return ops.with_shape(cache, ops.replaced(empty.shape, 2, room), "a cache and its queries")
 
 
 def _present(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Value:
