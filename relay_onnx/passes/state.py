@@ -3,10 +3,10 @@
 Such a tensor is stored with the axis that grows first, so that what is added comes at the end of its memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from relay_onnx.core import Dim, Graph, Node, TensorType, Value, ops
+from relay_onnx.core import Dim, Graph, Node, TensorType, Value, dims, ops
 from relay_onnx.core.rewrite import rewrite
 from relay_onnx.signature import Signature
 
@@ -31,9 +31,10 @@ def grow_in_place(graph: Graph, signature: Signature) -> tuple[Graph, Signature]
     growing: dict[Node, tuple[Value, _Growth]] = {}
     views: dict[Value, tuple[Value, int]] = {}
     stored_as: dict[Node, Node] = {}
+    facts = _checked_facts(graph)
     for feedback in signature.state:
         old = inputs[feedback.input]
-        growth = _growth(old, outputs[feedback.output])
+        growth = _growth(old, outputs[feedback.output], facts)
         axes.append(growth.axis if growth else 0)
         if growth is None:
             continue
@@ -49,7 +50,7 @@ def grow_in_place(graph: Graph, signature: Signature) -> tuple[Graph, Signature]
     extended: dict[Node, Value] = {}
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
-        if node.op is ops.RESHAPE and node.inputs[0] in views and _renames(node.inputs[0].shape, node.output.shape):
+        if node.op is ops.RESHAPE and node.inputs[0] in views and _renames(node, facts):
             stored, axis = views[node.inputs[0]]  # a reshape of the view would have to be copied
             return ops.moveaxis(ops.with_shape(stored, _axis_first(node.output.type, axis).shape, _WHAT), 0, axis)
         if node not in growing:
@@ -69,28 +70,37 @@ def _axis_first(tensor: TensorType, axis: int) -> TensorType:
     return TensorType((tensor.shape[axis], *tensor.shape[:axis], *tensor.shape[axis + 1 :]), tensor.dtype)
 
 
-def _growth(old: Value, new: Value) -> _Growth | None:
+def _growth(old: Value, new: Value, facts: Collection[Dim]) -> _Growth | None:
     """If the new tensor is the old one, or the start of it, and then something else."""
-    concat = _before_renaming(new).made_by("concat")
+    concat = _before_renaming(new, facts).made_by("concat")
     if concat is None:
         return None
     axis = concat.params["axis"]
-    head = _before_renaming(concat.inputs[0])
+    head = _before_renaming(concat.inputs[0], facts)
     if (prefix := head.made_by("slice")) and (set(prefix.params["starts"]), set(prefix.params["steps"])) == ({0}, {1}):
         is_along_axis = ops.replaced(prefix.inputs[0].shape, axis, 0) == ops.replaced(head.shape, axis, 0)
-        head = _before_renaming(prefix.inputs[0]) if is_along_axis else head
+        head = _before_renaming(prefix.inputs[0], facts) if is_along_axis else head
     return _Growth(concat, axis, concat.inputs[0].shape[axis]) if head is old else None
 
 
-def _before_renaming(x: Value) -> Value:
+def _before_renaming(x: Value, facts: Collection[Dim]) -> Value:
     """`ops.with_dim` is a reshape that only gives an open dim another name."""
-    while (reshape := x.made_by("reshape")) and _renames(reshape.inputs[0].shape, x.shape):
+    while (reshape := x.made_by("reshape")) and _renames(reshape, facts):
         x = reshape.inputs[0]
     return x
 
 
-def _renames(old: Sequence[Dim], new: Sequence[Dim]) -> bool:
+def _renames(reshape: Node, facts: Collection[Dim]) -> bool:
+    """A reshape keeps the number of elements, so if all dims but one are known to stay, that one stays too."""
+    old = reshape.inputs[0].shape
+    new = reshape.output.shape
     if len(old) != len(new):
         return False
-    changed = [(a, b) for a, b in zip(old, new, strict=True) if a != b]
-    return all(not isinstance(a, int) and a not in new for a, _ in changed)
+    changed = ((a, b) for a, b in zip(old, new, strict=True) if a != b)
+    return sum(dims.equal(a, b) not in facts and dims.equal(b, a) not in facts for a, b in changed) <= 1
+
+
+def _checked_facts(graph: Graph) -> set[Dim]:
+    """What every run that succeeds has found to be true of its sizes."""
+    truths = (node.inputs[0].dims for node in graph.nodes if node.op is ops.CHECK)
+    return {fact for truth in truths if truth is not None for fact in truth.flat}

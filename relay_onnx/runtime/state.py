@@ -47,7 +47,7 @@ class State:
         with self._lock:
             arrays = self._store.read(self._held)
         ports = self._signature.state_ports
-        return {ports[place].name: array.view(dtype_named(ports[place].dtype)) for place, array in arrays.items()}
+        return {ports[place].name: arrays[place].view(dtype_named(ports[place].dtype)) for place in sorted(arrays)}
 
     def __copy__(self) -> State:
         return self.copy()

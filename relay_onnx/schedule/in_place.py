@@ -31,7 +31,8 @@ def spare_copies(
         if last_use.get(owner(x)) != position:
             return step
         if node.op is ops.EXTEND:
-            return replace(node, params=node.params | {"may_take": owner(x) in with_blocks})
+            is_own_tail = owner(node.inputs[1]) is owner(x)  # it would be copied over itself
+            return replace(node, params=node.params | {"may_take": owner(x) in with_blocks and not is_own_tail})
         if owner(x) in with_blocks:
             return replace(node, op=ops.EXTEND, inputs=(x,), params={"may_take": True})
         return replace(node, op=ops.RESHAPE, inputs=(x,)) if owner(x) in made else step

@@ -1,5 +1,6 @@
 /* Exercises states. The library appends x to a log of two rows, and gives y = log[:, index]. */
 #include <assert.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -15,6 +16,16 @@ static int append(RelayOnnxModel *model, RelayOnnxState *state, float top, float
 static void refused(int status) {
   assert(status == -1);
   puts(relay_onnx_last_error());
+}
+
+/* Two threads on one model are a mistake, which a call refuses instead of damaging the model's memory. */
+static void *copy_often(void *state) {
+  for (int turn = 0; turn < 2000; turn++) {
+    RelayOnnxState *copy = relay_onnx_state_copy(state);
+    assert(copy || strstr(relay_onnx_last_error(), "another thread"));
+    relay_onnx_state_destroy(copy);
+  }
+  return NULL;
 }
 
 int main(int argc, char **argv) {
@@ -33,6 +44,11 @@ int main(int argc, char **argv) {
   for (int step = 0; step < 3000; step++) {
     assert(append(model, state, step, -step, step / 2, y) == 0 && y[0] == step / 2 && y[1] == -y[0]);
   }
+
+  pthread_t thread;
+  assert(pthread_create(&thread, NULL, copy_often, state) == 0);
+  copy_often(state);
+  pthread_join(thread, NULL);
 
   RelayOnnxState *copy = relay_onnx_state_copy(state);
   assert(relay_onnx_state_set(state, 0, &(RelayOnnxTensor){(float[]){1, 2, 3, 4}, 16, 2, (int64_t[]){2, 2}}) == 0);

@@ -13,7 +13,7 @@ from relay_onnx.building import compile_module
 from relay_onnx.core import ops
 from relay_onnx.runtime.installed import installed_dialect
 from relay_onnx.schedule.segments import node_of
-from tests.support.checking import assert_same, parse, random
+from tests.support.checking import assert_same, oracle, parse, random
 from tests.support.decoding import BUILT, ByHand, assert_follows, in_turn, spelled_out, tokens, vectors
 from tests.support.deployed import LOG
 
@@ -54,14 +54,46 @@ def test_a_padded_batch(decoder):
     assert_follows(decoder, reference, steps[1:], state)
 
 
+def extensions_in_place(compilation):
+    nodes = (node_of(step) for step, _ in compilation.schedule.walk())
+    return [node.params["may_take"] for node in nodes if node.op is ops.EXTEND]
+
+
 def test_attention_that_is_spelled_out_is_one_kernel_over_a_cache_in_place():
     compilation = compile_module(relay_onnx.from_onnx(spelled_out())[0], "llvm", {}, state="auto")
-    steps = [step for step, _ in compilation.schedule.walk()]
-    assert [node_of(step).params["may_take"] for step in steps if node_of(step).op is ops.EXTEND] == [True, True]
+    assert extensions_in_place(compilation) == [True, True]
     names = {function.name_hint.rpartition("_")[0] for function in compilation.functions.by_name}
     assert "cached_attention" in names and not names & {"softmax", "concat", "broadcast"}
     inputs = in_turn(vectors, 2, 1, 300, 1, 17, 1, batch=2)
     assert_follows(relay_onnx.Model(compilation.artifact), ByHand(spelled_out(), 2, 8), inputs)
+
+
+def test_a_cache_whose_dims_all_go_by_other_names_grows_in_place():
+    model = parse(
+        """g (float[n, t, 64] qkv, float[a, b, p, c] past_k, float[d, e, q, f] past_v, int32[n] last, int32 total)
+        => (y, present_k, present_v) { y, present_k, present_v = com.microsoft.GroupQueryAttention
+        <num_heads = 4, kv_num_heads = 2>(qkv, "", "", past_k, past_v, last, total) }""",
+        com_microsoft=1,
+    )
+    assert extensions_in_place(compile_module(relay_onnx.from_onnx(model)[0], "llvm", {}, state="auto")) == [True, True]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "present = Concat<axis = 0>(past, x) y = Reshape(past, sizes)",
+        "both = Concat<axis = 0>(past, x) present = Reshape(both, flat) y = Neg(x)",
+        "row = Reshape(past, flat) more = Reshape(x, flat) present = Concat<axis = 1>(row, more) y = Neg(x)",
+    ],
+)
+def test_a_reshape_of_a_state_is_more_than_a_renaming(nodes):
+    model = parse(f"""g (float[a, b] past, float[c, b] x, int64[2] sizes) => (present, y) <int64[2] flat = {{1, -1}}>
+        {{ {nodes} }}""")
+    past, x, sizes = random(2, 3), random(4, 3), np.array([3, 2])
+    compiled = relay_onnx.compile(model, state="auto")
+    state = compiled.new_state({"past": past})
+    (y,) = compiled.run({"x": x, "sizes": sizes}, state)
+    assert_same([state.to_dict()["past"], y], oracle(model, [past, x, sizes]))
 
 
 def test_a_copy_goes_its_own_way(decoder):
@@ -170,10 +202,10 @@ def test_each_engine_carries_a_state(engine, monkeypatch, tmp_path):
         return relay_onnx.load(tmp_path / "model.so")
 
     sums = built(RUNNING_SUM, SUMS)
-    state = sums.new_state()
+    state = sums.new_state({"count": 0})
     for step in (1, 2, 3):
         assert_same(sums.run({"x": random(4, 3)}, state), [-step * random(4, 3)])
-    assert state.to_dict()["count"] == 3
+    assert list(state.to_dict()) == list(SUMS) and state.to_dict()["count"] == 3
 
     log = built(LOG, "auto")
     state = log.new_state({"past": random(2, 3)})

@@ -198,8 +198,12 @@ static void give_outputs(Context *context, const Call *call, int count, const in
 
 static const Failure ALREADY_BUSY = {BAD_INPUT, ALREADY_RUNNING};
 
+static bool claim(Context *context) {
+  return !atomic_exchange_explicit(&context->is_running, true, memory_order_acquire);
+}
+
 static bool begin_run(Context *context, const Call *call) {
-  if (atomic_exchange_explicit(&context->is_running, true, memory_order_acquire)) return false;
+  if (!claim(context)) return false;
   context->has_launched = false;
   if (!call->keeps_last_outputs) release_results(context);
   return true;

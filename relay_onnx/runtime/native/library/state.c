@@ -201,6 +201,20 @@ static const Failure *run_with_state(Context *context, const Call *call, State *
   return end_run(context, ok);
 }
 
+/* These use the context's heap and its failure, so each has the context to itself, as a run does. */
+
+static const Failure *copy_alone(Context *context, State *to, const State *from) {
+  return claim(context) ? end_run(context, !copy_state(context, to, from)) : &ALREADY_BUSY;
+}
+
+static const Failure *set_alone(Context *context, State *state, int place, const RelayOnnxTensor *tensor) {
+  return claim(context) ? end_run(context, !set_state(context, state, place, tensor)) : &ALREADY_BUSY;
+}
+
+static const Failure *get_alone(Context *context, State *state, int place, RelayOnnxTensor *tensor) {
+  return claim(context) ? end_run(context, !get_state(context, state, place, tensor)) : &ALREADY_BUSY;
+}
+
 EXPORTED const StateEntry relay_onnx_state_entry = {
-    state_count, state_port, new_state, destroy_state, copy_state, set_state, get_state, run_with_state,
+    state_count, state_port, new_state, destroy_state, copy_alone, set_alone, get_alone, run_with_state,
 };
