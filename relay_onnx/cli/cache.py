@@ -34,6 +34,8 @@ def main(args: argparse.Namespace) -> int:
         terminal.say_json({"folder": str(cache.folder), "bytes": size, "limit": cache.limit, "libraries": libraries})
     elif args.action == "clear":
         terminal.say(f"Removed {summary}, from {cache.folder}")
+        if left := cache.entries():
+            terminal.say(f"{terminal.scaled(sum(entry.size for entry in left), 'B')} are in use, or cannot be removed")
     else:
         rows = [(x["last_used"], terminal.scaled(x["bytes"], "B"), x["target"], x["model"]) for x in libraries]
         if rows:

@@ -88,7 +88,7 @@ class Cache:
         return sorted(entries, key=lambda entry: entry.last_used, reverse=True)
 
     def clear(self) -> list[Entry]:
-        """Gives what it has removed, which is all that no process is writing."""
+        """Gives what it has removed, which is all that can be."""
         FileDigests(self.folder / "digests").forget(keep=0)
         return [entry for entry in self.entries() if self._remove(entry.key)]
 
@@ -161,7 +161,7 @@ class Cache:
             with self._lock(key, timeout=0), contextlib.suppress(FileNotFoundError):
                 if not (unless_whole and self._entry(key).label):  # its writer may have finished since it was listed
                     shutil.rmtree(self.folder / key)
-        except TimeoutError:
+        except OSError:  # a process is writing it or, on Windows, has it loaded
             return False
         return True
 

@@ -44,21 +44,21 @@ class Libraries:
     def __init__(self, model: str | bytes, options: SessionOptions, target: str, threads: int | None) -> None:
         self._cache = Cache()
         self._cache.open()
-        self._source = Source(model, options, self._cache.digests)
+        self.source = Source(model, options, self._cache.digests)
         self._target = target
         self._threads = threads
-        self._label = Label(self._source.name, target)
+        self._label = Label(self.source.name, target)
         self._variants: dict[Feeding, _Variant] = {}
 
-        fields = self._cache.fetch(key_of(_VERSION, self._source.key), self._label, self._read_declarations)
+        fields = self._cache.fetch(key_of(_VERSION, self.source.key), self._label, self._read_declarations)
         self.declarations = Declarations.from_fields(fields)
-        data = self._source.add_data_files(self.declarations.data_files)
-        self._key = key_of(_VERSION, self._source.key, data, _machine(target))
+        data = self.source.add_data_files(self.declarations.data_files)
+        self._key = key_of(_VERSION, self.source.key, data, _machine(target))
 
         self.general = self._variant(Feeding()).specializer.general
         """The library for all runs that keep to what the model declares, if one can serve them."""
         if self.general is None or self.declarations.overridable:
-            self._source.hold()
+            self.source.hold()
 
     def run(self, feeds: Mapping[str, Any], feeding: Feeding) -> list[Any]:
         specializer, usual = self._variant(feeding)
@@ -88,10 +88,10 @@ class Libraries:
             from relay_onnx.ort import reading
 
             with _compiling, warnings.catch_warnings():
-                loaded = reading.load(self._source, *feeding)
+                loaded = reading.load(self.source, *feeding)
                 warnings.filterwarnings("ignore", "some inputs will be refused")  # they get libraries of their own
                 outcome = try_compiling(loaded, self._target, shapes, constants, keeps_every_case=keeps_every_case)
-            self._source.check_data_files()
+            self.source.check_data_files()
             return outcome if isinstance(outcome, Model) else asdict(outcome)
 
         values = {name: digest_of_value(value) for name, value in constants.items()}
@@ -102,7 +102,7 @@ class Libraries:
     def _read_declarations(self) -> Any:
         from relay_onnx.ort import reading
 
-        return asdict(reading.declarations_of(reading.load(self._source)))
+        return asdict(reading.declarations_of(reading.load(self.source)))
 
 
 def _machine(target: str) -> object:

@@ -4,6 +4,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from relay_onnx.errors import Error, InputError
@@ -14,6 +15,7 @@ from relay_onnx.ort.libraries import Libraries
 from relay_onnx.ort.options import RunOptions, SessionOptions
 from relay_onnx.ort.providers import CUDA, Providers, choose_providers
 from relay_onnx.ort.values import OrtValue
+from relay_onnx.runtime import publishing
 from relay_onnx.runtime.model import signature_of
 
 
@@ -44,12 +46,12 @@ class InferenceSession:
         options = self._sess_options
         if options.enable_profiling:
             raise errors.lacking("enable_profiling", "`relay-onnx bench --profile` times each kernel")
-        if options.optimized_model_filepath:
-            raise errors.lacking("optimized_model_filepath", "it makes no optimised ONNX model, and caches by itself")
         threads = max(operator.index(options.intra_op_num_threads), 0) or None
         target = "cuda" if next(iter(providers)) == CUDA else "llvm"
         try:
             libraries = Libraries(self._model_path or self._model_bytes or b"", options, target, threads)
+            if options.optimized_model_filepath:
+                self.__save(libraries, Path(options.optimized_model_filepath))
         except Error as error:
             raise errors.translated(error) from None
         declarations = libraries.declarations
@@ -64,7 +66,20 @@ class InferenceSession:
         self._overridable_initializers = list(map(NodeArg, declarations.overridable))
         self._outputs_meta = list(map(NodeArg, outputs))
         self.__input_count = len(declarations.inputs)
+        self.__general = libraries.general
         self.__places = {port.name: place for place, port in enumerate(outputs)}
+
+    def __save(self, libraries: Libraries, path: Path) -> None:
+        """Programs load this file in later starts. No ONNX model is optimised here, so it is the one that was given."""
+        from relay_onnx.ort import reading
+
+        usual_format = "ORT" if path.suffix.lower() == ".ort" else "ONNX"
+        if self._sess_options._config.get("session.save_model_format", usual_format) != "ONNX":
+            raise errors.lacking("optimized_model_filepath in the .ort format")
+        if libraries.declarations.data_files:
+            raise errors.lacking("optimized_model_filepath for a model with external data")
+        with publishing.writing(path):
+            publishing.replace(path, [reading.load(libraries.source).proto.SerializeToString()])
 
     def run(
         self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -83,12 +98,12 @@ class InferenceSession:
 
     def __results(self, given: Mapping[str, Any]) -> list[Any]:
         """Most feeds suit the general library as they are, and it checks them faster than they could be prepared."""
-        libraries = self.__libraries
-        if libraries.general and len(given) == self.__input_count:
+        if self.__general is not None and len(given) == self.__input_count:
             try:
-                return libraries.general.run(given)
+                return self.__general.run(given)
             except InputError:
                 pass
+        libraries = self.__libraries
         return libraries.run(*feeds.prepared(given, libraries.declarations))
 
     def __places_of(self, names: Iterable[str]) -> list[int]:

@@ -71,7 +71,9 @@ class Source:
 
     def hold(self) -> None:
         """For a model that may be compiled later, when its file may have been removed or replaced."""
-        if self._bytes is None:
+        if os.name != "posix":  # there, a file that is open cannot be removed
+            self._bytes = self.read()
+        elif self._bytes is None:
             self._file = open(self.name, "rb", buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
 

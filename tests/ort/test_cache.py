@@ -243,6 +243,25 @@ def test_progress_is_shown_only_on_a_terminal_and_only_when_compiling(capsys, mo
         assert ("Compiling model.onnx" in capsys.readouterr().err) == is_shown
 
 
+def test_an_entry_that_cannot_be_removed_spares_no_other(monkeypatch, capsys):
+    """Windows keeps the files of a library that is loaded."""
+    cache = opened()
+    for letter in "abc":
+        cache.fetch(letter * 40, LABEL, dict)
+    remove = shutil.rmtree
+
+    def remove_unless_loaded(folder):
+        if folder.name == "b" * 40:
+            raise PermissionError("it is in use")
+        remove(folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", remove_unless_loaded)
+        assert main(["cache", "clear"]) == 0
+    assert "are in use, or cannot be removed" in capsys.readouterr().out
+    assert [entry.key for entry in cache.entries()] == ["b" * 40]
+
+
 def test_the_command_lists_and_clears(tmp_path, cache, capsys):
     def cli(*words):
         assert main(["cache", *words]) == 0

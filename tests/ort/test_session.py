@@ -246,8 +246,18 @@ def test_thread_counts_are_honoured():
     assert [threads_started(1), threads_started(2)] == [0, 1]
 
 
+def test_the_model_that_is_saved_as_optimised_can_be_loaded(tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    session = ort.InferenceSession(MODEL.SerializeToString(), options)
+    agree([session, *both(options.optimized_model_filepath)[1:]], FEED)
+    options.optimized_model_filepath = str(tmp_path / "absent" / "optimised.onnx")
+    with pytest.raises(relay_onnx.LibraryError, match="does not exist"):
+        ort.InferenceSession(MODEL.SerializeToString(), options)
+
+
 def test_what_is_lacking_says_so():
-    for field, value in (("enable_profiling", True), ("optimized_model_filepath", "optimised.onnx")):
+    for field, value in (("enable_profiling", True), ("optimized_model_filepath", "optimised.ort")):
         options = ort.SessionOptions()
         setattr(options, field, value)
         with pytest.raises(state.NotImplemented, match=field):
