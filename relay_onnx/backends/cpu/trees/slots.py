@@ -18,7 +18,10 @@ from relay_onnx.core import ops
 from relay_onnx.core.dtypes import FLOAT32, INT32, UINT32, UINT64, Array, DType
 
 CHAINS = 8
-"""How many walks go on at once. A step waits 13 cycles for its loads, and x86 has registers for no more."""
+"""How many rows walk at once. A step waits 13 cycles for its loads, and x86 has registers for no more."""
+
+_CHAINS_OF_ONE_ROW = 12
+"""These walks share their keys, which frees registers, and wait longer, since each meets another tree."""
 
 KINDS = 4
 
@@ -58,7 +61,7 @@ class Layout:
     @property
     def chains(self) -> int:
         """How many trees a row by itself walks at once."""
-        return min(self.trees, CHAINS)
+        return min(self.trees, _CHAINS_OF_ONE_ROW)
 
     @property
     def padded_trees(self) -> int:
@@ -106,7 +109,7 @@ def _layout(forest: ops.Forest, features: int, steps: int, stops_early: bool) ->
     keys = 1 + len(nan_sides) * features
     stores_keys = keys <= min(_MOST_STORED_KEYS, _KEYS_PER_STEP * steps)
     columns = keys if stores_keys else KINDS * features
-    slot_bits = (groups * (trees + CHAINS) + forest.children.size).bit_length()
+    slot_bits = (groups * (trees + _CHAINS_OF_ONE_ROW) + forest.children.size).bit_length()
     # Whole bytes take no mask.
     fitting = [bits for bits in (8, 16, columns.bit_length()) if columns.bit_length() <= bits <= 32 - slot_bits]
     is_wide = forest.thresholds.dtype != FLOAT32 or not fitting
