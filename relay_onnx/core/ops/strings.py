@@ -140,12 +140,13 @@ def check_offsets(offsets: Value, data: Value, what: str) -> None:
     bounds = concat([constant([0]), offsets.reshape(offsets.size), constant([data.size])])
     before = window(bounds, 0, 0, offsets.size + 1)
     after = window(bounds, 0, 1, offsets.size + 1)
-    framed = concat([constant([0, 0, 0], UINT8), data])
-    is_ended = (before < after) & equal(take(framed, minimum(after, data.size) + 2), 0)
+    framed = concat([constant([0, 0, 0, 0], UINT8), data])
+    is_ended = (before < after) & equal(take(framed, minimum(after, data.size) + 3), 0)
     is_first = equal(iota(offsets.size + 1), 0)
     is_right = (is_first & equal(after, 0)) | (~is_first & is_ended)
     check(is_right, f"{what} must be strings end to end, each with a NUL after it, and where each starts")
-    check(_is_utf8(*(window(framed, 0, 3 - back, data.size) for back in range(4))), f"{what} is not valid UTF-8")
+    # One of the zeros is checked too, since TVM's own kernels leave a reduction over nothing unwritten.
+    check(_is_utf8(*(window(framed, 0, 3 - back, data.size + 1) for back in range(4))), f"{what} is not valid UTF-8")
 
 
 def _is_utf8(byte: Value, one_back: Value, two_back: Value, three_back: Value) -> Value:
