@@ -60,6 +60,8 @@ class Text:
                 return {int(key): value for key, value in self.content.items()}
             except (TypeError, ValueError):
                 raise InputError(f"the keys of the input {port.name!r} must be integers") from None
+        if port.is_plain and any(isinstance(item, str) for item in np.array(self.content, STRING).flat):
+            raise InputError(f"the input {port.name!r} takes numbers, not text; pass a .npy, .npz, .pb or .json file")
         if port.kind != "tensor" or port.dtype != "string":
             return self.content
         if isinstance(self.content, dict):

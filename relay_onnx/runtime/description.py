@@ -39,6 +39,10 @@ class CpuLevel:
     features: tuple[str, ...]
 
 
+def _declared(port: Port) -> dict[str, Any]:
+    return {field: value for field, value in asdict(port).items() if value is not None}
+
+
 def _flat(port: Port) -> dict[str, Any]:
     """One parameter or result of the main function, for readers that know nothing of NumPy or of sequences."""
     stored = storage(dtype_named(port.dtype))
@@ -87,8 +91,8 @@ class Description:
             "tvm_version": self.tvm_version,
             "target": self.target,
             "cpu": asdict(self.cpu),
-            "inputs": [asdict(port) for port in signature.inputs],
-            "outputs": [asdict(port) for port in signature.outputs],
+            "inputs": list(map(_declared, signature.inputs)),
+            "outputs": list(map(_declared, signature.outputs)),
             "input_tensors": _described(signature.input_tensors, "untied", signature.untied),
             "output_tensors": _described(signature.output_tensors, "squeezed", signature.squeezed),
             "weights": asdict(self.weights),

@@ -144,7 +144,7 @@ def test_inspect_a_model(cli, model):
         ("run LIBRARY --threads 0", "at least 1"),
         ("run LIBRARY --target llvm", "compiled already"),
         ("run LIBRARY -i absent.npy", "cannot read absent.npy"),
-        ("run LIBRARY -i notes.txt", "not a .npy, .npz or .pb file"),
+        ("run LIBRARY -i notes.txt", "takes numbers, not text"),
         ("run LIBRARY -i objects.npy", "not a .npy, .npz or .pb file"),
         ("run LIBRARY -i z=wide.npy", "no input named 'z'"),
         ("run LIBRARY -i x=wide.npy x=wide.npy", "given twice"),

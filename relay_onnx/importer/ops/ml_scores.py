@@ -75,7 +75,7 @@ def _probit(p: Value) -> Value:
 
 
 def both_classes(score: Value, post_transform: str, *, is_probability: bool) -> Value:
-    """Two columns from the second class's one. A probability has its complement beside it, and a margin its negative."""
+    """Two columns from the second class's one. A probability gets its complement, and a margin its negative."""
     is_complement = post_transform == "PROBIT" or (is_probability and post_transform == "NONE")
     other = 1 - score if is_complement else -score
     return transformed(ops.where(ops.constant([False, True]), score, other), post_transform)

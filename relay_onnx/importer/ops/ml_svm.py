@@ -26,7 +26,7 @@ _MOST_SWEEPS = 100
 
 
 def _squared_distances(a: Value, b: Value) -> Value:
-    """From each row of one matrix to each of another. A product would be quicker, but cancels for rows that are near."""
+    """From each row of one matrix to each of another. A product would be quicker, but cancels for near rows."""
     difference = a[:, :, None] - b.T
     return ops.reduce("sum", difference * difference, 1)
 
