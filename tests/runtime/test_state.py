@@ -157,15 +157,24 @@ def test_a_run_that_fails_after_it_has_overwritten(grows):
 
 
 def test_rewinding_a_cache_is_undone_if_the_run_fails():
-    model = parse("""g (float[n] past, int64[1] kept, float[2] x, int64 index) => (present, y) <int64[1] zero = {0}> {
+    model = parse("""g (float[n] past, float[2] x, int64 index) => (present, y)
+        <int64[1] zero = {0}, int64[1] kept = {-3}> {
         head = Slice(past, zero, kept) present = Concat<axis = 0>(head, x) y = Gather(present, index) }""")
-    compiled = relay_onnx.compile(model, state="auto")
+    compilation = compile_module(relay_onnx.from_onnx(model)[0], "llvm", {}, state="auto")
+    assert extensions_in_place(compilation) == [True]
+    compiled = relay_onnx.Model(compilation.artifact)
     state = compiled.new_state({"past": [1, 2, 3, 4]})
     with pytest.raises(InputError, match="out of range"):
-        compiled.run({"kept": [1], "x": [8, 9], "index": 3}, state)
+        compiled.run({"x": [8, 9], "index": 3}, state)
     assert state.to_dict()["past"].tolist() == [1, 2, 3, 4]
-    compiled.run({"kept": [1], "x": [8, 9], "index": 2}, state)
+    compiled.run({"x": [8, 9], "index": 2}, state)
     assert state.to_dict()["past"].tolist() == [1, 8, 9]
+
+
+def test_a_state_is_not_copied_over_itself():
+    model = parse("""g (float[n] past) => (present) <int64[1] zero = {0}, int64[1] kept = {-1}>
+        { head = Slice(past, zero, kept) present = Concat<axis = 0>(head, past) }""")
+    assert extensions_in_place(compile_module(relay_onnx.from_onnx(model)[0], "llvm", {}, state="auto")) == [False]
 
 
 def test_state_that_is_passed_on_swapped_or_shown():
