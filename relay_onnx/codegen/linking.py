@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from relay_onnx.codegen.toolchain import Compiler, find_compiler
+from relay_onnx.codegen.toolchain import Compiler, ZigForWindows, find_compiler
 from relay_onnx.errors import Error, ToolchainError
 from relay_onnx.runtime import header
 from relay_onnx.runtime.platforms import SYSTEMS, Platform, kind_of
@@ -42,11 +42,17 @@ def link(compiler: Compiler, folder: Path, files: Mapping[str, bytes], *present:
     platform = compiler.platform
     for file_name, contents in files.items():
         (folder / file_name).write_bytes(contents)
+    inputs = [*files, *present]
+    output = f"{name}{platform.suffix}"
+    if isinstance(compiler, ZigForWindows):
+        (folder / "missing.o").write_bytes(compiled(compiler, ["../windows/missing.c"]))
+        objects = [_assembled(compiler, folder, file) if file.endswith(".s") else file for file in inputs]
+        return compiler.link_dll([*objects, "missing.o"], sorted(NATIVE.glob("windows/*.def")), folder, output)
     options = list(_LINK_OPTIONS[platform.system])
     if platform.system == "wasm":
         interface = re.findall(r"(relay_onnx_\w+)\(", (NATIVE / "bundle" / "running.h").read_text("utf-8"))
         options += [f"-Wl,--export={symbol}" for symbol in dict.fromkeys([*interface, *_FOR_JAVASCRIPT])]
-    library = compiler.run([*files, *present, *options, "-o", f"{name}{platform.suffix}"], folder)
+    library = compiler.run([*inputs, *options, "-o", output], folder)
     _check_platform(compiler, library)
     return library
 
@@ -66,7 +72,11 @@ def _check_platform(compiler: Compiler, library: Path) -> None:
 def assemble(compiler: Compiler, folder: Path, assembly: str) -> str:
     """Gives the object's name."""
     (folder / "data.s").write_text(assembly)
-    return compiler.run(["-c", "data.s", "-o", "data.o"], folder).name
+    return _assembled(compiler, folder, "data.s")
+
+
+def _assembled(compiler: Compiler, folder: Path, file: str) -> str:
+    return compiler.run(["-c", file, "-o", f"{file.removesuffix('.s')}.o"], folder).name
 
 
 def runtime_parts(platform: Platform, kind: str, *, for_tvm: bool = True) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ class Compiler:
 
     def run(self, arguments: Sequence[str], folder: Path) -> Path:
         """The last argument names the output."""
-        _run([*self.command, *arguments], folder)
+        _run([*self._driver(), *arguments], folder)
         if not (folder / arguments[-1]).is_file():
             raise ToolchainError(f"{self.command[0]} wrote no output; is it a C compiler?")
         return folder / arguments[-1]
@@ -42,6 +42,33 @@ class Compiler:
             archiver = [_run([*self.command, "-print-prog-name=ar"], folder).strip()]
         _run([*archiver, "rcs", "out.a", *objects], folder)
         return folder / "out.a"
+
+    def _driver(self) -> Sequence[str]:
+        return self.command
+
+
+class ZigForWindows(Compiler):
+    """Only the clang and the linker within zig.
+
+    `zig cc` would first spend minutes on building MinGW's libraries, and under Wine 8 it cannot lock its cache.
+    """
+
+    def _driver(self) -> Sequence[str]:
+        zig = self.command[0]
+        headers = (Path(zig).parent / "lib" / name for name in ("include", "libc/include/any-windows-any"))
+        library = ["-D__MSVCRT_VERSION__=0xE00", "-D__USE_MINGW_ANSI_STDIO=0"]  # the universal one, with its printf
+        options = ["--target=x86_64-w64-windows-gnu", "-mno-incremental-linker-compatible", "-Qunused-arguments"]
+        return [zig, "clang", *options, *library, "-nostdinc", *(f"-isystem{folder}" for folder in headers)]
+
+    def link_dll(self, objects: Sequence[str], imports: Iterable[Path], folder: Path, name: str) -> Path:
+        """Each of the `imports` is a .def file with functions of one of the system's DLLs."""
+        zig = self.command[0]
+        inputs = list(objects)
+        for definitions in imports:
+            inputs.append(f"{definitions.stem}.lib")
+            _run([zig, "dlltool", "-m", "i386:x86-64", "-d", str(definitions), "-l", inputs[-1]], folder)
+        _run([zig, "lld-link", "-lldmingw", "-dll", "-noentry", "-timestamp:0", *inputs, f"-out:{name}"], folder)
+        return folder / name
 
 
 def find_compiler(target: Mapping[str, Any], cc: str | os.PathLike[str] | None = None) -> Compiler:
@@ -60,7 +87,8 @@ def find_compiler(target: Mapping[str, Any], cc: str | os.PathLike[str] | None =
         return Compiler((os.path.abspath(program),), platform)
     is_for_zig = platform.abi in ("", "gnu", "musl")
     if is_for_zig and (zig := _zig()):
-        return Compiler((zig, "cc", *_zig_options(platform)), platform)
+        kind = ZigForWindows if platform.system == "windows" else Compiler
+        return kind((zig, "cc", *_zig_options(platform)), platform)
     ways = [_ZIG_ADVICE] * is_for_zig + [f"install {name}" for name in names[-1:]] + ["name one with --cc"]
     raise ToolchainError(f"making a library for {platform} needs a C compiler for it; {', or '.join(ways)}")
 

@@ -1,5 +1,6 @@
 """A bundle's model as a `Model` whose runs happen in another program: driver.c or driver.mjs."""
 
+import contextlib
 import io
 import os
 import shutil
@@ -23,12 +24,18 @@ _REFUSED = 3
 
 
 def run(*command, **options):
-    """Gives what it printed. Wine's server would keep a pipe open, so that goes through a file."""
-    with open(os.memfd_create("output"), "w+") as output:
-        options = {"env": os.environ | WINE_SETTINGS, "timeout": 580} | options
-        status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
-        output.seek(0)
-        said = output.read()
+    """Gives what it printed. Under Wine, Python starts only with pipes, and those stay open after it has ended."""
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "bufsize": 0}
+    printed = b""
+    with subprocess.Popen(command, env=os.environ | WINE_SETTINGS, **streams, **options) as process:
+        process.stdin.close()
+        os.set_blocking(process.stdout.fileno(), False)
+        status = None
+        while status is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = process.wait(0.05)
+            printed += process.stdout.read() or b""
+    said = printed.decode(errors="replace")
     if status == _REFUSED:
         raise InputError(said)
     assert status == 0, f"status {status}\n{said[-4000:]}"

@@ -15,7 +15,7 @@ from relay_onnx.codegen import artifact
 from relay_onnx.codegen.toolchain import find_compiler
 from relay_onnx.runtime.library import Library
 from relay_onnx.runtime.model import executable_of
-from relay_onnx.testing.comparison import relative_error
+from relay_onnx.testing.comparison import assert_same, relative_error
 from relay_onnx.testing.oracle import OnnxRuntime
 from tests.platforms.browser import in_chromium
 from tests.platforms.elsewhere import HERE, STRICT, bundled, driver_for, in_node, in_program, run
@@ -52,6 +52,29 @@ def dense_for(target):
 def test_a_small_model(tmp_path, place):
     target, start = PLACES[place]
     assert_runs_dense(start(bundled(dense_for(target), tmp_path / "a földer")), 300)
+
+
+@pytest.mark.parametrize("place", ["musl", "Wine", "Node"])
+def test_what_the_code_needs_of_each_c_library(tmp_path, place):
+    """LLVM adds calls of its own: for a sine with a cosine, a power of two, and narrowing."""
+    names = ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Log", "Round"]
+    nodes = [f"{name}_x = {name}(x)" for name in names]
+    outputs = [f"float[n] {name}_x" for name in (*names, "both", "power", "rest")]
+    model = parse(f"""g (float[n] x, int32[n] k, double[n] d) => ({", ".join(outputs)}, double[n] wide, float16[n] half)
+        <float two = {{2}}> {{
+            {" ".join(nodes)}
+            s = Sin(x) c = Cos(x) both_x = Add(s, c)
+            exponent = Cast<to = 1>(k) power_x = Pow(two, exponent)
+            rest_x = Mod<fmod = 1>(x, two)
+            sd = Sin(d) cd = Cos(d) wide = Add(sd, cd)
+            half = Cast<to = 10>(d)
+        }}""")
+    x = np.float32([-5000, -9, -1, -0.5, 0, 0.3, 1, 2.5, 70, np.inf, np.nan])
+    feeds = {"x": x, "k": np.arange(-5, 6, dtype="i4"), "d": x.astype("f8")}
+    target, start = PLACES[place]
+    baseline = target.replace("portable", "llvm")
+    actual = start(bundled(relay_onnx.compile(model, baseline), tmp_path)).run(feeds)
+    assert_same(actual, OnnxRuntime(model).run(feeds), 1e-5, 1e-6)
 
 
 @pytest.mark.slow

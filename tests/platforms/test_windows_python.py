@@ -25,6 +25,16 @@ gc.collect()
 model.export("exported.dll")
 """
 
+SESSION = """
+import numpy, os, sys
+os.environ["RELAY_ONNX_CACHE"] = "cache"
+import relay_onnx.ort as ort
+
+feeds = {"x": numpy.zeros((3, 64), "f4"), "bias": numpy.ones((3, 1), "f4")}
+assert ort.InferenceSession("dense.onnx").run(None, feeds)[0].sum() == 3 * 96
+print("compiled" if "tvm" in sys.modules else "cached")
+"""
+
 
 def windows_python(scratch):
     """conda-forge's, with our wheel's dependencies, which Linux's pip fetches faster than Wine would."""
@@ -67,3 +77,7 @@ def test_compiling_exporting_loading_and_checking(tmp_path):
     assert "float32[3, 96]" in command("run", "dense.dll", "--shape", "n=3")
     command("check", "dense.onnx", "--library", "dense.dll", "--shape", "n=300")
     assert "gemm" in command("bench", "dense.onnx", "--shape", "n=30", "--profile")
+
+    (tmp_path / "session.py").write_text(SESSION)
+    starts = [run(*python, "-W", "error::UserWarning", "session.py", cwd=tmp_path) for _ in range(2)]
+    assert [said.split()[-1] for said in starts] == ["compiled", "cached"]
