@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from relay_onnx.errors import LibraryError
-from relay_onnx.runtime.platforms import Platform, host_target
+from relay_onnx.runtime.platforms import Platform, host_platform, host_target
 
 
 def _names(same: str, different: dict[str, str]) -> dict[str, str]:
@@ -68,6 +68,8 @@ class CpuNeeds:
 @functools.cache
 def host_features() -> frozenset[str] | None:
     """None where the system does not say."""
+    if host_platform().system != "linux":
+        return None
     try:
         with Path("/proc/cpuinfo").open() as lines:
             line = next(line for line in lines if line.startswith(("flags", "Features")))
@@ -79,7 +81,12 @@ def host_features() -> frozenset[str] | None:
 def host_generation() -> str:
     """An x86 CPU as LLVM's name for what it can run, where the system does not list its features."""
     found = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    signs = {"x86-64-v4": ("AVX512VL", "AVX512BW"), "x86-64-v3": ("AVX2", "FMA3"), "x86-64-v2": ("SSE42", "POPCNT")}
+    signs = {
+        "cascadelake": ("AVX512VL", "AVX512BW", "AVX512VNNI"),
+        "x86-64-v4": ("AVX512VL", "AVX512BW"),
+        "x86-64-v3": ("AVX2", "FMA3"),
+        "x86-64-v2": ("SSE42", "POPCNT"),
+    }
     return next((name for name, features in signs.items() if all(map(found.get, features))), "x86-64")
 
 
