@@ -9,7 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from blake3 import blake3
+
+try:
+    from blake3 import blake3 as new_hasher
+except ImportError:  # its extension needs a DLL that Wine 8 lacks
+    from hashlib import sha256 as new_hasher  # type: ignore[assignment]
 
 LARGE_BYTES = 1 << 20
 """Hashing a smaller file costs about as much as looking its hash up."""
@@ -19,11 +23,11 @@ _SETTLED_SECONDS = 2
 
 _MOST_REMEMBERED = 4096
 _BLOCK_BYTES = 1 << 18
-_DIGEST_BYTES = 20
+_DIGEST_DIGITS = 40
 
 
 def digest(data: bytes) -> str:
-    return blake3(data).hexdigest(_DIGEST_BYTES)
+    return new_hasher(data).hexdigest()[:_DIGEST_DIGITS]
 
 
 def key_of(*parts: object) -> str:
@@ -43,11 +47,11 @@ def digest_of_value(value: Any) -> str:
 
 def package_digest() -> str:
     """Installations from git share a version's number, so the version is the code itself."""
-    hasher = blake3()
+    hasher = new_hasher()
     for path in _sources(os.path.dirname(os.path.dirname(__file__))):
         with open(path, "rb", buffering=0) as file:
             hasher.update(file.read())
-    return hasher.hexdigest(_DIGEST_BYTES)
+    return hasher.hexdigest()[:_DIGEST_DIGITS]
 
 
 def _sources(folder: str) -> Iterator[str]:
@@ -89,10 +93,10 @@ class FileDigests:
             memo = self._memo(path, os.fstat(file.fileno()))
             if memo and (remembered := read_record(memo)):
                 return str(remembered)
-            hasher = blake3()
+            hasher = new_hasher()
             while block := file.read(_BLOCK_BYTES):
                 hasher.update(block)
-        found = hasher.hexdigest(_DIGEST_BYTES)
+        found = hasher.hexdigest()[:_DIGEST_DIGITS]
         if memo:
             with contextlib.suppress(OSError):
                 memo.parent.mkdir(0o700, exist_ok=True)

@@ -77,6 +77,11 @@ def test_what_the_code_needs_of_each_c_library(tmp_path, place):
     assert_same(actual, OnnxRuntime(model).run(feeds), 1e-5, 1e-6)
 
 
+@functools.cache
+def compiled_for(path, target):
+    return relay_onnx.compile(path, target)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("name", ["mobilenetv2", "silero"])
@@ -85,7 +90,7 @@ def test_real_models(tmp_path, name, place):
     path, cases = (
         (SHIPPED[name].path(), SHIPPED[name].inputs()) if name in SHIPPED else (model_path(name), [sample_inputs(name)])
     )
-    model = start(bundled(relay_onnx.compile(path, target), tmp_path))
+    model = start(bundled(compiled_for(path, target), tmp_path))
     for feeds in cases:
         assert max(map(relative_error, model.run(feeds), OnnxRuntime(path).run(feeds))) < 1e-4
 

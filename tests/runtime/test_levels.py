@@ -98,6 +98,25 @@ def test_quantised_blocks(tmp_path, monkeypatch, accuracy_level):
             assert_near(loaded.run({"x": x})[0], blocks.product(x, in_int8))
 
 
+def test_strings_and_trees(tmp_path, monkeypatch):
+    model = parse(
+        """g (string[n] text, float[n, 1] x) => (string[n] twice, float[n, 1] y) {
+            twice = StringConcat(text, text)
+            y = ai.onnx.ml.TreeEnsembleRegressor<n_targets = 1, nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2],
+                nodes_featureids = [0, 0, 0], nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"],
+                nodes_values = [0.0, 0.0, 0.0], nodes_truenodeids = [1, 0, 0], nodes_falsenodeids = [2, 0, 0],
+                target_treeids = [0, 0], target_nodeids = [1, 2], target_ids = [0, 0], target_weights = [3.0, 5.0]>(x)
+        }""",
+        ai_onnx_ml=3,
+    )
+    relay_onnx.compile(model, "portable").export(tmp_path / "model.so")
+    x = random(21, 1)
+    for cap in ("x86-64", "x86-64-v3", "x86-64-v4"):
+        monkeypatch.setenv(CAP, cap)
+        twice, y = relay_onnx.load(tmp_path / "model.so").run({"text": ["é", "", "ab"] * 7, "x": x})
+        assert (twice.tolist(), y.tolist()) == (["éé", "", "abab"] * 7, np.where(x <= 0, 3, 5).tolist())
+
+
 def test_listed_levels_and_their_cap(tmp_path, monkeypatch, capsys):
     path = tmp_path / "model.so"
     model = relay_onnx.compile(dense(), "llvm -mcpu=haswell, x86-64,x86-64")
