@@ -192,7 +192,10 @@ def _checked_platform(options: Mapping[str, Any]) -> Platform:
             f"{platform} is not supported; x86_64-windows-gnu gives a DLL for any compiler's programs"
         )
     if architecture in _ARCHITECTURES and architecture not in _llvm_backends():
-        raise ToolchainError(f"the installed TVM was built with an LLVM that lacks {architecture}")
+        raise ToolchainError(
+            f"the installed TVM was built with an LLVM that lacks {architecture}; "
+            "compile for it in an environment with the package apache-tvm"
+        )
     return platform
 
 

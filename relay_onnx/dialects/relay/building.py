@@ -19,6 +19,7 @@ from relay_onnx.dialects.relay.shape_functions import register_shape_functions
 from relay_onnx.errors import ToolchainError, UnsupportedError
 from relay_onnx.runtime import Model
 from relay_onnx.runtime.format1.relay import input_name
+from relay_onnx.runtime.platforms import Platform, host_platform
 from relay_onnx.signature import Signature
 from relay_onnx.targets import parse_target, target_options
 
@@ -49,10 +50,11 @@ def is_set_up_for_tvm(mod: Any, target: Any) -> bool:
         return True
     if not isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext):
         return True
+    options = target_options(target)
     try:
-        find_compiler(target_options(target))
-    except ToolchainError:
-        return can_build(target)
+        find_compiler(options)
+    except ToolchainError:  # TVM's code can run here unlinked, but that for another system needs a linker too
+        return can_build(target) and Platform.of(options) == host_platform()
     return False
 
 
