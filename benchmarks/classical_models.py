@@ -23,7 +23,9 @@ FEATURES = 20
 _CITIES = np.array(["Lagos", "Lima", "Oslo", "Pune", "São Paulo", "東京"], object)
 _SPECIES = np.array(["setosa", "versicolor", "virginica"], object)
 _WORDS = [
-    first + second for first in ["ba", "de", "fi", "go", "hu", "ka", "le", "mi", "no", "pu", "ra", "se", "ti", "vo", "zu"] for second in "bdgklmnprstz"
+    first + second
+    for first in ["ba", "de", "fi", "go", "hu", "ka", "le", "mi", "no", "pu", "ra", "se", "ti", "vo", "zu"]
+    for second in "bdgklmnprstz"
 ]
 
 

@@ -100,6 +100,15 @@ def time_ratio(job: Job, reference: Job, feeds: Mapping[str, Any], seconds: floa
     return statistics.median(ratios)
 
 
+def call_times(run: Run, feeds: dict[str, Any], seconds: float) -> list[float]:
+    times = list[float]()
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < 2:
+        run(feeds)
+        times.append(time.perf_counter() - start)
+    return times[1:]  # the first call finds the caches cold
+
+
 class _Server:
     def __init__(self, load: Callable[[Job], Run], job: Job) -> None:
         self._run = load(job)
@@ -111,14 +120,7 @@ class _Server:
         return self._run(feeds)
 
     def time(self, seconds: float) -> list[float]:
-        run = self._run
-        feeds = self._feeds
-        times = list[float]()
-        deadline = time.perf_counter() + seconds
-        while (start := time.perf_counter()) < deadline or len(times) < 2:
-            run(feeds)
-            times.append(time.perf_counter() - start)
-        return times[1:]  # the first call finds the caches cold
+        return call_times(self._run, self._feeds, seconds)
 
     def peak_memory(self) -> float:
         status = Path("/proc/self/status")
