@@ -15,7 +15,7 @@ from relay_onnx.backends.cuda.device import CudaDevice
 from relay_onnx.codegen import tir
 from relay_onnx.codegen.artifact import Artifact
 from relay_onnx.codegen.device import Device
-from relay_onnx.codegen.foreign import FOREIGN
+from relay_onnx.codegen.foreign import FOREIGN, with_aligned_operands
 from relay_onnx.codegen.functions import Functions, compile_functions
 from relay_onnx.codegen.objects import object_files
 from relay_onnx.codegen.program import MAIN, dispatcher, write_program
@@ -155,9 +155,9 @@ def _write(
     name: str,
     device: Device,
 ) -> _Written:
-    graph = device.lower(graph)
+    graph = with_aligned_operands(device.lower(graph))
     graph = place_known_values(keep_scalars_on_host(graph, puts_off_checks=device.has_own_memory))
-    schedule = schedule_graph(graph, device.template_of)
+    schedule = schedule_graph(graph, device.template_of, device.has_vectors)
     timed = [step for step, _ in schedule.walk() if isinstance(step, Kernel) or step.op is FOREIGN] if profile else []
     slots: list[Hashable] = [*timed, PROGRAM] if profile else []
     functions = Functions(device, numbers)

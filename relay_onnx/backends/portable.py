@@ -1,14 +1,15 @@
 """The kernels that serve every target: they say what is parallel and what is a vector, and the target does the rest."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.code import Code
-from relay_onnx.codegen.elementwise import elements
+from relay_onnx.codegen.elementwise import elements, elements_of
 from relay_onnx.codegen.reader import Index, Reader, flatten
 from relay_onnx.codegen.terms import Term
 from relay_onnx.codegen.totals import Total
-from relay_onnx.core import Dim, Node, dims, ops
+from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.core.dtypes import DType
 from relay_onnx.schedule.fusion import estimate
 from relay_onnx.schedule.templates import Need, Template
@@ -23,23 +24,57 @@ def fold_row(
     element: Callable[[Index], Term],
     combine: Callable[[Term, Term], Term] | None = None,
 ) -> Term:
-    """Reduce `element` over some outer axes and a contiguous one, with a running total for each lane."""
+    """Reduce `element` over some outer axes and a contiguous one."""
+    totals = fold_lanes(code, op, dtype, outer, length, element, combine)
+    return arithmetic.across_lanes(combine or arithmetic.COMBINERS[op], totals)
+
+
+def fold_lanes(
+    code: Code,
+    op: str,
+    dtype: DType,
+    outer: Sequence[Dim],
+    length: Dim,
+    element: Callable[[Index], Term],
+    combine: Callable[[Term, Term], Term] | None = None,
+) -> Term:
+    """The same, as far as a total for each lane. There are `vector_lanes` of them, unless the axis is shorter."""
     combine = combine or arithmetic.COMBINERS[op]
     widest = code.vector_lanes * (2 if estimate(length) >= 4 * code.vector_lanes > 4 else 1)  # two hide the latency
     rest = length % widest
-    counts = ({rest: 1} if isinstance(rest, int) else {1: rest}) | {widest: length // widest}
+    widths = [rest] if isinstance(rest, int) else [width for width in (code.vector_lanes, 4, 1) if width < widest]
+    counts = {}
+    left = length
+    for width in filter(None, dict.fromkeys([widest, *widths])):
+        counts[width] = left // width
+        left = length % width if isinstance(rest, dims.Expr) else rest
     totals = {
         width: Total(code, op, dtype, dims.product(outer) * count, width, combine)
-        for width, count in reversed(counts.items())
-        if width and count != 0
+        for width, count in counts.items()
+        if count != 0
     }
     with code.loops(outer) as index:
-        for position in code.vectors(length, lanes=widest):
-            totals[code.lanes].add(element((*index, position)))
-    result = code.literal(ops.identity_element(op, dtype), dtype)
-    for total in totals.values():
-        result = combine(result, arithmetic.across_lanes(combine, total.get()))
-    return result
+        start: Dim = 0
+        for width, total in totals.items():
+            with code.loop(counts[width]) as vector, code.vector(width) as lane:
+                first = start + vector * width
+                total.add(element((*index, (first if start == 0 else code.opaque(first, length - width + 1)) + lane)))
+            start += counts[width] * width
+    identity = code.literal(ops.identity_element(op, dtype), dtype)
+    lanes = min(max(totals, default=1), code.vector_lanes)
+    pieces = [piece for total in totals.values() for piece in _pieces(total.get(), lanes, identity)]
+    return functools.reduce(combine, pieces or [identity])
+
+
+def _pieces(vector: Term, lanes: int, fill: Term) -> Iterator[Term]:
+    """As vectors of so many lanes, the last of them filled up."""
+    if vector.lanes == lanes:
+        yield vector
+        return
+    if vector.lanes == 1:
+        vector = vector.widened(2).shuffled([0, 2], fill.widened(2))
+    for start in range(0, vector.lanes, lanes):
+        yield vector.shuffled([min(start + lane, vector.lanes) for lane in range(lanes)], fill.widened(vector.lanes))
 
 
 def _write_reduce(reader: Reader, node: Node) -> None:
@@ -72,7 +107,7 @@ def _write_concat(reader: Reader, node: Node) -> None:
     shape = node.output.shape
     start: Dim = 0
     for part in node.inputs:
-        for index in elements(reader.code, part.shape):
+        for index in elements_of(reader, part, apart=axis):
             reader.output[flatten(ops.replaced(index, axis, index[axis] + start), shape)] = reader.at(part, index)
         start += part.shape[axis]
 
@@ -87,7 +122,7 @@ def _write_cumulative(reader: Reader, node: Node) -> None:
         with code.loop(x.shape[axis]) as position:
             index = ops.replaced(line, axis, position)
             total.add(reader.at(x, index))
-            reader.output[flatten(index, x.shape)] = total.get()
+            reader.finish(index, total.get())
 
 
 def _write_scatter(reader: Reader, node: Node) -> None:
@@ -101,7 +136,15 @@ def _write_scatter(reader: Reader, node: Node) -> None:
             with code.when((row >= 0) & (row < code.index(x.shape[0]))):
                 place = flatten((code.opaque(row), column), x.shape)
                 new = reader.at(updates, (update, column))
-                output[place] = new if op == "set" else arithmetic.RULES[op](output[place], new)
+                if op != "set":
+                    old = output[place]
+                    combined = arithmetic.RULES[op](old, new)
+                    new = arithmetic.isnan(old).select(new, combined) if node.params.get("replaces_nan") else combined
+                output[place] = new
+
+
+def lower_scatter_extreme(_: object, node: Node, inputs: Sequence[Value]) -> Value:
+    return ops.SCATTER(*inputs, **node.params, replaces_nan=True)
 
 
 def _write_row(reader: Reader, node: Node) -> None:

@@ -42,9 +42,8 @@ class _Heap:
             if not code.varies(position):
                 self._offer(self._count + position, is_beaten)
                 continue
-            flags = is_beaten.astype(UINT8).widened(code.lanes)
-            with code.when(arithmetic.across_lanes(Term.__and__, flags).equals(0)):
-                spilled = code.spill(flags)
+            with code.when(code.any_lane(~is_beaten)):
+                spilled = code.spill(is_beaten.astype(UINT8))
                 with code.each_lane():
                     self._offer(self._count + position, spilled[code.lane].astype(BOOL))
 

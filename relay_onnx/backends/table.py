@@ -13,6 +13,8 @@ from relay_onnx.schedule.templates import KernelPrimitive, Template
 
 Options = TypeVar("Options")
 
+_ALONG_AXES = (ops.MEAN, ops.softmax, ops.log_softmax)
+
 
 def _always(_: Node) -> bool:
     return True
@@ -40,7 +42,7 @@ class Table(Generic[Options]):
 
     def spell_out(self, graph: Graph) -> Graph:
         """Decompose what has no kernel. Means and softmaxes wait, since the layout decides along which axis they go."""
-        return decompose(graph, lambda node: node.op in (ops.MEAN, ops.softmax) or self._stays_whole(node))
+        return decompose(graph, lambda node: node.op in _ALONG_AXES or self._stays_whole(node))
 
     def lower(self, graph: Graph, options: Options) -> Graph:
         """For a graph that has been spelled out. Its kernels choose layouts, which then spread to the other nodes."""

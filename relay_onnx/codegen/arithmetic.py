@@ -49,7 +49,7 @@ def minimum(a: Term, b: Term) -> Term:
     return isnan(b).select(b, at_most(a, b)) if a.dtype.kind == "f" else at_most(a, b)
 
 
-def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
+def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     return functools.reduce(lambda total, c: fma(x, total, c), coefficients[-3::-1], fma(x, *coefficients[:-3:-1]))
 
 
@@ -61,7 +61,7 @@ def _reduced_exp(x: Term, ln2_parts: Sequence[float], series: Sequence[float], l
     shifted = fma(x, 1 / math.log(2), _ROUNDER + lift)
     whole = shifted - (_ROUNDER + lift)
     rest = functools.reduce(lambda rest, part: fma(whole, -part, rest), ln2_parts, x)
-    return _polynomial(rest, [coefficient / 2**lift for coefficient in series]), shifted
+    return polynomial(rest, [coefficient / 2**lift for coefficient in series]), shifted
 
 
 def _power_of_two(biased_exponent: Term) -> Term:
@@ -91,7 +91,7 @@ def exp_of_negative(x: Term, *, is_for_bfloat16: bool = False, keeps_subnormals:
 def _saturating(x: Term, limit: float, odd: Sequence[float], even: Sequence[float]) -> Term:
     """An odd rational function that is exactly 1 from `limit` on."""
     square = x * x
-    ratio = x * _polynomial(square, odd) / _polynomial(square, even)
+    ratio = x * polynomial(square, odd) / polynomial(square, even)
     return at_most(at_least((square > limit * limit).select(x, ratio), -1.0), 1.0)
 
 
@@ -179,6 +179,19 @@ COMBINERS: dict[str, Callable[[Term, Term], Term]] = {
 
 def apply(name: str, *operands: Term) -> Term:
     return RULES[name](*operands)
+
+
+def across_each(combine: Callable[[Term, Term], Term], vectors: Sequence[Term]) -> Term:
+    """`across_lanes` of as many vectors as each has lanes, as one vector. It takes a quarter of the steps."""
+    lanes = len(vectors)
+    run = lanes
+    while len(vectors) > 1:
+        run //= 2
+        fronts = [lane for lane in range(2 * lanes) if lane // run % 2 == 0]
+        backs = [lane + run for lane in fronts]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(a.shuffled(fronts, b), a.shuffled(backs, b)) for a, b in pairs]
+    return vectors[0]
 
 
 def across_lanes(combine: Callable[[Term, Term], Term], vector: Term) -> Term:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -73,6 +74,9 @@ class Code:
     def to_bfloat16(self, x: Term) -> Term:
         bits = x.view(UINT32)
         return x.equals(x).select((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).astype(UINT16)
+
+    def any_lane(self, condition: Term) -> Term:
+        return condition
 
     def kernel_scope(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Surrounds the whole body of a kernel."""
@@ -161,12 +165,24 @@ class Code:
         """Whether an index differs between the lanes of the current vector."""
         return self.lanes > 1 and dims.as_symbol(self.lane) in dims.symbols(*index)
 
+    def lane_steps(self, index: Dim) -> tuple[Dim, list[int] | None]:
+        """An index in the first lane, and how far from that it is in each lane if that is the same in every vector."""
+        (lane,) = dims.symbols(self.lane)
+        start = dims.substitute(index, {lane: 0})
+        distance = index - start
+        if dims.symbols(distance) != [lane]:
+            return start, None
+        return start, [dims.bounds(dims.substitute(distance, {lane: place}))[0] for place in range(self.lanes)]
+
     def index(self, dim: Dim) -> Term:
         """The value of a dim, as an int64."""
         if isinstance(dim, int):
             return Term(self, int64(dim), INT64)
         if self.varies(dim):
-            return self.per_lane(lambda: self.index(dim))
+            start, steps = self.lane_steps(dim)
+            if steps is None or len({b - a for a, b in itertools.pairwise(steps)}) > 1:
+                return self.per_lane(lambda: self.index(dim))
+            return self.index(start) + Term(self, tir.Ramp(int64(0), int64(steps[1]), self.lanes), INT64, self.lanes)
         if dim not in self.computed:
             total = None
             for monomial, coefficient in dims.ordered_terms(dim):

@@ -16,6 +16,8 @@ class Device(Protocol):
     """The unsigned integer that is as wide as the host's addresses."""
     has_own_memory: bool
     """The host cannot touch its tensors, except by uploading and downloading."""
+    has_vectors: bool
+    """A kernel's thread handles several neighbouring elements at once."""
 
     def lower(self, graph: Graph) -> Graph:
         """Choose layouts, pack weights, and decompose whatever has no kernel."""

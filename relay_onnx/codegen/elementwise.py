@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from relay_onnx.codegen.code import Code
-from relay_onnx.codegen.reader import Index, Reader, flatten, unflatten
-from relay_onnx.core import Dim, Shape, dims, ops
-from relay_onnx.schedule.fusion import estimate
+from relay_onnx.codegen.loads import MergedAxes
+from relay_onnx.codegen.reader import Index, Reader, flatten
+from relay_onnx.codegen.transposing import by_tiles, crossing_axis, tile_side
+from relay_onnx.core import Dim, Shape, Value, dims
+from relay_onnx.schedule.fusion import LEAST_TILE_SIDE, estimate
 
 _TASK_ELEMENTS = 1024
 
@@ -31,16 +33,25 @@ def elements(code: Code, shape: Shape, work: Dim = 1) -> Iterator[Index]:
             yield (*outer, position, *trailing)
 
 
+def elements_of(reader: Reader, value: Value, apart: int | None = None) -> Iterator[Index]:
+    """Visit every index of a value, in an order that suits what it is computed from. See `MergedAxes` for `apart`."""
+    code = reader.code
+    work = len(reader.kernel.members)
+    axes = MergedAxes(reader, value, apart)
+    across = crossing_axis(axes) if code.vector_lanes >= LEAST_TILE_SIDE else None
+    if across is None:
+        yield from map(axes.split, elements(code, axes.shape, work))
+        return
+    fits = dims.minimum(*(dims.less(tile_side(code, axes.shape[axis]) - 1, axes.shape[axis]) for axis in (across, -1)))
+    with code.when(code.index(fits) > 0):
+        yield from by_tiles(reader, value, axes, across, work)
+    if fits != 1:
+        with code.when(code.index(fits) < 1), code.loops(axes.shape) as position:
+            yield axes.split(position)
+
+
 def write_elementwise(reader: Reader) -> None:
     """The kernel of nodes without a template."""
     root = reader.kernel.root.output
-    members = reader.kernel.members
-    is_flat = all(
-        (node.op.is_elementwise or node.op is ops.RESHAPE) and value.size in (1, root.size)
-        for node in members
-        for value in node.inputs
-    )
-    shape = (root.size,) if is_flat and all(node.inputs for node in members) else root.shape
-    for position in elements(reader.code, shape, len(members)):
-        index = position if shape is root.shape else unflatten(position[0], root.shape)
-        reader.output[flatten(position, shape)] = reader.at(root, index)
+    for index in elements_of(reader, root):
+        reader.output[flatten(index, root.shape)] = reader.at(root, index)

@@ -8,9 +8,11 @@ import tvm
 from relay_onnx.codegen import calls, tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.terms import Memory, Term, int32
-from relay_onnx.core import Dim, Node, Value
+from relay_onnx.core import Dim, Graph, Node, Value, ops
 from relay_onnx.core.dtypes import INT64, UINT64
 from relay_onnx.core.primitive import Primitive
+from relay_onnx.core.rewrite import clone
+from relay_onnx.schedule.fusion import ALIASES
 
 FOREIGN = Primitive("foreign", lambda *_, function, arguments, types: types, is_repeatable=False)
 """The function takes the `arguments`, each a dim or None for the next operand, and then the results."""
@@ -19,6 +21,33 @@ FOREIGN = Primitive("foreign", lambda *_, function, arguments, types: types, is_
 _INTEGER = 1
 _TENSOR = 7
 _CPU = 1
+
+
+def with_aligned_operands(graph: Graph) -> Graph:
+    """TVM's functions count on an alignment of 64 bytes, so they get copies of what may be the caller's memory."""
+    if not any(node.op is FOREIGN for node in graph.walk()):
+        return graph
+    graph = clone(graph)
+    for part in (graph, *(subgraph for node in graph.walk() for subgraph in node.subgraphs)):
+        nodes: list[Node] = []
+        for node in part.nodes:
+            if node.op is FOREIGN:
+                node.inputs = tuple(_copied(x, nodes) if _may_be_borrowed(x) else x for x in node.inputs)
+            nodes.append(node)
+        part.nodes = nodes
+    return graph
+
+
+def _may_be_borrowed(x: Value) -> bool:
+    while x.node and x.node.op in ALIASES:
+        x = x.node.inputs[0]
+    return not x.is_known and (x.node is None or bool(x.node.subgraphs))
+
+
+def _copied(x: Value, nodes: list[Node]) -> Value:
+    nodes.append(copy := Node(ops.COPY, (x,), {}))
+    copy.outputs = (Value(x.type, copy),)
+    return copy.output
 
 
 def write_call(code: Code, function: Any, node: Node, addresses: Sequence[Any]) -> None:

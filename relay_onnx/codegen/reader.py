@@ -44,7 +44,7 @@ def broadcast_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Index:
     )
 
 
-def _viewed(view: Node, index: Sequence[Dim]) -> Index:
+def viewed(view: Node, index: Sequence[Dim]) -> Index:
     """The index in its operand of an element of a view."""
     x = view.inputs[0]
     params = view.params
@@ -53,6 +53,8 @@ def _viewed(view: Node, index: Sequence[Dim]) -> Index:
             return reindex(index, view.output.shape, x.shape)
         case "broadcast":
             return broadcast_index(index, x.shape)
+        case "repeat":
+            return ops.replaced(index, params["axis"], index[params["axis"]] // params["count"])
         case "transpose":
             return tuple(index[params["axes"].index(axis)] for axis in range(x.rank))
     window = zip(params["starts"], params["steps"], index, strict=True)
@@ -101,7 +103,7 @@ class Reader:
             if view.op is ops.RESHAPE and view.inputs[0] in self.memory:
                 return self.memory[view.inputs[0]].shifted(flatten(index, value.shape))
             value = view.inputs[0]
-            index = _viewed(view, index)
+            index = viewed(view, index)
         return self.memory[value].shifted(flatten(index, value.shape))
 
     def finish(self, index: Sequence[Dim], result: Term) -> None:
@@ -125,6 +127,8 @@ class Reader:
             user = next(node for node in self.kernel.members if value in node.inputs)
             if user.op is ops.TRANSPOSE:
                 index = [index[axis] for axis in user.params["axes"]]
+            elif user.op is ops.SLICE:  # a flip, which is its own inverse
+                index = viewed(user, index)
             else:
                 index = reindex(index, value.shape, user.output.shape)
             value = user.output
@@ -148,8 +152,8 @@ class Reader:
         x = node.inputs[0]
         if name == "reshape" and x in self.memory:
             return self.memory[x][flatten(index, node.output.shape)]
-        if name in VIEWS:
-            return self.at(x, _viewed(node, index))
+        if name in VIEWS or node.op is ops.REPEAT:
+            return self.at(x, viewed(node, index))
         return self._take(node, index) if name == "take" else self._pad(node, index)
 
     def _take(self, node: Node, index: Index) -> Term:
@@ -161,13 +165,8 @@ class Reader:
         after = index[axis + indices.rank :]
         size = x.shape[axis]
         if code.varies(*picked) and ops.is_open_broadcast(node):
-            result = code.variable(code.literal(0, x.dtype), code.lanes)
-            is_whole = code.index(size) >= code.index(indices.size)
-            with code.when(is_whole):
-                result.set(self.at(x, index))
-            with code.when(~is_whole):
-                result.set(code.per_lane(lambda: self._take(node, index)))
-            return result.get()
+            is_repeated = code.index(size) < code.index(indices.size)
+            return self._either(is_repeated, lambda: code.per_lane(lambda: self._take(node, index)), x, index)
         if code.varies(*picked):
             return code.per_lane(lambda: self._take(node, index))
         position = arithmetic.at_least(arithmetic.at_most(self.at(indices, picked), code.index(size - 1)), 0)
@@ -181,9 +180,23 @@ class Reader:
         padded = [axis for axis, width in enumerate(node.params["widths"]) if width != (0, 0)]
         positions = [source[axis] for axis in padded]
         sizes = [x.shape[axis] for axis in padded]
-        if code.varies(*positions):
-            return code.per_lane(lambda: self._pad(node, index))
-        return self.guarded(x, source, code.within(positions, sizes), self.at(fill, ()))
+        if not code.varies(*positions):
+            return self.guarded(x, source, code.within(positions, sizes), self.at(fill, ()))
+        is_inside = code.within(positions, sizes)
+        if not isinstance(is_inside, Term):
+            return self.at(x, source)
+        is_at_edge = code.any_lane(~is_inside)
+        return self._either(is_at_edge, lambda: code.per_lane(lambda: self._pad(node, index)), x, source)
+
+    def _either(self, is_special: Term, special: Callable[[], Term], x: Value, index: Sequence[Dim]) -> Term:
+        """A vector that is usually just `at` an index."""
+        code = self.code
+        result = code.variable(code.literal(0, x.dtype), code.lanes)
+        with code.when(~is_special):
+            result.set(self.at(x, index))
+        with code.when(is_special):
+            result.set(special())
+        return result.get()
 
     def guarded(self, x: Value, index: Sequence[Dim], exists: Term | bool, otherwise: Term) -> Term:
         """`at`, for an index that is read only if it exists."""

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Number: TypeAlias = "Term | bool | int | float"
 
+_MOST_PICKED_VECTORS = 4
+
 
 @functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
@@ -119,7 +121,10 @@ class Term:
 
     def shuffled(self, order: Sequence[int], *others: Term) -> Term:
         """These lanes, counted on through any other vectors."""
-        return self.code.let(tir.Shuffle([term.expr for term in (self, *others)], list(order)), self.dtype, len(order))
+        vectors = [self, *others]
+        while sum(vector.lanes for vector in vectors) < len(order):  # TVM wants as many lanes as it gives
+            vectors.append(self)
+        return self.code.let(tir.Shuffle([vector.expr for vector in vectors], list(order)), self.dtype, len(order))
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,22 @@ class Memory:
         if not code.varies(offset):
             return self.load(offset)
         start = offset - code.lane
-        return code.per_lane(lambda: self[offset]) if code.varies(start) else self.load(start, code.lanes)
+        if not code.varies(start):
+            return self.load(start, code.lanes)
+        start, steps = code.lane_steps(offset)
+        if steps is None or self.dtype == BOOL or max(steps) - min(steps) >= _MOST_PICKED_VECTORS * code.lanes:
+            return code.per_lane(lambda: self[offset])
+        return self._picked(start + min(steps), [step - min(steps) for step in steps])
+
+    def _picked(self, start: Dim, steps: Sequence[int]) -> Term:
+        """Elements that lie close together, from a few vectors. Nothing is read beyond the last of them."""
+        span = max(steps) + 1
+        lanes = min(len(steps), 1 << (span.bit_length() - 1))
+        if lanes == 1:
+            return self.load(start)
+        starts = [min(first, span - lanes) for first in range(0, span, lanes)]
+        first, *others = (self.load(start + offset, lanes) for offset in starts)
+        return first.shuffled([step // lanes * lanes + step - starts[step // lanes] for step in steps], *others)
 
     def __setitem__(self, offset: Dim, value: Number) -> None:
         code = self.code

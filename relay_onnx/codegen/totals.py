@@ -27,6 +27,10 @@ def is_deep(depth: Dim, dtype: DType) -> bool:
     return dtype.kind == "f" and not dims.le(depth, _DEEPEST_PLAIN_PRODUCT)
 
 
+def _is_long(op: str, dtype: DType, count: Dim) -> bool:
+    return op == "sum" and dtype.kind == "f" and not dims.le(count, _LONGEST_PLAIN_SUM)
+
+
 def _settle(settled: Variable, run: Variable) -> None:
     """Knuth's two-sum, which finds exactly what rounding takes. An infinite sum has lost nothing."""
     a = settled.get()
@@ -71,7 +75,7 @@ class Total:
         self._combine = combine or arithmetic.COMBINERS[op]
         identity = code.literal(ops.identity_element(op, dtype), dtype)
         self._run = code.variable(identity, lanes)
-        self._is_long = op == "sum" and dtype.kind == "f" and not dims.le(count, _LONGEST_PLAIN_SUM)
+        self._is_long = _is_long(op, dtype, count)
         if self._is_long:
             self._settled = code.variable(identity, lanes)
             self._countdown = _Countdown(code, _RUN)
@@ -90,6 +94,49 @@ class Total:
         if self._is_long:
             with self._countdown.when_over():
                 _settle(self._settled, self._run)
+
+
+class _ResumedTotal(Total):
+    """Its caller keeps its run short, and settles it."""
+
+    def __init__(self, code: Code, op: str, run: Term, settled: Term | None) -> None:
+        super().__init__(code, op, run.dtype, 1, code.lanes)
+        self._run.set(run)
+        self._earlier = None if settled is None else code.variable(settled)
+
+    def get(self) -> Term:
+        return self._run.get() if self._earlier is None else self._earlier.get() + self._run.get()
+
+    def store(self, place: Dim, runs: Memory, settled: Memory | None) -> None:
+        if self._earlier and settled:
+            _settle(self._earlier, self._run)
+            settled[place] = self._earlier.get()
+        runs[place] = self._run.get()
+
+
+class StoredTotals:
+    """More totals than the registers hold, each of at most `count` terms."""
+
+    def __init__(self, op: str, count: Dim, new_array: Callable[[], Memory]) -> None:
+        self._op = op
+        self._runs = new_array()
+        self._settled = new_array() if _is_long(op, self._runs.dtype, count) else None
+        self.code = self._runs.code
+
+    def clear(self, place: Dim) -> None:
+        self._runs[place] = ops.identity_element(self._op, self._runs.dtype)
+        if self._settled:
+            self._settled[place] = 0
+
+    def get(self, place: Dim) -> Term:
+        return self._settled[place] + self._runs[place] if self._settled else self._runs[place]
+
+    @contextlib.contextmanager
+    def resumed(self, place: Dim) -> Iterator[Total]:
+        """One of them in registers, for a few more terms."""
+        total = _ResumedTotal(self.code, self._op, self._runs[place], self._settled[place] if self._settled else None)
+        yield total
+        total.store(place, self._runs, self._settled)
 
 
 class DeepSums:

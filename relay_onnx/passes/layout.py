@@ -43,8 +43,8 @@ def sink_transpose(node: Node, inputs: Sequence[Value]) -> Value | None:
     axes = transposed.params["axes"]
     inverse = [axes.index(axis) for axis in range(rank)]
     moved = len(inputs) if node.op.is_elementwise or name == "concat" else 1
-    if name in ("concat", "softmax", "cumulative") or (name == "take" and inputs[1].rank == 1):
-        if name == "softmax" and params["axis"] == rank - 1:
+    if name in ("concat", "softmax", "log_softmax", "cumulative") or (name == "take" and inputs[1].rank == 1):
+        if name.endswith("softmax") and params["axis"] == rank - 1:
             return None
         params["axis"] = axes[params["axis"]]
     elif name in ("reduce", "mean"):

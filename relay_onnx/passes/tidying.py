@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
-from relay_onnx.core import Graph, Node, Value, ops
+import numpy as np
+
+from relay_onnx.core import Dim, Graph, Node, Value, dims, ops
 from relay_onnx.core.rewrite import rewrite
+from relay_onnx.passes.patterns import scalar
 
 _WIDEST_CONCAT = 32
+_FEW_COLOURS = 7
 
 
 def tidy(graph: Graph) -> Graph:
@@ -14,6 +18,10 @@ def tidy(graph: Graph) -> Graph:
             return _drop_idle_transpose(node, inputs[0])
         if node.op is ops.SCATTER:  # its kernel works in place, and the schedule drops the copy where it can
             return ops.SCATTER(ops.COPY(inputs[0]), *inputs[1:], **node.params)
+        if node.op is ops.TAKE:
+            return _as_repeat(*inputs, **node.params)
+        if node.op is ops.PAD:
+            return _pad_longer_rows(*inputs, **node.params)
         return _split_concat(node, inputs) if node.op is ops.CONCAT else None
 
     return rewrite(graph, rule)
@@ -23,6 +31,33 @@ def _drop_idle_transpose(node: Node, x: Value) -> Value | None:
     """One that moves only axes of size 1 is a reshape."""
     long_axes = [axis for axis in node.params["axes"] if x.shape[axis] != 1]
     return x.reshape(*node.output.shape) if long_axes == sorted(long_axes) else None
+
+
+def _as_repeat(x: Value, indices: Value, axis: int) -> Value | None:
+    """Enlarging by the nearest element. As a formula, its indices show which vectors to load."""
+    length = x.shape[axis]
+    count = indices.size // length if indices.rank == 1 and length != 0 else 0
+    if not isinstance(count, int) or count < 2 or count * length != indices.size:
+        return None
+    if indices.const is not None:
+        is_repeat = np.array_equal(
+            indices.const.clip(0, indices.const.size // count - 1), np.arange(indices.const.size) // count
+        )
+    else:
+        quotient = indices.made_by("div")
+        is_repeat = bool(quotient and quotient.inputs[0].made_by("iota") and scalar(quotient.inputs[1]) == count)
+    return ops.REPEAT(x, axis=axis, count=count) if is_repeat else None
+
+
+def _pad_longer_rows(x: Value, fill: Value, widths: Sequence[tuple[Dim, Dim]]) -> Value | None:
+    """A pixel's few colours fill no vector, but a row of pixels is padded in the same way."""
+    depth = x.shape[-1]
+    is_stored = x.node is None
+    if not is_stored or x.rank < 2 or widths[-1] != (0, 0) or not dims.le(depth, _FEW_COLOURS):
+        return None
+    before, after = widths[-2]
+    rows = x.reshape(*x.shape[:-2], x.shape[-2] * depth)
+    return ops.pad(rows, [*widths[:-2], (before * depth, after * depth)], fill)
 
 
 def _split_concat(node: Node, inputs: Sequence[Value]) -> Value | None:

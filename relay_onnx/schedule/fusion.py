@@ -36,12 +36,17 @@ WORDS = Primitive(
 BYTES = Primitive("bytes", lambda x: TensorType((*x.shape[:-1], 4 * x.shape[-1]), UINT8))
 """The inverse, for uint8s."""
 
+LEAST_TILE_SIDE = 4
+"""Where a device has vectors, a transpose of axes that are at least this long goes by tiles."""
+
+_LEAST_TILED = 4096
+
 ALIASES = (ops.RESHAPE, WORDS, BYTES)
 """As steps, these run no code: the result shares the memory of the operand."""
 
 VIEWS = {"reshape", "transpose", "broadcast", "slice"}
 _GENERATORS = {"iota", "dims"}
-_INLINED = {*VIEWS, *_GENERATORS, "take", "pad"}
+_INLINED = {*VIEWS, *_GENERATORS, "take", "pad", "repeat"}
 
 
 @dataclass(eq=False)
@@ -102,6 +107,8 @@ class _Access:
     is_one_to_one: bool = True
     """Each element of the value leads to one element of the kernel's root."""
     is_repeated: bool = False
+    is_turned: bool = False
+    """A transpose on the way to the root goes by tiles. After a template, it would store element by element."""
     depth: int = field(default=0, compare=False)
 
 
@@ -113,7 +120,7 @@ class _Strided:
 _Demand = _Access | _Strided | Need
 
 
-def fuse(graph: Graph, template_of: TemplateOf) -> list[Step]:
+def fuse(graph: Graph, template_of: TemplateOf, has_vectors: bool = False) -> list[Step]:
     """The graph's steps in order."""
     demands: defaultdict[Value, list[_Demand]] = defaultdict(list)
     for value in graph.outputs:
@@ -139,7 +146,7 @@ def fuse(graph: Graph, template_of: TemplateOf) -> list[Step]:
             if template:
                 demand.kernel.anchor = node
             for position, value in enumerate(node.inputs):
-                demands[value].append(_passed_on(node, position, demand, template))
+                demands[value].append(_passed_on(node, position, demand, template, has_vectors))
     for step in steps:
         if isinstance(step, Kernel):
             step.members = _in_order_of_use(step.root, step.members)
@@ -171,14 +178,28 @@ def _can_join(node: Node, demands: Sequence[_Demand], template: Template | None)
     if node.op.name in VIEWS | _GENERATORS:
         return True
     match demands:
-        case [_Access(kernel=kernel, is_one_to_one=is_one_to_one)] if template:
-            return template.has_epilogue and is_one_to_one and kernel.anchor is None
+        case [_Access(kernel=kernel, is_one_to_one=is_one_to_one, is_turned=is_turned)] if template:
+            return template.has_epilogue and is_one_to_one and not is_turned and kernel.anchor is None
         case [_Access(is_repeated=is_repeated)]:
-            return not is_repeated or node.op is ops.CAST or (node.op.is_elementwise and node.output.dtype.kind != "f")
+            return not is_repeated or _is_cheap(node)
     return False
 
 
-def _passed_on(node: Node, position: int, demand: _Access | _Strided, template: Template | None) -> _Demand:
+def _is_cheap(node: Node) -> bool:
+    return node.op in (ops.CAST, ops.REPEAT) or (node.op.is_elementwise and node.output.dtype.kind != "f")
+
+
+def _goes_by_tiles(transpose: Node) -> bool:
+    sizes = list(map(estimate, transpose.inputs[0].shape))
+    order = [axis for axis in transpose.params["axes"] if sizes[axis] != 1]
+    if estimate(transpose.output.size) < _LEAST_TILED or order[-1] == max(order):
+        return False
+    return min(sizes[order[-1]], sizes[max(order)]) >= LEAST_TILE_SIDE
+
+
+def _passed_on(
+    node: Node, position: int, demand: _Access | _Strided, template: Template | None, has_vectors: bool
+) -> _Demand:
     """How a node that is computed in a kernel wants one of its operands."""
     if isinstance(demand, _Strided):
         return demand
@@ -193,6 +214,8 @@ def _passed_on(node: Node, position: int, demand: _Access | _Strided, template: 
         return demand
     moved = replace(demand, path=(demand.path, node, position))
     if node.op is ops.TRANSPOSE:
+        return replace(moved, is_turned=moved.is_turned or (has_vectors and _goes_by_tiles(node)))
+    if has_vectors and _flips_rows(node):
         return moved
     is_read_once = (
         node.op is ops.SLICE
@@ -200,6 +223,13 @@ def _passed_on(node: Node, position: int, demand: _Access | _Strided, template: 
         or (node.op is ops.TAKE and position == 0 and _picks_few(node))
     )
     return replace(moved, is_one_to_one=False, is_repeated=demand.is_repeated or not is_read_once)
+
+
+def _flips_rows(node: Node) -> bool:
+    """Whether it reverses some axes, and leaves the vectors along the last as they are."""
+    if node.op is not ops.SLICE or node.output.shape != node.inputs[0].shape:
+        return False
+    return bool(node.params["steps"][-1] == 1 and node.output.shape[-1] != 1)
 
 
 def _picks_few(take: Node) -> bool:

@@ -59,15 +59,15 @@ def _reads(step: Step) -> list[Value]:
     return [value for value in (step.inputs if isinstance(step, Kernel) else step.operands) if not value.is_known]
 
 
-def schedule_graph(graph: Graph, template_of: TemplateOf, outer: Schedule | None = None) -> Schedule:
+def schedule_graph(graph: Graph, template_of: TemplateOf, has_vectors: bool, outer: Schedule | None = None) -> Schedule:
     """A loop's body holds the blocks of its inputs, and the whole graph does not."""
     schedule = Schedule(graph, outer.owners if outer else {})
-    steps = fuse(graph, template_of)
+    steps = fuse(graph, template_of, has_vectors)
     last_use = _note_owners(schedule, steps, template_of)
     steps = spare_copies(steps, graph.inputs, schedule.owner, last_use)
     last_use = _note_owners(schedule, steps, template_of)
     for subgraph in (subgraph for step in steps for subgraph in node_of(step).subgraphs):
-        schedule.nested[subgraph] = schedule_graph(subgraph, template_of, schedule)
+        schedule.nested[subgraph] = schedule_graph(subgraph, template_of, has_vectors, schedule)
 
     alive = list(graph.inputs) if outer else []
     for positions in _runs(steps):

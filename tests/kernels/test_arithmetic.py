@@ -1,9 +1,12 @@
 import math
+import re
 
 import numpy as np
 import pytest
 
+from relay_onnx.testing.contexts import TARGETS
 from tests.support.checking import parse, runner
+from tests.support.graphs import each, graph
 
 SPECIAL = [0.0, -0.0, 1e-30, -1e-8, 88.7, 88.8, -87.5, -103.0, -110.0, 1e30, -1e30, np.inf, -np.inf, np.nan]
 
@@ -45,3 +48,29 @@ def test_a_long_chain_of_reused_values_compiles():
     np.testing.assert_allclose(
         runner(parse(f"g(float[3] x0) => (float[3] x150) {{ {steps} }}"))([x])[0], expected, 1e-4
     )
+
+
+@pytest.mark.parametrize("target", ["llvm", "baseline"])
+@pytest.mark.parametrize(
+    ("dtype", "rtol", "operators"),
+    [("float32", 3e-7, "Log Sin Cos Tan Asin Acos Atan"), ("float64", 1e-15, "Exp Tanh")],
+)
+def test_the_formulas_that_replace_the_math_library(target, dtype, rtol, operators):
+    magnitudes = np.geomspace(1e-45, 1e38, 20_001)
+    zeros_of_sines = np.arange(-5000, 5000) * 67 * np.pi / 2
+    spans = [np.linspace(-end, end, 20_001) for end in (1, 25, 760)]
+    x = np.concatenate([SPECIAL, magnitudes, -magnitudes, zeros_of_sines, *spans, SPECIAL]).astype(dtype)
+    model = graph(f"{'float' if dtype == 'float32' else 'double'}[n] x", each(operators, "(x)"))
+    for name, y in zip(operators.lower().split(), runner(model, TARGETS[target])([x]), strict=True):
+        with np.errstate(all="ignore"):
+            exact = getattr(np, re.sub("^a", "arc", name))(x.astype(np.float64)).astype(dtype)
+        np.testing.assert_allclose(y, exact, rtol, np.finfo(dtype).smallest_subnormal, err_msg=name)
+        np.testing.assert_array_equal(np.signbit(y[exact == 0]), np.signbit(exact[exact == 0]), err_msg=name)
+
+
+def test_remainders_of_floats_are_exact():
+    sizes = np.concatenate([SPECIAL, np.geomspace(1e-44, 1e38, 150), -np.arange(100) / 10]).astype(np.float32)
+    a, b = (grid.ravel() for grid in np.meshgrid(sizes, sizes))
+    (y,) = runner(graph("float[n] a, float[n] b", "y = Mod<fmod=1>(a, b)"))([a, b])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(y, np.fmod(a, b))

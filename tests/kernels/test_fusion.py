@@ -18,7 +18,7 @@ def kernels(text, **weights):
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(random(*shape), name) for name, shape in weights.items()
     )
-    steps = fuse(device.lower(import_model(model).graph), device.template_of)
+    steps = fuse(device.lower(import_model(model).graph), device.template_of, device.has_vectors)
     return [[n.op.name for n in step.members if n.op.name != "reshape"] for step in steps if isinstance(step, Kernel)]
 
 
@@ -49,6 +49,11 @@ def test_a_wide_image_is_not_stored_unless_more_than_its_depthwise_convolution_n
         e = Conv(x, u) other = Conv(x, v) a = {activation} y = Conv<group=96>(a, w) }}"""
     found = kernels(text, u=(96, 8, 1, 1), v=(96, 8, 1, 1), map=(64, 1), w=(96, 1, 3, 3))
     assert any("expansion" in kernel for kernel in found) == is_fused
+
+
+def test_a_large_transpose_goes_by_tiles_of_its_own_and_a_flip_joins_its_scan():
+    assert kernels("g(float[99,8] x) => (y) { p = MatMul(x, w) y = Transpose(p) }", w=(8, 99))[-1] == ["transpose"]
+    assert len(kernels("g(float[9,40] x) => (y) <int64 axis = {0}> { y = CumSum<reverse=1>(x, axis) }")) == 1
 
 
 def test_what_is_broadcast_is_computed_once():

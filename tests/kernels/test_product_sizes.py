@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from relay_onnx.backends.cpu import expansion
+from relay_onnx.backends.cpu import expansion, planar
 from tests.kernels import references
 from tests.kernels.sweeping import on_relax
 from tests.support.graphs import graph
@@ -104,11 +104,13 @@ def test_depthwise_convolutions(sweep, rank):
 @pytest.mark.parametrize(
     ("operator", "reduction", "fill"), [("MaxPool", np.max, -np.inf), ("AveragePool", np.nanmean, np.nan)]
 )
-def test_pools(sweep, operator, reduction, fill):
+@pytest.mark.parametrize("kernel", ["stencil", "planar_pool"])
+def test_pools(sweep, monkeypatch, kernel, operator, reduction, fill):
+    monkeypatch.setattr(planar, "suits_pool", lambda *_: kernel == "planar_pool")
     geometry, dims, ranges = window(sweep.numbers, 2)
     model = graph(f"float[n, c, {dims}] x", f"y = {operator}<{spelled(geometry)}>(x)")
     ranges["c"] = (1, 35)
-    sweep.check({"stencil"}, model, lambda x: references.pool(x, reduction, fill, **geometry), ranges, tolerance=3e-7)
+    sweep.check({kernel}, model, lambda x: references.pool(x, reduction, fill, **geometry), ranges, tolerance=3e-7)
 
 
 @pytest.mark.parametrize("wide", [16, 48, 80])

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tests.kernels import references
-from tests.kernels.sweeping import on_relax
 from tests.support.graphs import graph
 
 BLOCK = "float[a, b, c] x"
@@ -15,6 +14,26 @@ AXES = "int64[1] middle = {1}, int64[1] last = {2}, int64[2] outer = {0, 1}, int
 def test_softmax(sweep):
     model = graph("float[m, n] x", "y = Softmax(x)")
     sweep.check({"softmax"}, model, references.softmax, {"m": (1, 20), "n": (1, 150)}, tolerance=5e-7)
+
+
+def test_log_softmax(sweep):
+    def reference(x):
+        return np.log(references.softmax(x))
+
+    model = graph("float[m, n] x", "y = LogSoftmax(x)")
+    sweep.check({"log_softmax"}, model, reference, {"m": (1, 20), "n": (1, 150)}, tolerance=5e-7)
+
+
+def test_totals_down_long_columns_and_along_many_short_rows(sweep):
+    nodes = """down = ReduceSum<keepdims=0>(x, first) running = CumSum<reverse=1>(x, zero)
+        _t = Transpose(x) along = ReduceMax<keepdims=0>(_t, second)  merged = ReduceSum<keepdims=0>(rows, last)"""
+    constants = "int64[1] first = {0}, int64[1] second = {1}, int64[2] last = {1, 2}, int64 zero = {0}"
+    model = graph("float[m, n] x, float[n, 3, 7] rows", nodes, constants)
+
+    def reference(x, rows):
+        return [x.sum(0), x[::-1].cumsum(0)[::-1], x.max(0), rows.sum((1, 2))]
+
+    sweep.check({"reduce", "cumulative"}, model, reference, {"m": (1, 200), "n": (0, 2500)})
 
 
 def test_layer_norm(sweep):
@@ -73,4 +92,4 @@ def test_sorting_keeps_ties_in_order(sweep, axis, largest):
         order = np.argsort(-x if largest else x, axis, kind="stable")
         return [np.take_along_axis(x, order, axis), order]
 
-    sweep.check(on_relax({"top_k"}), graph("float[m, n] x", nodes), reference, {"m": (1, 70), "n": (1, 70)})
+    sweep.check({"tournament"}, graph("float[m, n] x", nodes), reference, {"m": (1, 70), "n": (1, 70)})

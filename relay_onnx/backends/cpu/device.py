@@ -6,7 +6,20 @@ from typing import Any
 
 from relay_onnx.backends import portable, ranking, strings
 from relay_onnx.backends.choices import Choices
-from relay_onnx.backends.cpu import attention, bfloat16, blockwise, cached, integer, products, rows, trees
+from relay_onnx.backends.cpu import (
+    attention,
+    bfloat16,
+    blockwise,
+    cached,
+    integer,
+    planar,
+    products,
+    reductions,
+    rows,
+    suppression,
+    tournament,
+    trees,
+)
 from relay_onnx.backends.cpu.expansion import fuse_expansions
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
@@ -42,13 +55,16 @@ TABLE = Table[CpuOptions](
         ops.half_attention: Row(attention.lower),
         ops.tree_ensemble: Row(trees.lower, accepts=trees.has_fixed_trees),
         ops.softmax: Row(template=rows.SOFTMAX, accepts=is_along_last_axis),
+        ops.log_softmax: Row(template=rows.LOG_SOFTMAX, accepts=is_along_last_axis),
         ops.layer_norm: Row(template=rows.LAYER_NORM),
-        ops.top_k: Row(template=ranking.BY_HEAP),
-        ops.ARGSORT: Row(template=ranking.BY_HEAP),
-        ops.REDUCE: Row(template=portable.REDUCE),
-        ops.CUMULATIVE: Row(template=portable.CUMULATIVE),
+        ops.top_k: Row(tournament.lower, ranking.BY_HEAP),
+        ops.ARGSORT: Row(tournament.lower, ranking.BY_HEAP),
+        ops.choose_boxes: Row(suppression.lower, accepts=suppression.has_float_boxes),
+        ops.REDUCE: Row(template=reductions.REDUCE),
+        ops.CUMULATIVE: Row(template=reductions.CUMULATIVE),
         ops.CONCAT: Row(template=portable.CONCAT),
         ops.SCATTER: Row(template=portable.SCATTER),
+        ops.scatter_extreme: Row(portable.lower_scatter_extreme),
         ops.WRITE_ROW: Row(template=portable.WRITE_ROW),
         **strings.ROWS,
     }
@@ -59,6 +75,7 @@ class CpuDevice:
     """See `device.Device`."""
 
     has_own_memory = False
+    has_vectors = True
 
     def __init__(self, target: Any, choices: Choices, precision: Precision, sharers: Sequence[Any] = ()) -> None:
         """The `sharers` are the targets of all of a library's CPU levels, if it has several."""
@@ -84,6 +101,7 @@ class CpuDevice:
         if storage.has_int8:  # without it, floats are as fast and have Winograd's method
             graph = form_integer_products(graph)
         graph = TABLE.spell_out(form_attention(graph))
+        graph = planar.lower_filters(graph, isa.lanes)
         graph = fuse_expansions(graph, options)
         if self._precision == "bfloat16" and isa.microkernel(Factors.BFLOAT16):
             graph = round_products(graph, self._precision, partial(bfloat16.gains, isa))

@@ -10,6 +10,7 @@ from typing import Any
 
 import tvm
 
+from relay_onnx.backends.cpu.elementary import FORMULAS
 from relay_onnx.backends.cpu.microkernels import (
     CODE_PRODUCTS,
     MICROKERNELS,
@@ -24,7 +25,7 @@ from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import unflatten
 from relay_onnx.codegen.terms import Memory, Term, int32, prim_type, type_name
 from relay_onnx.core import Dim, dims
-from relay_onnx.core.dtypes import FLOAT32, INT32, INT64, UINT16, UINT64, DType
+from relay_onnx.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT16, UINT64, DType
 from relay_onnx.runtime.platforms import Platform
 from relay_onnx.schedule.fusion import estimate
 from relay_onnx.targets import target_options
@@ -55,7 +56,7 @@ class InstructionSet:
 
     def microkernel(self, factors: Factors) -> MultiplyAdd | None:
         """None where it has no instruction for the factors."""
-        if factors is Factors.FLOAT32:
+        if factors in (Factors.FLOAT32, Factors.FLOAT64):
             return fused
         if factors is Factors.INT16_BY_INT8:
             return self.microkernel(Factors.INT16)
@@ -148,12 +149,29 @@ class CpuCode(Code):
 
     def function(self, name: str, *operands: Term) -> Term:
         dtype = operands[0].dtype
-        lanes = operands[0].lanes
         if name in _INTRINSICS:
             return self.intrinsic(f"llvm.{_INTRINSICS[name]}", operands[0], *operands)
-        if lanes > 1:
+        formula = FORMULAS.get((name, dtype))
+        if formula is None:
+            return self._from_library(name, *operands)
+        if formula.holds is None:
+            return formula.compute(*operands)
+        result = self.variable(formula.compute(*operands))
+        fails = ~formula.holds(*operands)
+        with self.when(self.any_lane(fails)):
+            result.set(fails.select(self._from_library(name, *operands), result.get()))
+        return result.get()
+
+    def any_lane(self, condition: Term) -> Term:
+        if condition.lanes == 1:
+            return condition
+        return self.intrinsic("llvm.vector.reduce.or", self.literal(False, BOOL), condition)
+
+    def _from_library(self, name: str, *operands: Term) -> Term:
+        dtype = operands[0].dtype
+        if operands[0].lanes > 1:
             spilled = [self.spill(operand) for operand in operands]
-            return self.per_lane(lambda: self.function(name, *(array[self.lane] for array in spilled)))
+            return self.per_lane(lambda: self._from_library(name, *(array[self.lane] for array in spilled)))
         symbol = name + "f" * (dtype == FLOAT32)
         return self.let(tir.call_pure_extern(prim_type(dtype), symbol, *(term.expr for term in operands)), dtype)
 

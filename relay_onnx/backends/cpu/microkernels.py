@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from relay_onnx.codegen.terms import Term
-from relay_onnx.core.dtypes import FLOAT32, INT8, INT16, INT32, UINT32, DType
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, UINT32, DType
 
 if TYPE_CHECKING:
     from relay_onnx.backends.cpu.isa import CpuCode
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class Factors(enum.Enum):
     FLOAT32 = "float32 by float32"
+    FLOAT64 = "float64 by float64"
     INT16 = "int16 by int16"
     INT16_BY_INT8 = "int16 by int16, of which the right ones are stored as for INT8"
     INT8 = "uint8 by int8"
@@ -24,11 +25,11 @@ class Factors(enum.Enum):
 
     @property
     def per_word(self) -> int:
-        return {Factors.FLOAT32: 1, Factors.INT8: 4, Factors.SIGNED_INT8: 4}.get(self, 2)
+        return {Factors.FLOAT32: 1, Factors.FLOAT64: 1, Factors.INT8: 4, Factors.SIGNED_INT8: 4}.get(self, 2)
 
     @property
     def sum_dtype(self) -> DType:
-        return FLOAT32 if self in (Factors.FLOAT32, Factors.BFLOAT16) else INT32
+        return {Factors.FLOAT32: FLOAT32, Factors.BFLOAT16: FLOAT32, Factors.FLOAT64: FLOAT64}.get(self, INT32)
 
     @property
     def left_words(self) -> int:

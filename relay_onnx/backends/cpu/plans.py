@@ -80,7 +80,8 @@ def best_tiles(isa: InstructionSet, rows: Dim, columns: Dim, factors: Factors = 
     shapes = [(r, v) for r in range(1, min(height, 14) + 1) for v in range(1, 9 if r == 1 else 5)]
     if isa.system == "wasm":  # V8 makes all of a step's loads before its first product
         shapes = [(r, v) for r, v in shapes if r * v + r + v < isa.registers]
-    tiles = [Tile(r, v, isa.lanes, factors) for r, v in shapes if (r + (r > 1)) * v + spare < isa.registers]
+    lanes = isa.lanes * 4 // factors.sum_dtype.itemsize
+    tiles = [Tile(r, v, lanes, factors) for r, v in shapes if (r + (r > 1)) * v + spare < isa.registers]
     return sorted(tiles, key=lambda tile: tile.cost(height, width))[:_TILE_OPTIONS]
 
 

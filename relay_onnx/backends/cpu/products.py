@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from relay_onnx.backends.cpu import conv, winograd
+from relay_onnx.backends.cpu import conv, planar, winograd
 from relay_onnx.backends.cpu.gemm import gemm
+from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions, Planner
-from relay_onnx.backends.cpu.stencil import stencil
+from relay_onnx.backends.cpu.stencil import pool, stencil
 from relay_onnx.core import Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.core.rewrite import as_constant
 from relay_onnx.passes.layout import channels_first, channels_last, channels_last_shape
+from relay_onnx.schedule.fusion import estimate
 
 _SMALL_PRODUCT = 512
 """Up to this many multiply-adds, packing an operand costs more than the product."""
@@ -41,16 +43,23 @@ def _is_few_long_sums(b: Value) -> bool:
     return b.const is not None and b.rank == 2 and b.const.shape[1] <= 4 and b.const.shape[0] >= 1024
 
 
+def _is_one_row_by_rows(a: Value, b: Value) -> bool:
+    """Packing an operand that is used once costs more than the product, and its columns already lie along memory."""
+    view = b.made_by("transpose")
+    lies_by_columns = b.shape[-1] == 1 or (view is not None and view.params["axes"][-2] == b.rank - 1)
+    return b.const is None and lies_by_columns and 1 in (a.shape[-2], b.shape[-1]) and estimate(b.shape[-2]) >= 16
+
+
 def lower_matmul(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
     a = inputs[0]
     b = as_constant(inputs[1])
     with options.planning("matmul", a, b) as planner:
-        if _is_few_long_sums(b):
+        if _is_few_long_sums(b) or _is_one_row_by_rows(a, b):
             with folding_everything():
-                columns = b.T
+                columns = ops.moveaxis(b, -1, -2)[..., None, :, :]
             return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None, :], columns), -1)
-        if a.dtype == FLOAT32 and is_worth_packing(node):
-            return gemm(a, b, planner)
+        if a.dtype.kind == "f" and is_worth_packing(node):
+            return gemm(a, b, planner, Factors.FLOAT32 if a.dtype == FLOAT32 else Factors.FLOAT64)
         return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None], b[..., None, :, :]), -2)
 
 
@@ -70,12 +79,24 @@ def lower_conv_transpose(options: CpuOptions, node: Node, inputs: Sequence[Value
 
 
 def lower_pool(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
-    shape = channels_last_shape(node.output.shape)
-    with options.planning(node.op.name, *inputs, **node.params) as planner:
-        x = channels_last(inputs[0])
-        if node.op is ops.MAX_POOL:
-            return channels_first(stencil(x, op="max", shape=shape, planner=planner, **node.params))
-        return channels_first(_avg_pool(x, shape, planner, **node.params))
+    (x,) = inputs
+    op = "max" if node.op is ops.MAX_POOL else "sum"
+    geometry = {name: node.params[name] for name in ("kernel", "strides", "pads", "dilations")}
+    if planar.suits_pool(x, node, options.isa.lanes):
+        totals = planar.POOL(x, op=op, shape=node.output.shape, **geometry)
+    else:
+        with options.planning(node.op.name, x, **node.params) as planner:
+            totals = channels_first(
+                pool(channels_last(x), op, channels_last_shape(node.output.shape), planner, **geometry)
+            )
+    if op == "max":
+        return totals
+    counts = _window_sizes(x, node.params["count_pads"], **geometry)
+    return (
+        channels_first(channels_last(totals) / channels_last(counts))
+        if totals.made_by("transpose")
+        else totals / counts
+    )
 
 
 def depthwise(x: Value, w: Value, shape: Shape, planner: Planner, **geometry: Any) -> Value:
@@ -94,11 +115,9 @@ def _conv(planner: Planner, x: Value, w: Value, *, groups: int, **geometry: Any)
     return conv.conv(x, w, shape, planner, groups=groups, **geometry)
 
 
-def _avg_pool(x: Value, shape: Shape, planner: Planner, *, count_pads: bool, **geometry: Any) -> Value:
-    totals = stencil(x, op="sum", shape=shape, planner=planner, **geometry)
+def _window_sizes(x: Value, count_pads: bool, **geometry: Any) -> Value:
     if count_pads or set(geometry["pads"]) == {(0, 0)}:
-        return totals / dims.product(geometry["kernel"])
+        return ops.full((1,) * x.rank, dims.product(geometry["kernel"]), x.dtype)
     with folding_everything():
-        ones = ops.patches(ops.full((1, 1, *x.shape[1:-1]), 1, x.dtype), **geometry)
-        counts = ops.reduce("sum", ones, range(2, x.rank))
-    return totals / channels_last(counts)
+        ones = ops.patches(ops.full((1, 1, *x.shape[2:]), 1, x.dtype), **geometry)
+        return ops.reduce("sum", ones, range(2, x.rank))

@@ -1,4 +1,4 @@
-"""Softmax and layer norm over the last axis. A row is computed into the output, and finished there in the cache."""
+"""Softmaxes and layer norm over the last axis. A row is computed into the output, and finished there in the cache."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,7 @@ from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import Index, Reader, flatten
 from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.core import Dim, Node
+from relay_onnx.core.dtypes import INT32
 from relay_onnx.schedule.templates import Need, Template
 
 
@@ -41,6 +42,27 @@ def _write_softmax(reader: Reader, node: Node) -> None:
             row[position] *= scale
 
 
+def _write_log_softmax(reader: Reader, node: Node) -> None:
+    """As in the decomposition, the peak's own weight of 1 stays out of the sum."""
+    code = reader.code
+    (x,) = node.inputs
+    length = x.shape[-1]
+    with code.parallel(x.shape[:-1], 4 * length) as line:
+        row = _output_row(reader, node, line)
+        peak = store_and_find_peak(code, row, length, lambda position: reader.at(x, (*line, position)))
+
+        def weight(at: Index) -> Term:
+            shifted = row[at[0]] - peak
+            return shifted.equals(0).select(0, arithmetic.exp_of_negative(shifted, keeps_subnormals=True))
+
+        peaks = fold_row(code, "sum", INT32, (), length, lambda at: row[at[0]].equals(peak).astype(INT32))
+        rest = fold_row(code, "sum", x.dtype, (), length, weight) + (peaks - 1).astype(x.dtype)
+        total = rest + 1
+        logarithm = code.function("log", total) + (rest - (total - 1)) / total  # with what adding 1 rounded away
+        for position in code.vectors(length):
+            row[position] = row[position] - peak - logarithm
+
+
 def _write_layer_norm(reader: Reader, node: Node) -> None:
     code = reader.code
     (x, scale, bias) = node.inputs
@@ -63,4 +85,5 @@ def _squared(x: Term) -> Term:
 
 
 SOFTMAX = Template(_write_softmax, (Need.ONCE,))
+LOG_SOFTMAX = Template(_write_log_softmax, (Need.ONCE,))
 LAYER_NORM = Template(_write_layer_norm, (Need.ONCE, Need.STRIDED))

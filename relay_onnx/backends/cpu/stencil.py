@@ -17,6 +17,7 @@ _PIXELS = 4
 """Neighbours that are computed together, so that they share loads and hide each other's latency."""
 
 _MAX_UNROLLED_TAPS = 7
+_LEAST_SEPARATED_TAPS = 16
 
 
 def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
@@ -24,6 +25,22 @@ def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, 
     pixels = choose_pixels(planner, op, x.shape[-2], shape[-2], **geometry)
     threads = planner.threads(dims.product((*shape, *geometry["kernel"])) // planner.isa.lanes)
     return STENCIL(x, *weights, op=op, shape=shape, pixels=pixels, threads=threads, **geometry)
+
+
+def pool(x: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
+    """Large windows that overlap are pooled along one axis after another."""
+    if x.rank == 3 or not dims.le(
+        _LEAST_SEPARATED_TAPS * dims.product(geometry["strides"]), dims.product(geometry["kernel"])
+    ):
+        return stencil(x, op=op, shape=shape, planner=planner, **geometry)
+    idle = {"kernel": 1, "strides": 1, "pads": (0, 0), "dilations": 1}
+    for axis in range(x.rank - 2):
+        along = {
+            name: tuple(given if other == axis else idle[name] for other, given in enumerate(geometry[name]))
+            for name in idle
+        }
+        x = stencil(x, op=op, shape=ops.replaced(x.shape, 1 + axis, shape[1 + axis]), planner=planner, **along)
+    return x
 
 
 def choose_pixels(planner: Planner, op: str, source: Dim, width: Dim, **geometry: Any) -> int:

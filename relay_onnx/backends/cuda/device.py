@@ -50,6 +50,7 @@ class CudaDevice:
 
     address_dtype = UINT64
     has_own_memory = True
+    has_vectors = False
 
     def __init__(self, target: Any, precision: Precision) -> None:
         self.host = target.host or tvm.target.Target("llvm")

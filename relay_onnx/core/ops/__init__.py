@@ -21,6 +21,7 @@ from relay_onnx.core.ops.reductions import *
 from relay_onnx.core.ops.resize import *
 from relay_onnx.core.ops.shape import *
 from relay_onnx.core.ops.strings import *
+from relay_onnx.core.ops.suppression import *
 from relay_onnx.core.ops.trees import *
 from relay_onnx.core.ops.windows import *
 

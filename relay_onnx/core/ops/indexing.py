@@ -9,10 +9,10 @@ from relay_onnx.core.dims import Dim
 from relay_onnx.core.dtypes import BOOL, INT64, Array
 from relay_onnx.core.graph import Value
 from relay_onnx.core.ops.checks import as_size, check
-from relay_onnx.core.ops.elementwise import cast, maximum, minimum, narrowed, where
-from relay_onnx.core.ops.reductions import cumulative, reduce
+from relay_onnx.core.ops.elementwise import cast, isnan, maximum, minimum, narrowed, where
+from relay_onnx.core.ops.reductions import cumulative, identity_element, reduce
 from relay_onnx.core.ops.shape import as_value, axis_of, broadcast_to, full, iota, take
-from relay_onnx.core.primitive import Primitive, same_type
+from relay_onnx.core.primitive import Primitive, composite, same_type
 from relay_onnx.errors import ModelError
 
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -39,6 +39,18 @@ SCATTER = Primitive(
 
 The rows are int64 and in range.
 """
+
+
+@composite(same_type)
+def scatter_extreme(x: Value, rows: Value, updates: Value, *, op: str) -> Value:
+    """SCATTER by max or min as onnxruntime has it: a NaN replaces an element, and the next update replaces the NaN."""
+    neutral = identity_element(op, x.dtype)
+    turns = iota(rows.size)[:, None]
+    last_nan = SCATTER(full(x.shape, -1, INT64), rows, where(isnan(updates), turns, -1), op="max")
+    kept = where(isnan(x) | (last_nan >= 0), neutral, x)
+    later = where(turns > take(last_nan, rows), updates, neutral)
+    latest = SCATTER(x, rows, updates, op="set")
+    return where(isnan(latest), latest, SCATTER(kept, rows, later, op=op))
 
 
 def position(indices: Value, size: Dim) -> Value:
@@ -84,7 +96,8 @@ def index_update(x: Value, positions: Sequence[Value], updates: Value, op: str =
     if updates.size == 0 or x.size == 0:
         return x
     rows = maximum(minimum(rows, height - 1), 0).reshape(rows.size)
-    return SCATTER(x.reshape(height, width), rows, updates, op=op).reshape(*x.shape)
+    scatter = scatter_extreme if op in ("max", "min") and x.dtype.kind == "f" else SCATTER
+    return scatter(x.reshape(height, width), rows, updates, op=op).reshape(*x.shape)
 
 
 def positions_along(indices: Value, axis: int) -> list[Value]:

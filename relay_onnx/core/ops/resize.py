@@ -1,10 +1,11 @@
 """Resampling along axes: where each output element lies in the input, and how its neighbours there are blended."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from relay_onnx.core import dims
-from relay_onnx.core.dims import Dim
+from relay_onnx.core.dims import Dim, Shape
 from relay_onnx.core.dtypes import FLOAT32, INT64
 from relay_onnx.core.graph import TensorType, Value
 from relay_onnx.core.ops.checks import as_size
@@ -99,6 +100,11 @@ class Filter:
         return sum(others, first)
 
 
+def resizing_order(shape: Shape, sizes: Mapping[int, Dim]) -> list[int]:
+    """The last axis is read an element at a time, so it goes while the others are at their smallest."""
+    return sorted(sizes, key=lambda axis: (0, axis) if dims.le(sizes[axis], shape[axis]) else (1, -axis))
+
+
 def _resize2d_type(x: Value, *, size: tuple[int, int], **_: Any) -> TensorType:
     return TensorType((*x.shape[:2], *size), x.dtype)
 
@@ -110,7 +116,8 @@ def resize2d(x: Value, *, size: tuple[int, int], mode: str, transform: str, roun
     `mode` is nearest or linear, and `transform` is half_pixel, asymmetric or align_corners. `rounding` matters only
     to nearest: floor, ceil, round_prefer_floor or round_prefer_ceil.
     """
-    for axis, target in ((3, size[1]), (2, size[0])):
+    for axis in resizing_order(x.shape, {2: size[0], 3: size[1]}):
+        target = size[axis - 2]
         if target != x.shape[axis]:
             scale = as_value(target, FLOAT32) / x.shape[axis]
             coordinates = source_coordinates(transform, x.shape[axis], target, scale)

@@ -61,6 +61,12 @@ SLICE = _moving("slice", shaped_type, _slice_array)
 CONCAT = _moving("concat", _concat_type, lambda *parts, axis: np.concatenate(parts, axis))
 TAKE = _moving("take", _take_type, _take_array)
 """int64 indices are clamped to the axis, so that no index can read outside the tensor."""
+REPEAT = Primitive(
+    "repeat",
+    lambda x, axis, count: TensorType(replaced(x.shape, axis, x.shape[axis] * count), x.dtype),
+    lambda x, axis, count: np.repeat(x, count, axis),
+)
+"""Each element so many times in a row. Only backends see it."""
 
 
 def constant(elements: Any, dtype: DType | None = None) -> Value:

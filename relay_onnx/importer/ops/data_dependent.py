@@ -88,42 +88,11 @@ def non_max_suppression(
     threshold = ops.constant(0, boxes.dtype) if iou_threshold is None else iou_threshold.reshape()
     ops.check((threshold >= 0) & (threshold <= 1), "iou_threshold must be between 0 and 1")
 
-    flat = scores.reshape(scores.size)
-    places = ops.iota(flat.size) if score_threshold is None else ops.true_positions(flat > score_threshold.reshape())
-    places = ops.take(places, ops.argsort(-ops.take(flat, places)))
+    most = ops.as_size(ops.minimum(ops.maximum(limit.reshape().astype(INT64), 0), count))
+    least = [] if score_threshold is None else [score_threshold.reshape()]
+    chosen = ops.choose_boxes(boxes, scores, threshold, *least, most=most, is_centred=bool(center_point_box))
+    kept = ops.true_positions(chosen >= 0)
+    groups = kept / dims.maximum(most, 1)
     classes = dims.maximum(classes, 1)
-    count = dims.maximum(count, 1)
-    groups = places / count
-    box = ops.rem(places, count)
-    corners = ops.index(_corners(boxes, bool(center_point_box)), [groups / classes, box])
-    kept = ops.true_positions(_survivors(corners, groups, batch * classes, limit, threshold))
-    kept = ops.take(kept, ops.argsort(ops.take(groups, kept)))
-    return ops.take(ops.stack([groups / classes, ops.rem(groups, classes), box], 1), kept)
-
-
-def _corners(boxes: Value, is_centred: bool) -> Value:
-    """Each box as its two lower bounds, then its two upper bounds."""
-    a = boxes[..., :2]
-    b = boxes[..., 2:]
-    return ops.concat([a - b / 2, a + b / 2] if is_centred else [ops.minimum(a, b), ops.maximum(a, b)], -1)
-
-
-def _survivors(corners: Value, groups: Value, group_count: dims.Dim, limit: Value, threshold: Value) -> Value:
-    """Which boxes, given best first, are selected. Each round selects the best that remains in every group."""
-    count = groups.size
-    ranks = ops.iota(count)
-    area = (corners[:, 2] - corners[:, 0]) * (corners[:, 3] - corners[:, 1])
-
-    def select(_round: Value, remains: Value, selected: Value) -> tuple[Value, list[Value], list[Value]]:
-        best = ops.index_update(
-            ops.full([group_count], count, INT64), [groups], ops.where(remains, ranks, count), "min"
-        )
-        leader = ops.take(best, groups)
-        other = ops.take(corners, leader)
-        sides = ops.maximum(ops.minimum(corners[:, 2:], other[:, 2:]) - ops.maximum(corners[:, :2], other[:, :2]), 0)
-        overlap = sides[:, 0] * sides[:, 1]
-        is_leader = ops.equal(leader, ranks)
-        remains &= ~(is_leader | (overlap / (area + ops.take(area, leader) - overlap) > threshold))
-        return ops.reduce("max", remains), [remains, selected | is_leader], []
-
-    return ops.loop(limit, [ops.full([count], True, BOOL), ops.full([count], False, BOOL)], select)[0][1]
+    box = ops.take(chosen.reshape(chosen.size), kept).astype(INT64)
+    return ops.stack([groups / classes, ops.rem(groups, classes), box], 1)

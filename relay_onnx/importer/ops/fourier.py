@@ -15,7 +15,10 @@ from relay_onnx.importer.ops.axes import known_axes
 from relay_onnx.importer.registry import converter
 
 _DIRECT_LENGTH = 1024
-"""Up to this length a transform is one constant matrix. Longer ones take about n * sqrt(n) steps, and linear memory."""
+"""The longest transform that may be one constant matrix."""
+
+_STAGE_COST = 150
+"""Of twiddling and moving a sample, in multiply-adds."""
 
 
 def _cosine(quarters: Value, n: Dim) -> Value:
@@ -54,11 +57,31 @@ def _two_stage(z: Value, rows: Dim, columns: Dim, sign: int) -> Value:
     batch = z.shape[:-2]
     n = rows * columns
     grid = ops.shifted(z, z.rank - 2, 0, n).reshape(*batch, rows, columns, z.shape[-1])
-    partial = _direct(ops.moveaxis(grid, -3, -2), rows, rows, sign)
+    partial = _by_factors(ops.moveaxis(grid, -3, -2), rows, sign)
     with folding_everything():
         twiddles = _phasors(sign * _count(columns, 0, 2) * _count(rows), n).astype(z.dtype)
-    spectrum = _direct(ops.moveaxis(_times(partial, twiddles), -3, -2), columns, columns, sign)
+    spectrum = _by_factors(ops.moveaxis(_times(partial, twiddles), -3, -2), columns, sign)
     return ops.moveaxis(spectrum, -3, -2).reshape(*batch, n, 2)
+
+
+def _squarest_factors(n: int) -> tuple[int, int]:
+    rows = next(factor for factor in range(math.isqrt(n), 0, -1) if n % factor == 0)
+    return rows, n // rows
+
+
+def _largest_prime_factor(n: int) -> int:
+    rows, columns = _squarest_factors(n)
+    return n if rows == 1 else max(_largest_prime_factor(rows), _largest_prime_factor(columns))
+
+
+def _by_factors(z: Value, bins: Dim, sign: int) -> Value:
+    """One matrix, or two stages if those take less work."""
+    *_, n, parts = z.shape
+    if isinstance(n, int):
+        rows, columns = _squarest_factors(n)
+        if rows > 1 and not dims.le(2 * parts * bins, 2 * parts * rows + 4 * columns + _STAGE_COST):
+            return ops.window(_two_stage(z, rows, columns, sign), -2, 0, bins)
+    return _direct(z, n, bins, sign)
 
 
 def _bluestein(z: Value, n: Dim, sign: int) -> Value:
@@ -79,12 +102,8 @@ def _transform(z: Value, n: Dim, bins: Dim, sign: int) -> Value:
     """The first bins of the unscaled transform of a signal that is cut, or padded with zeros, to n samples."""
     ops.require(dims.less(0, n), "the length of a Fourier transform must be positive")
     z = ops.window(z, -2, 0, dims.minimum(z.shape[-2], n))
-    if isinstance(n, int):
-        if n <= _DIRECT_LENGTH:
-            return _direct(ops.shifted(z, z.rank - 2, 0, n), n, bins, sign)
-        rows = next(factor for factor in range(math.isqrt(n), 0, -1) if n % factor == 0)
-        if n // rows <= _DIRECT_LENGTH:
-            return ops.window(_two_stage(z, rows, n // rows, sign), -2, 0, bins)
+    if isinstance(n, int) and _largest_prime_factor(n) <= _DIRECT_LENGTH:
+        return _by_factors(ops.shifted(z, z.rank - 2, 0, n), bins, sign)
     return ops.window(_bluestein(z, n, sign), -2, 0, bins)
 
 

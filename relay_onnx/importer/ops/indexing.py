@@ -73,21 +73,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
 def _scatter(x: Value, positions: Sequence[Value], updates: Value, reduction: str) -> Value:
     if one_of(reduction, "reduction", "none", "add", "mul", "max", "min", "mean") == "mean":
         return _scatter_mean(x, positions, updates)
-    if reduction in ("max", "min") and dtypes.is_float(x.dtype) and updates.dtype == x.dtype:
-        return ops.narrowed(_scatter_extreme(ops.widened(x), positions, ops.widened(updates), reduction), x.dtype)
     return ops.index_update(x, positions, updates, "set" if reduction == "none" else reduction)
-
-
-def _scatter_extreme(x: Value, positions: Sequence[Value], updates: Value, op: str) -> Value:
-    """As in onnxruntime, a NaN replaces what an element holds, and the next update replaces the NaN."""
-    neutral = ops.identity_element(op, x.dtype)
-    turns = ops.iota(updates.size).reshape(*updates.shape)
-    never = ops.full(x.shape, -1, dtypes.INT64)
-    last_nan = ops.index_update(never, positions, ops.where(ops.isnan(updates), turns, -1), "max")
-    kept = ops.where(ops.isnan(x) | (last_nan >= 0), neutral, x)
-    later = ops.where(turns > ops.index(last_nan, positions), updates, neutral)
-    latest = ops.index_update(x, positions, updates)
-    return ops.where(ops.isnan(latest), latest, ops.index_update(kept, positions, later, op))
 
 
 def _scatter_mean(x: Value, positions: Sequence[Value], updates: Value) -> Value:

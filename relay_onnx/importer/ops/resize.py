@@ -16,6 +16,14 @@ from relay_onnx.importer.registry import converter
 
 _COMMON_TRANSFORMS = ("half_pixel", "asymmetric", "align_corners")
 _RARE_TRANSFORMS = ("pytorch_half_pixel", "half_pixel_symmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize")
+_REPEATING = (
+    ("asymmetric", "floor"),
+    ("asymmetric", "by_direction"),
+    ("half_pixel", "round_prefer_floor"),
+    ("half_pixel", "round_prefer_ceil"),
+)
+"""With these, the nearest element of a whole scale is a quotient."""
+
 _SIMPLE_DENOMINATOR = 256
 """A scale that is a fraction this simple multiplies an open dim symbolically."""
 
@@ -113,6 +121,11 @@ def _as_image(x: Value, targets: list[_Target], mode: str, transform: str, round
     return None
 
 
+def _whole_scale(target: _Target) -> int | None:
+    scale = target.scale.const
+    return int(scale) if scale is not None and scale == int(scale) else None
+
+
 def _resampled(
     x: Value, targets: list[_Target], blend: ops.Filter | None, transform: str, rounding: str, fill: float
 ) -> Value:
@@ -120,7 +133,8 @@ def _resampled(
     y = x if blend is None or x.dtype.kind == "f" else x.astype(FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
     real = FLOAT32 if blend is None else y.dtype
     outside = ops.constant(False)
-    for target in sorted(targets, key=lambda target: -target.axis):
+    order = ops.resizing_order(x.shape, {target.axis: target.size for target in targets})
+    for target in sorted(targets, key=lambda target: order.index(target.axis)):
         axis = target.axis
         size = target.size
         scale = target.scale.astype(real)
@@ -134,6 +148,8 @@ def _resampled(
             outside |= ~is_inside.reshape(size, *[1] * (x.rank - axis - 1))
         if blend:
             y = ops.where(keeps, ops.take(y, ops.iota(size), axis), blend.resample(y, axis, coordinates, scale))
+        elif (transform, rounding) in _REPEATING and (count := _whole_scale(target)):
+            y = ops.take(y, ops.iota(size) / count, axis)
         elif rounding == "by_direction":
             y = ops.take(y, ops.where(scale < 1, ops.ceil(coordinates), ops.floor(coordinates)), axis)
         else:

@@ -1,6 +1,9 @@
 /* A library's entry: making contexts, and running the program in them. */
 #include "context.h"
 
+/* What malloc and NumPy give. A CPU's kernels need no more, and a copy would cost as much as many an operator does. */
+enum { HOST_INPUT_ALIGNMENT = 16 };
+
 static const char *next_field(const char **fields) {
   const char *field = *fields;
   *fields += strlen(field) + 1;
@@ -141,7 +144,8 @@ static int64_t *take_inputs(Context *context, const Call *call, int count) {
     for (int axis = 0; axis < input->rank; axis++) *shape++ = input->shape[axis];
     bool is_there = is_on_device(call, position);
     Block *block = &context->borrowed[position];
-    if (is_there && input->size && (uintptr_t)input->data % ALIGNMENT == 0) {
+    uintptr_t alignment = device_is_host() ? HOST_INPUT_ALIGNMENT : ALIGNMENT;
+    if (is_there && input->size && (uintptr_t)input->data % alignment == 0) {
       *block = (Block){.data = (void *)input->data, .references = 1};
     } else if (!(block = copy_of(context, &model->ports.ports[position], true, input->data, is_there, input->size))) {
       return NULL;
