@@ -188,9 +188,7 @@ def _checked_platform(options: Mapping[str, Any]) -> Platform:
         raise UnsupportedError(f"-mtriple={triple} is not supported; use one like {EXAMPLES}")
     platform = Platform.of(options)
     if platform.system == "windows" and (architecture, platform.abi) != ("x86_64", "gnu"):
-        raise UnsupportedError(
-            f"{platform} is not supported; x86_64-windows-gnu gives a DLL for any compiler's programs"
-        )
+        raise UnsupportedError(f"{platform} is not supported; for a DLL, use x86_64-windows-gnu")
     if architecture in _ARCHITECTURES and architecture not in _llvm_backends():
         raise ToolchainError(
             f"the installed TVM was built with an LLVM that lacks {architecture}; "

@@ -46,3 +46,36 @@ jobs:
       - run: make JOBS="$(nproc)" ${{ matrix.targets }}
         env:
           RELAY_TEST_ALL_TOOLS: "1"
+
+  cross:
+    name: Other targets, under emulators
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm # Ubuntu has Chromium only as a snap
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: git config --system --add safe.directory "$PWD" && bash .ci/tools
+      - run: make JOBS="$(nproc)" test cross gate
+        env:
+          HOME: /root # Wine refuses a home that is another user's
+          RELAY_TEST_ALL_TOOLS: "1"
+
+  package:
+    name: The package on ${{ matrix.system }}
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 20
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-latest, macos-latest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: python -m pip install --constraint .ci/constraints.txt .
+      - run: python "${{ github.workspace }}/tests/platforms/in_python.py"
+        working-directory: ${{ runner.temp }}

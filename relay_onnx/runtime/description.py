@@ -1,4 +1,4 @@
-"""What a library says about itself. docs/deployment.md specifies the format."""
+"""What a library says about itself. docs/format.md specifies it."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ def test_the_host_target_uses_what_this_cpu_has_and_no_more(monkeypatch):
         ("opencl", UnsupportedError, "use llvm, portable, wasm32 or cuda"),
         ("llvm -mtriple=x86_64-freebsd", UnsupportedError, "use one like x86_64-linux-gnu.2.17"),
         ("llvm -mtriple=aarch64-apple-ios", UnsupportedError, "is not supported"),
-        ("llvm -mtriple=x86_64-pc-windows-msvc", UnsupportedError, "x86_64-windows-gnu gives a DLL"),
+        ("llvm -mtriple=x86_64-pc-windows-msvc", UnsupportedError, "for a DLL, use x86_64-windows-gnu"),
         ("portable -mcpu=haswell", InputError, "takes no -mcpu"),
         (f"{X86} -mcpu=x86-64,haswel", InputError, "did you mean haswell"),
         (f"{X86} -mcpu=,", InputError, "lists 0 CPUs"),

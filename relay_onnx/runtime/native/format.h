@@ -1,4 +1,4 @@
-/* What a library offers to those who load it. docs/deployment.md specifies it, and runtime/entry.py mirrors it. */
+/* What a library offers to those who load it. docs/format.md specifies it, and runtime/entry.py mirrors it. */
 #ifndef RELAY_ONNX_FORMAT_H
 #define RELAY_ONNX_FORMAT_H
 

@@ -88,6 +88,8 @@ class Runtime {
         throw new Error(`the model has called ${name}`);
       };
     }
+    // Node 18 has no such global.
+    const { crypto = (await import(/* webpackIgnore: true */ /* @vite-ignore */ "node:crypto")).webcrypto } = globalThis;
     system.random_get = (address, size) => {
       crypto.getRandomValues(runtime.view(Uint8Array, address, size));
       return 0;
