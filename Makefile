@@ -20,7 +20,7 @@ export PIP_CONSTRAINT := .ci/constraints.txt
 # Packages are installed without bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cross platforms cuda relay-cuda gpu-bundle lint package gate matrix bench bench-ops bench-llm bench-ml bench-ort bench-portable bench-web bench-relay tune accuracy clean
+.PHONY: help demo test fuzz test-relay relay-baseline tvm-kernels official cross platforms cuda relay-cuda gpu-bundle lint package gate matrix bench bench-apps bench-ops bench-llm bench-ml bench-ort bench-portable bench-web bench-relay tune accuracy clean
 .NOTPARALLEL:
 
 help:
@@ -95,6 +95,9 @@ bench: .venv/openvino ## time ten models beside onnxruntime and OpenVINO
 
 bench-ops: .venv/ready ## time single operators beside onnxruntime; ARGS="--only Resize" picks some
 	$(RELAX)/python -m benchmarks.operators $(ARGS)
+
+bench-apps: .venv/ready ## time the applications' models and MiniLM, with their dims open, beside onnxruntime
+	$(RELAX)/python -m benchmarks.open_dims $(ARGS)
 
 bench-llm: .venv/genai ## time SmolLM2 beside onnxruntime-genai and onnxruntime, and compile a large decoder
 	$(RELAX)/python -m benchmarks.language $(ARGS)

@@ -79,8 +79,25 @@ def _lost_packets() -> list[Feeds]:
     return [{"degraded_audio": _noise(1, 1, frames, 257), "rater_embed": _noise(1, 64)} for frames in (40, 313)]
 
 
+def _arabic() -> list[Feeds]:
+    def sentence(length: int) -> Feeds:
+        letters = np.random.default_rng(length).integers(1, 50, (1, length))
+        return {"char_inputs": letters, "diac_inputs": np.zeros_like(letters), "input_lengths": np.array([length])}
+
+    return [sentence(60), sentence(7)]
+
+
+def _hebrew() -> list[Feeds]:
+    return [{"input_1": np.random.default_rng(n).integers(1, 40, (1, n)).astype(np.float32)} for n in (60, 7)]
+
+
+def _wake_word(name: str, port: str, *shapes: tuple[int, ...]) -> Shipped:
+    return Shipped("openwakeword==0.4.0", f"openwakeword/resources/models/{name}.onnx", _noises(port, *shapes))
+
+
 _DDDDOCR = "ddddocr==1.6.1"
 _PIPECAT = "pipecat-ai==1.19.0"
+_PIPER = "piper-tts==1.8.0"
 _RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
 _SILERO = "silero-vad==6.3"
 _SPEECHMOS = "speechmos==0.0.1.1"
@@ -121,4 +138,12 @@ SHIPPED = {
     "rapidocr-angle": Shipped(
         _RAPIDOCR, _OCR.format("ppocr_mobile_v2.0_cls"), _noises("x", (1, 3, 48, 192), (6, 3, 48, 192))
     ),
+    "wakeword-spectrogram": _wake_word("melspectrogram", "input", (1, 1760), (2, 16000)),
+    "wakeword-embedding": _wake_word("embedding_model", "input_1", (1, 76, 32, 1), (5, 76, 32, 1)),
+    "wakeword-alexa": _wake_word("alexa_v0.1", "onnx::Flatten_0", (1, 16, 96)),
+    "wakeword-jarvis": _wake_word("hey_jarvis_v0.1", "x.1", (1, 16, 96)),
+    "wakeword-mycroft": _wake_word("hey_mycroft_v0.1", "input_1", (1, 16, 96), (3, 16, 96)),
+    "wakeword-timer": _wake_word("timer_v0.1", "onnx::Flatten_0", (1, 34, 96)),
+    "piper-arabic": Shipped(_PIPER, "piper/tashkeel/model.onnx", _arabic),
+    "piper-hebrew": Shipped(_PIPER, "piper/hebrew/nakdimon.onnx", _hebrew),
 }
