@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from relay_onnx.core import Graph, Node, Shape, Value, ops
+from relay_onnx.core import Graph, Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
-from relay_onnx.core.rewrite import rewrite, use_counts
+from relay_onnx.core.rewrite import force, rewrite, use_counts
 from relay_onnx.passes.patterns import either_order, scalar
+
+_LARGEST_INSPECTED = 1 << 22
 
 
 def form_attention(graph: Graph) -> Graph:
@@ -45,8 +47,9 @@ def _attention(uses: Counter[Value], node: Node, inputs: Sequence[Value]) -> Val
         if name == "div" and place == 0 and (divisor := scalar(operands[0])):
             name = "mul"
             operands = [ops.constant(1 / divisor, FLOAT32)]
-        steps.insert(0, ops.ScoreStep(name, len(step.inputs), place))
-        others[:0] = operands
+        if not (name == "add" and _is_zeros(operands[0])):
+            steps.insert(0, ops.ScoreStep(name, len(step.inputs), place))
+            others[:0] = operands
         old = step.inputs[place]
         scores = _operand(scores, place)
         if _restates_keys(old) and uses[old] == 1 and _operand(old, 0).shape == shape:
@@ -64,6 +67,12 @@ def _attention(uses: Counter[Value], node: Node, inputs: Sequence[Value]) -> Val
 
 def _operand(value: Value, place: int) -> Value:
     return value.node.inputs[place] if value.node else value
+
+
+def _is_zeros(mask: Value) -> bool:
+    """Exporters give an encoder without padding a mask too."""
+    array = force(mask) if dims.le(mask.size, _LARGEST_INSPECTED) else None
+    return array is not None and not array.any()
 
 
 def _restates_keys(scores: Value) -> bool:

@@ -61,7 +61,7 @@ def _least_magnitude(node, operands, result):
 
 def _may_use_winograd(w):
     """That method magnifies rounding errors, and shares them among the pixels of a tile."""
-    return w.ndim == 4 and min(w.shape[2:]) >= 3 and max(w.shape[:2]) >= 32
+    return w.ndim == 4 and min(w.shape[2:]) >= 3 and max(w.shape[:2]) >= 16
 
 
 def _finite(x):

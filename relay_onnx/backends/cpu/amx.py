@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from relay_onnx.backends.cpu.isa import CpuCode
 from relay_onnx.backends.cpu.plans import Plan
-from relay_onnx.backends.cpu.tiles import TiledProduct
+from relay_onnx.backends.cpu.tiles import Matrix, TiledProduct
 from relay_onnx.codegen import calls, tir
 from relay_onnx.codegen.terms import Memory, int64
 from relay_onnx.core import Dim, dims
@@ -78,8 +78,6 @@ class AmxProduct(TiledProduct):
     """Words from one row of the left operand to the next."""
     run: Dim
     """How many of a row's words are contiguous. If it is open, it is a multiple of `EDGE`."""
-    destination: tuple[Memory, int] | None = None
-    """In place of `finish`: a matrix of whole panels for the results, and the distance between its rows."""
 
     @property
     def _step(self) -> int:
@@ -119,8 +117,8 @@ class AmxProduct(TiledProduct):
                 if turn:
                     self._prefetch_next_panel(base, position + offset, *turn, words=self._step)
 
-        if self.destination:
-            matrix, stride = self.destination
+        if isinstance(self.finish, Matrix):
+            matrix, stride = self.finish
             results = matrix.shifted(panel * width)
         else:
             stride = width
@@ -129,7 +127,7 @@ class AmxProduct(TiledProduct):
             with code.when(are_needed[half]):
                 for side, register in enumerate(_SUMS[half]):
                     self._transfer("tilestored64", register, results.shifted(start * stride + side * EDGE), stride)
-        if not self.destination:
+        if not isinstance(self.finish, Matrix):
             count = code.opaque(dims.minimum(self.rows - first, self.tile.rows))
             self.finish_rows(index, first, count, panel, results.shifted(first * width))
 

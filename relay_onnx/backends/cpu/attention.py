@@ -19,7 +19,7 @@ from relay_onnx.backends.cpu.isa import CACHE_BYTES, CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import AMX_TILE, CpuOptions, Planner, Tile
 from relay_onnx.backends.cpu.rows import store_and_find_peak
-from relay_onnx.backends.cpu.tiles import Product, Steps, pack, paired_rows
+from relay_onnx.backends.cpu.tiles import Matrix, Product, Steps, pack, paired_rows
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader, broadcast_index, flatten
 from relay_onnx.codegen.terms import Memory, Term
@@ -85,17 +85,6 @@ def _plan(planner: Planner, factors: Factors, queries: Dim, keys: Dim, depth: in
     score_tile = planner.tile(block, span, factors, knob="score_tile")
     value_tile = planner.tile(block, width, factors, knob="value_tile")
     return _Blocking(block, span + -span % score_tile.columns, score_tile, value_tile)
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    """One row for each query of a block, on the stack."""
-
-    memory: Memory
-    columns: int
-
-    def __getitem__(self, row: Dim) -> Memory:
-        return self.memory.shifted(row * self.columns)
 
 
 class _Panels(NamedTuple):
@@ -166,14 +155,16 @@ class _QueryBlock:
         code = self.code
         matrix = broadcast_index(self.batch, self.q.shape[:-2])
         for column in code.vectors(self.depth):
-            self.queries[row][column] = self.reader.at(self.q, (*matrix, self.start + row, column))
+            self.queries.row(row)[column] = self.reader.at(self.q, (*matrix, self.start + row, column))
         for column in code.vectors(self.queries.columns - self.depth):
-            self.queries[row][self.depth + column] = 0
+            self.queries.row(row)[self.depth + column] = 0
         for column in code.vectors(self.width):
-            self.sums[row][column] = 0
+            self.sums.row(row)[column] = 0
         self.peaks[row] = float(np.finfo(FLOAT32).min)  # -inf would make NaN of a span that is masked entirely
         for lane in code.vectors(code.vector_lanes):
-            self.totals[row][lane] = code.index(self.keys).equals(0).astype(self.sum_dtype)  # no keys give 0, not 0 / 0
+            self.totals.row(row)[lane] = (
+                code.index(self.keys).equals(0).astype(self.sum_dtype)
+            )  # no keys give 0, not 0 / 0
 
     def _score(self, number: Dim, length: Dim) -> None:
         span = self.plan.span
@@ -184,7 +175,7 @@ class _QueryBlock:
         self._multiply(tile, self.queries, words, _Panels(panels, words, columns), self.scores)
 
     def _apply_steps(self, row: Dim, first_key: Dim, length: Dim) -> None:
-        line = self.scores[row]
+        line = self.scores.row(row)
 
         def score(column: Dim) -> Term:
             index = (*self.batch, self.start + row, first_key + column)
@@ -209,11 +200,11 @@ class _QueryBlock:
         peak = self.peaks[row]
         total = code.variable(code.literal(0, FLOAT32), code.vector_lanes)
         for column in code.vectors(dims.ceildiv(length, self.granule) * self.granule):
-            weight = arithmetic.exp_of_negative(self.scores[row][column] - peak, is_for_bfloat16=self.per_word == 2)
-            self.weights[row][column] = weight if self.per_word == 1 else code.to_bfloat16(weight)
+            weight = arithmetic.exp_of_negative(self.scores.row(row)[column] - peak, is_for_bfloat16=self.per_word == 2)
+            self.weights.row(row)[column] = weight if self.per_word == 1 else code.to_bfloat16(weight)
             total.set(total.get() + weight)
         for lane in code.vectors(code.vector_lanes):
-            self.totals[row][lane] = self._carried(self.totals[row][lane], self.decays[row], total.get())
+            self.totals.row(row)[lane] = self._carried(self.totals.row(row)[lane], self.decays[row], total.get())
 
     def _sum(self, first_key: Dim, length: Dim) -> None:
         code = self.code
@@ -225,17 +216,21 @@ class _QueryBlock:
         self._multiply(tile, self.weights, words, _Panels(panels, self.v.shape[-2], width), terms)
         with code.loop(self.rows) as row:
             for column in code.vectors(width):
-                self.sums[row][column] = self._carried(self.sums[row][column], self.decays[row], terms[row][column])
+                self.sums.row(row)[column] = self._carried(
+                    self.sums.row(row)[column], self.decays[row], terms.row(row)[column]
+                )
 
     def _carried(self, earlier: Term, decay: Term, added: Term) -> Term:
         return arithmetic.fma(earlier, decay.astype(self.sum_dtype), added.astype(self.sum_dtype))
 
     def _finish(self, row: Dim) -> None:
-        total = arithmetic.across_lanes(Term.__add__, self.totals[row].load(0, self.code.vector_lanes)).astype(FLOAT32)
+        total = arithmetic.across_lanes(Term.__add__, self.totals.row(row).load(0, self.code.vector_lanes)).astype(
+            FLOAT32
+        )
         clears_nan = self.node.params["clears_nan"]
         scale = 1 / (total.equals(0).select(1, total) if clears_nan else total)
         for column in self.code.vectors(self.width):
-            result = self.sums[row][column].astype(FLOAT32) * scale
+            result = self.sums.row(row)[column].astype(FLOAT32) * scale
             result = arithmetic.isnan(total).select(0, result) if clears_nan else result
             self.reader.finish((*self.batch, self.start + row, column), result)
 
@@ -243,14 +238,15 @@ class _QueryBlock:
         matrix = broadcast_index(self.batch, packed.shape[:-3])
         return self.reader.dense(packed).shifted(flatten((*matrix, 0, 0, 0), packed.shape))
 
-    def _matrix(self, columns: int, dtype: DType = FLOAT32) -> _Matrix:
-        return _Matrix(self.code.scratch(self.plan.block * columns, dtype), columns)
+    def _matrix(self, columns: int, dtype: DType = FLOAT32) -> Matrix:
+        """With one row for each query of the block."""
+        return Matrix(self.code.scratch(self.plan.block * columns, dtype), columns)
 
-    def _multiply(self, tile: Tile, left: _Matrix, depth: Dim, right: _Panels, result: _Matrix) -> None:
+    def _multiply(self, tile: Tile, left: Matrix, depth: Dim, right: _Panels, result: Matrix) -> None:
         """The depth is in words."""
 
         def word(row: Dim, position: Dim) -> Term:
-            elements = left[row].load(position * self.per_word, self.per_word)
+            elements = left.row(row).load(position * self.per_word, self.per_word)
             return elements if self.per_word == 1 else elements.view(INT32)
 
         def steps(_: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
@@ -260,14 +256,9 @@ class _QueryBlock:
         def taps(_: Sequence[Dim]) -> amx.Taps:
             yield 0, self.code.memory(left.memory.address(), INT32)
 
-        def keep(_: Sequence[Dim], row: Dim, column: Dim, term: Term) -> None:
-            result[row][column] = term
-
-        common = (self.code, tile, self.rows, right.columns, right.depth, right.memory, lambda _: 0, keep)
+        common = (self.code, tile, self.rows, right.columns, right.depth, right.memory, lambda _: 0, result)
         if tile == AMX_TILE:
-            amx.AmxProduct(
-                *common, taps, left.columns // self.per_word, depth, (result.memory, result.columns)
-            ).write_serially(())
+            amx.AmxProduct(*common, taps, left.columns // self.per_word, depth).write_serially(())
         else:
             Product(*common, steps, depth).write_serially(())
 

@@ -33,8 +33,13 @@ def gains(isa: InstructionSet, node: Node) -> bool:
         return True
     if not products.has_fixed_filters(node) or node.params["groups"] != 1:
         return False
-    # Winograd's method saves more than vector instructions do, and would magnify the rounding.
-    return isa.has_amx or not winograd.tile_size(w, channels_last_shape(node.output.shape), Knobs(), **node.params)
+    # On a large image, Winograd's larger tiles save as much in float32. They would magnify the rounding too far.
+    return not (_suits_winograd(isa, w, node) and winograd.has_many_tiles(channels_last_shape(node.output.shape)))
+
+
+def _suits_winograd(isa: InstructionSet, w: Value, node: Node) -> bool:
+    shape = channels_last_shape(node.output.shape)
+    return not isa.has_amx and bool(winograd.tile_size(w, shape, Knobs(), **node.params))
 
 
 def lower_matmul(options: CpuOptions, _node: Node, inputs: Sequence[Value]) -> Value:
@@ -49,7 +54,10 @@ def lower_conv(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Valu
     geometry = {name: node.params[name] for name in ("strides", "pads", "dilations")}
     with options.planning("half_conv", *inputs, **node.params) as planner:
         x = _in_whole_steps(options.isa, channels_last(inputs[0]), -1)
-        w = as_words(_in_whole_steps(options.isa, inputs[1], 1), 1, UINT16)
+        w = _in_whole_steps(options.isa, inputs[1], 1)
+        if _suits_winograd(options.isa, w, node):
+            return channels_first(winograd.convolve_bfloat16(x, w, shape, planner, geometry["pads"]))
+        w = as_words(w, 1, UINT16)
         if set(w.shape[2:]) == {1} and set(geometry["pads"]) == {(0, 0)}:
             for axis, stride in enumerate(geometry["strides"], 1):
                 x = ops.window(x, axis, 0, shape[axis], stride)

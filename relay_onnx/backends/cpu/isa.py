@@ -114,7 +114,11 @@ class CpuCode(Code):
         operations = dims.product(extents) * work
         if isinstance(operations, int) or estimate(operations) < WORTH_THREADS:
             return self.tasks(extents, estimate(operations) >= WORTH_THREADS)
-        return self.tasks(extents, self.index(operations) >= WORTH_THREADS)
+        return self.tasks(extents, self.may_gain_by_threads(operations))
+
+    def may_gain_by_threads(self, operations: Dim) -> Term | bool:
+        """Work of an open size is judged when it runs. Other work has been judged by then."""
+        return isinstance(operations, int) or self.index(operations) >= WORTH_THREADS
 
     @contextlib.contextmanager
     def tasks(

@@ -26,6 +26,12 @@ STREAMS = 4
 _STREAMED_BYTES = 1 << 20
 """Smaller weights may stay in the cache, if nothing else displaces them."""
 
+_LEAST_BLOCK = 10
+"""With fewer tiles, fetching each panel again costs more than the rows' leaving the cache does."""
+
+_L1_WAYS = 8
+_L1_WAY_BYTES = 4096
+
 _TILE_OPTIONS = 10
 _BLOCK_COUNTS = (2, 1, 4, 6, 8, 16, 32)
 
@@ -68,6 +74,11 @@ class Plan:
     threads: bool
     streams: int = 1
     """If more than 1, then few rows do without all the above, and each meets so many panels at once."""
+
+
+def operations_of(rows: Dim, vectors: Dim, depth: Dim) -> Dim:
+    """The work of a product. Few rows wait for their weights as long as one more would."""
+    return dims.maximum(rows, FEW_ROWS + 1) * vectors * depth
 
 
 def best_tiles(isa: InstructionSet, rows: Dim, columns: Dim, factors: Factors = Factors.FLOAT32) -> list[Tile]:
@@ -115,6 +126,7 @@ class Planner:
         knob: str = "tile",
         multiple: int = 1,
         widest: int | None = None,
+        row_bytes: Dim = 1,
     ) -> Tile:
         """The default is the cheapest one whose columns are a `multiple`, of at most `widest` vectors, if any is."""
         if factors is Factors.BFLOAT16 and self.isa.has_amx:
@@ -123,13 +135,15 @@ class Planner:
         if self.storage.is_shared and self.isa.lanes == 8:  # or a tile would use only half of some cache lines
             multiple = max(multiple, 16)
         fitting = (name for name, tile in tiles.items() if tile.vectors <= (widest or tile.vectors))
-        usual = min(fitting, key=lambda name: tiles[name].columns % multiple != 0)
+        tallest = _L1_WAYS if row_bytes % _L1_WAY_BYTES == 0 else math.inf  # or its rows would evict each other
+        usual = min(fitting, key=lambda name: (tiles[name].columns % multiple != 0, tiles[name].rows > tallest))
         return tiles[self.knobs.choose(knob, usual, tiles)]
 
     def threads(self, operations: Dim) -> bool:
         """For much work there is no choice, so that tuning on a busy machine cannot take the threads away."""
         work = estimate(operations)
-        return work >= 8 * WORTH_THREADS or self.knobs.switch("threads", work >= WORTH_THREADS)
+        may_gain = work >= WORTH_THREADS or not isinstance(operations, int)
+        return work >= 8 * WORTH_THREADS or self.knobs.switch("threads", may_gain)
 
     def product_by_weights(self, rows: Dim, weights: Array, factors: Factors) -> Plan:
         """One matrix by a constant one, which a single row may have to fetch from memory."""
@@ -137,31 +151,38 @@ class Planner:
         is_large = 4 * weights.size > (_STREAMED_BYTES if rows == 1 else CACHE_BYTES)
         is_streamed = is_large and (rows == 1 or not isinstance(rows, int)) and factors is Factors.FLOAT32
         pairs = 2 * self.isa.lanes if weights.dtype == UINT16 else 1  # bfloat16s are widened two vectors at a time
-        tile = self.tile(rows, columns, factors, multiple=pairs, widest=2 if is_streamed and rows == 1 else None)
+        widest = None
+        if rows == 1 and operations_of(rows, columns // self.isa.lanes, depth) >= WORTH_THREADS:
+            widest = 2 if is_streamed else 4  # which leaves panels for several threads
         depth *= factors.left_words
+        tile = self.tile(rows, columns, factors, multiple=pairs, widest=widest, row_bytes=4 * depth)
         plan = self._plan(tile, 1, rows, columns, depth, 4 * depth)
         return replace(plan, streams=min(STREAMS, self.isa.registers // 2 // tile.vectors)) if is_streamed else plan
 
     def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, factors: Factors) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
-        return self._plan(self.tile(rows, columns, factors), batch, rows, columns, depth, row_bytes)
+        tile = self.tile(rows, columns, factors, row_bytes=row_bytes)
+        return self._plan(tile, batch, rows, columns, depth, row_bytes)
 
     def _plan(self, tile: Tile, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim) -> Plan:
         knobs = self.knobs
         tiles = dims.ceildiv(rows, tile.rows)
         panels = dims.ceildiv(columns, tile.columns)
-        threads = self.threads(batch * tiles * panels * depth * tile.rows * tile.vectors)
+        threads = self.threads(batch * operations_of(rows, panels * tile.vectors, depth))
         weight_bytes = 4 * estimate(depth * columns)
         is_widened = tile.factors is Factors.INT16_BY_INT8  # once for a whole block
-        usual = "rows" if weight_bytes <= CACHE_BYTES and estimate(batch * tiles) >= 16 and not is_widened else "blocks"
+        is_fetched = estimate(batch) * weight_bytes > 4 * CACHE_BYTES and estimate(tiles) < 16
+        stays_cached = weight_bytes <= CACHE_BYTES and not is_fetched
+        usual = "rows" if stays_cached and estimate(batch * tiles) >= 16 and not is_widened else "blocks"
         order = knobs.choose("order", usual, ("blocks", "rows", "panels"))
         if order == "rows":
             return Plan(tile, order, 1, False, threads)
-        block = max(CACHE_BYTES // (tile.rows * max(estimate(row_bytes), 1)), 4)
+        block = max(CACHE_BYTES // (tile.rows * max(estimate(row_bytes), 1)), _LEAST_BLOCK)
         if isinstance(tiles, int) and tiles:
             counts = (count for count in _BLOCK_COUNTS if count <= tiles)
             block = math.ceil(tiles / knobs.choose("blocks", math.ceil(tiles / block), counts))
-        prefetch = order == "blocks" and knobs.switch("prefetch", weight_bytes > CACHE_BYTES // 2 and block >= 3)
+        is_large = is_fetched or weight_bytes > CACHE_BYTES // 2
+        prefetch = order == "blocks" and knobs.switch("prefetch", is_large and block >= 2)
         return Plan(tile, order, block, prefetch, threads)
 
 

@@ -133,7 +133,8 @@ def _write(reader: Reader, node: Node) -> None:
     assert isinstance(code, CpuCode)
     channels = partial(code.vectors, x.shape[-1])
     windows = Windows(reader, node, x.shape[1:-1], partial(reader.at, x), channels, next(iter(weights), None))
-    with code.tasks(node.output.shape[:-2], node.params["threads"]) as index:
+    operations = node.output.size * dims.product(node.params["kernel"]) // code.vector_lanes
+    with code.tasks(node.output.shape[:-2], node.params["threads"] and code.may_gain_by_threads(operations)) as index:
         windows.write_row(index)
 
 

@@ -11,11 +11,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from relay_onnx.backends.cpu.isa import CACHE_LINE, CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors, widened_pair
-from relay_onnx.backends.cpu.plans import FEW_ROWS, Plan, Tile
+from relay_onnx.backends.cpu.plans import FEW_ROWS, Plan, Tile, operations_of
 from relay_onnx.backends.narrow import at_full_width
 from relay_onnx.codegen.terms import Memory, Term, Variable
 from relay_onnx.codegen.totals import DeepSums, is_deep
@@ -76,6 +76,16 @@ Steps: TypeAlias = Iterator[tuple[Dim, Sequence[Callable[[], Term]]]]
 """Writes the loops over the depth, and yields within them the position and a way to read each row there."""
 
 
+class Matrix(NamedTuple):
+    """One on the stack, whose rows hold whole panels."""
+
+    memory: Memory
+    columns: int
+
+    def row(self, number: Dim) -> Memory:
+        return self.memory.shifted(number * self.columns)
+
+
 @dataclass(frozen=True)
 class TiledProduct:
     """One kernel's matrix products, all of one size: the loops over their tiles."""
@@ -88,15 +98,15 @@ class TiledProduct:
     panels: Memory
     first_panel: Callable[[Sequence[Dim]], Dim]
     """Which of the panels a batch index starts at."""
-    finish: Callable[[Sequence[Dim], Dim, Dim, Term], None]
-    """Takes the batch index, the row, the column and the result."""
+    finish: Callable[[Sequence[Dim], Dim, Dim, Term], None] | Matrix
+    """Takes the batch index, the row, the column and the result, or simply keeps the results."""
 
     def write(self, batch: Sequence[Dim], plan: Plan) -> None:
         code = self.code
         tile = self.tile
         tiles = dims.ceildiv(self.rows, tile.rows)
         panels = dims.ceildiv(self.columns, tile.columns)
-        tasks = partial(code.tasks, threads=plan.threads, around=self.prepared)
+        tasks = partial(code.tasks, threads=self._threads(batch, plan), around=self.prepared)
         if plan.order == "rows":
             with tasks((*batch, tiles)) as (*index, row_tile), code.loop(panels) as panel:
                 self._write_rows(index, row_tile, panel, None)
@@ -108,6 +118,9 @@ class TiledProduct:
         else:
             with tasks((*batch, panels, blocks)) as (*index, panel, block):
                 self._write_block(index, block, panel, plan)
+
+    def _threads(self, batch: Sequence[Dim], plan: Plan) -> Term | bool:
+        return plan.threads
 
     def prepared(self) -> contextlib.AbstractContextManager[None]:
         """What a thread needs around its tiles."""
@@ -124,8 +137,11 @@ class TiledProduct:
 
     def write_serially(self, index: Sequence[Dim]) -> None:
         """One product of few rows, within a task of the caller's."""
-        extents = dims.ceildiv(self.columns, self.tile.columns), dims.ceildiv(self.rows, self.tile.rows)
-        with self.code.loops(extents) as (panel, row_tile):
+        with self.code.loop(dims.ceildiv(self.columns, self.tile.columns)) as panel:
+            self.write_panel(index, panel)
+
+    def write_panel(self, index: Sequence[Dim], panel: Dim) -> None:
+        with self.code.loop(dims.ceildiv(self.rows, self.tile.rows)) as row_tile:
             self._write_rows(index, row_tile, panel, None)
 
     def _write_rows(self, index: Sequence[Dim], row_tile: Dim, panel: Dim, turn: tuple[Dim, Dim] | None) -> None:
@@ -133,9 +149,10 @@ class TiledProduct:
         raise NotImplementedError
 
     def finish_rows(self, index: Sequence[Dim], start: Dim, count: Dim, panel: Dim, results: Memory) -> None:
+        assert not isinstance(self.finish, Matrix)
         width = self.tile.columns
         with self.code.loop(count) as row:
-            for column in self._columns(panel):
+            for column in self.columns_of(panel):
                 result = results[row * width + column - panel * width]
                 self.finish(index, self.code.opaque(start + row, self.rows), column, result)
 
@@ -151,7 +168,7 @@ class TiledProduct:
         ):
             self.code.prefetch(self.panels, start + line)
 
-    def _columns(self, panel: Dim) -> Iterator[Dim]:
+    def columns_of(self, panel: Dim) -> Iterator[Dim]:
         """The columns of a panel that exist: whole vectors, then the rest."""
         code = self.code
         tile = self.tile
@@ -195,7 +212,7 @@ class RegisterProduct(TiledProduct):
         code = self.code
         count = dims.ceildiv(self.columns, self.tile.columns)
         length = dims.ceildiv(count, plan.streams)
-        with code.tasks((*batch, length), plan.threads) as (*index, first), code.loop(self.rows) as row:
+        with code.tasks((*batch, length), self._threads(batch, plan)) as (*index, first), code.loop(self.rows) as row:
             panels = [dims.minimum(first + stream * length, count - 1) for stream in range(plan.streams)]
             results = self._stored(self._multiply(index, [row], panels, None))
             with code.loop(plan.streams) as stream, code.when(code.within([first + stream * length], [count])):
@@ -237,7 +254,13 @@ class RegisterProduct(TiledProduct):
         panel: Dim,
         turn: tuple[Dim, Dim] | None,
     ) -> None:
-        self.finish_rows(index, start, count, panel, self._stored(self._multiply(index, rows, [panel], turn)))
+        sums = self._multiply(index, rows, [panel], turn)
+        if not isinstance(self.finish, Matrix):
+            self.finish_rows(index, start, count, panel, self._stored(sums))
+            return
+        for row, totals in zip(rows, sums, strict=True):
+            for vector, total in enumerate(totals):
+                self.finish.row(row).store(panel * self.tile.columns + vector * self.tile.lanes, total.get())
 
 
 @dataclass(frozen=True)
@@ -250,6 +273,10 @@ class Product(RegisterProduct):
     """How many `steps` there are, if that is less than the panels' depth."""
     stored_width: Dim | None = None
     """That of the stored panels, which `first_panel` counts, if it is not the tile's."""
+
+    def _threads(self, batch: Sequence[Dim], plan: Plan) -> Term | bool:
+        operations = operations_of(self.rows, dims.ceildiv(self.columns, self.tile.lanes), self.depth)
+        return plan.threads and self.code.may_gain_by_threads(dims.product(batch) * operations)
 
     def _write_block(self, index: Sequence[Dim], block: Dim, panel: Dim, plan: Plan) -> None:
         """Weights that take several instructions to widen are widened once for all the block's rows."""

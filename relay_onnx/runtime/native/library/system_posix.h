@@ -4,10 +4,23 @@
 #include <unistd.h>
 
 #if defined(__linux__)
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #endif
 
-static inline void *allocate_aligned(size_t alignment, size_t size) { return aligned_alloc(alignment, size); }
+/* Large tensors ask for huge pages, which spare the TLB and fill the caches evenly. */
+static inline void *allocate_aligned(size_t alignment, size_t size) {
+#if defined(MADV_HUGEPAGE)
+  enum { HUGE_PAGE = 2 << 20 };
+  void *memory;
+  if (size >= HUGE_PAGE && posix_memalign(&memory, HUGE_PAGE, size) == 0) {
+    madvise(memory, size - size % HUGE_PAGE, MADV_HUGEPAGE);
+    return memory;
+  }
+#endif
+  return aligned_alloc(alignment, size);
+}
+
 static inline void free_aligned(void *memory) { free(memory); }
 
 static inline int64_t nanoseconds(void) {
