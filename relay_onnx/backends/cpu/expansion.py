@@ -141,7 +141,7 @@ def _fused(planner: Planner, x: Value, w: Value, block: _Bottleneck, depthwise: 
         steps=tuple(steps),
         tile=tile,
         band=math.ceil(shape[1] / bands),
-        pixels=choose_pixels(planner, "sum", width, shape[2], **geometry),
+        pixels=choose_pixels(planner, "sum", shape[2]),
         **geometry,
     )
     return channels_first(result)

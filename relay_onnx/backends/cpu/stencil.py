@@ -1,6 +1,7 @@
 """Windows that keep the channels apart, over channels-last tensors: depthwise convolution and pooling."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,18 +12,22 @@ from relay_onnx.codegen.reader import Reader
 from relay_onnx.codegen.terms import Term
 from relay_onnx.codegen.totals import Total
 from relay_onnx.core import Dim, Node, Shape, Value, dims, ops
+from relay_onnx.schedule.fusion import estimate
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
-_PIXELS = 4
+_PIXELS = (7, 8, 6, 5, 4, 3, 2)
 """Neighbours that are computed together, so that they share loads and hide each other's latency."""
+
+_PIXELS_OF_OPEN_ROWS = 6
 
 _MAX_UNROLLED_TAPS = 7
 _LEAST_SEPARATED_TAPS = 16
+_ENOUGH_ROWS = 16
 
 
 def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
     """The sum or max over each window. Weights, if given, are [*kernel, channels] and scale the terms of a sum."""
-    pixels = choose_pixels(planner, op, x.shape[-2], shape[-2], **geometry)
+    pixels = choose_pixels(planner, op, shape[-2])
     threads = planner.threads(dims.product((*shape, *geometry["kernel"])) // planner.isa.lanes)
     return STENCIL(x, *weights, op=op, shape=shape, pixels=pixels, threads=threads, **geometry)
 
@@ -43,22 +48,13 @@ def pool(x: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> 
     return x
 
 
-def choose_pixels(planner: Planner, op: str, source: Dim, width: Dim, **geometry: Any) -> int:
-    _, inside = _inner_columns(source, width, **geometry)
-    usual = _PIXELS + 1 if isinstance(inside, int) and inside % (_PIXELS + 1) < inside % _PIXELS else _PIXELS
-    usual = 2 if op == "max" else usual  # as tuning finds
-    return planner.knobs.choose("pixels", usual, (6, 3, 5, 4, 7, 8, 2, 10, 12))
-
-
-def _inner_columns(
-    source: Dim, width: Dim, *, kernel: Any, strides: Any, pads: Any, dilations: Any, **_: Any
-) -> tuple[Dim, Dim]:
-    """The first column whose window lies inside a row of `source` pixels, and how many such columns there are."""
-    stride = strides[-1]
-    before = pads[-1][0]
-    span = ops.window_span(kernel[-1], dilations[-1])
-    first = dims.minimum(dims.ceildiv(before, stride), width)
-    return first, dims.maximum(dims.minimum((source + before - span) // stride + 1, width) - first, 0)
+def choose_pixels(planner: Planner, op: str, width: Dim) -> int:
+    usual = _PIXELS_OF_OPEN_ROWS
+    if op == "max":
+        usual = 2  # as tuning finds
+    elif isinstance(width, int):
+        usual = 1 if width == 1 else min(_PIXELS, key=lambda pixels: math.ceil(width / pixels) * (pixels + 2))
+    return planner.knobs.choose("pixels", usual, (*_PIXELS, 10, 12))
 
 
 @dataclass(frozen=True)
@@ -75,39 +71,82 @@ class Windows:
     """Writes the loops over the channels."""
     weights: Value | None
 
-    def write_row(self, index: Sequence[Dim]) -> None:
-        """Whole groups of pixels whose windows lie inside the row need no tests. The others go one at a time."""
-        code = self.reader.code
-        params = self.node.params
-        width = self.node.output.shape[-2]
-        pixels = params["pixels"]
-        (first, inside) = _inner_columns(self.sizes[-1], width, **params)
-        groups = inside // pixels if params["kernel"][-1] <= _MAX_UNROLLED_TAPS else 0
-        if groups != 0:
-            with code.loop(groups) as group:
-                self._write_pixels(index, [first + group * pixels + pixel for pixel in range(pixels)], is_inside=True)
-        if width - groups * pixels != 0:
-            with code.loop(width - groups * pixels) as edge:
-                column = code.opaque(edge + groups * pixels * dims.less(first - 1, edge), width)
-                self._write_pixels(index, [column], is_inside=False)
+    @property
+    def groups(self) -> Dim:
+        """Of pixels, in a row."""
+        return dims.ceildiv(self.node.output.shape[-2], self.node.params["pixels"])
 
-    def _write_pixels(self, index: Sequence[Dim], columns: Sequence[Dim], is_inside: bool) -> None:
+    def write_row(self, index: Sequence[Dim]) -> None:
+        with self.reader.code.loop(self.groups) as group:
+            self.write_group(index, group)
+
+    def write_group(self, index: Sequence[Dim], group: Dim) -> None:
+        """Pixels whose windows all lie inside the row need no tests."""
+        code = self.reader.code
+        pixels = self.node.params["pixels"]
+        first = group * pixels
+        (least, stop) = self._inner_groups()
+        is_inside = code.within([group - least], [dims.maximum(stop - least, 0)])
+        if not dims.le(stop, least):
+            with code.when(is_inside):
+                self._write_pixels(index, first, is_inside=True)
+        if isinstance(is_inside, Term):
+            with code.when(~is_inside):
+                self._write_pixels(index, first, is_inside=False)
+
+    def _inner_groups(self) -> tuple[Dim, Dim]:
+        params = self.node.params
+        stride = params["strides"][-1]
+        before = params["pads"][-1][0]
+        span = ops.window_span(params["kernel"][-1], params["dilations"][-1])
+        stop = dims.minimum((self.sizes[-1] + before - span) // stride + 1, self.node.output.shape[-2])
+        return dims.ceildiv(before, stride * params["pixels"]), stop // params["pixels"]
+
+    def _write_pixels(self, index: Sequence[Dim], first: Dim, is_inside: bool) -> None:
         code = self.reader.code
         result = self.node.output
         kernel = self.node.params["kernel"]
+        columns = [first + pixel for pixel in range(self.node.params["pixels"])]
+        read = self.read if is_inside else self._padded
         for channel in self.channels():
             totals = [
                 Total(code, self.node.params["op"], result.dtype, dims.product(kernel), code.lanes) for _ in columns
             ]
             with code.loops(kernel[:-1]) as taps:
                 line = [self._source(axis, index[1 + axis], tap) for axis, tap in enumerate(taps)]
-                with code.when(code.within(line, self.sizes[:-1])):
-                    for tap in range(kernel[-1]) if is_inside else self._existing_taps(columns[0]):
+                with code.when(code.within([*line, 0], self.sizes)):
+                    for tap in self._taps_of_row():
                         for total, column in zip(totals, columns, strict=True):
-                            element = self.read((index[0], *line, self._source(-1, column, tap), channel))
+                            element = read((index[0], *line, self._source(-1, column, tap), channel))
                             self._add(total, element, (*taps, tap, channel))
-            for total, column in zip(totals, columns, strict=True):
-                self.reader.finish((*index, code.opaque(column, result.shape[-2]), channel), total.get())
+            results = code.local(len(totals) * code.lanes, result.dtype)
+            for pixel, total in enumerate(totals):
+                results.store(pixel * code.lanes, total.get())
+            count = len(totals) if is_inside else dims.minimum(result.shape[-2] - first, len(totals))
+            with code.loop(count) as pixel:
+                place = (*index, code.opaque(first + pixel, result.shape[-2]), channel)
+                self.reader.finish(place, results[pixel * code.lanes + code.lane])
+
+    def _padded(self, index: Sequence[Dim]) -> Term:
+        """A column outside the row reads the nearest one, and then drops it."""
+        code = self.reader.code
+        key = (self.node, *index)
+        if key not in code.computed:
+            (*line, column, channel) = index
+            width = self.sizes[-1]
+            element = self.read((*line, code.opaque(dims.clamp(column, 0, width - 1), width), channel))
+            exists = code.within([column], [width])
+            identity = code.literal(ops.identity_element(self.node.params["op"], element.dtype), element.dtype)
+            code.computed[key] = exists.select(element, identity) if isinstance(exists, Term) else element
+        return code.computed[key]
+
+    def _taps_of_row(self) -> Iterable[Dim]:
+        taps = self.node.params["kernel"][-1]
+        if taps <= _MAX_UNROLLED_TAPS:
+            yield from range(taps)
+        else:
+            with self.reader.code.loop(taps) as tap:
+                yield tap
 
     def _add(self, total: Total, element: Term, tap: Sequence[Dim]) -> None:
         if self.weights is None:
@@ -120,12 +159,6 @@ class Windows:
         source: Dim = position * stride + tap * dilation - before
         return source
 
-    def _existing_taps(self, column: Dim) -> Iterator[Dim]:
-        code = self.reader.code
-        taps = self.node.params["kernel"][-1]
-        with code.loop(taps) as tap, code.when(code.within([self._source(-1, column, tap)], self.sizes[-1:])):
-            yield tap
-
 
 def _write(reader: Reader, node: Node) -> None:
     code = reader.code
@@ -134,8 +167,14 @@ def _write(reader: Reader, node: Node) -> None:
     channels = partial(code.vectors, x.shape[-1])
     windows = Windows(reader, node, x.shape[1:-1], partial(reader.at, x), channels, next(iter(weights), None))
     operations = node.output.size * dims.product(node.params["kernel"]) // code.vector_lanes
-    with code.tasks(node.output.shape[:-2], node.params["threads"] and code.may_gain_by_threads(operations)) as index:
-        windows.write_row(index)
+    threads = node.params["threads"] and code.may_gain_by_threads(operations)
+    rows = node.output.shape[:-2]
+    if estimate(dims.product(rows[1:])) >= _ENOUGH_ROWS:
+        with code.tasks(rows, threads) as index:
+            windows.write_row(index)
+    else:
+        with code.tasks((*rows, windows.groups), threads) as (*index, group):
+            windows.write_group(index, group)
 
 
 STENCIL = KernelPrimitive("stencil", ops.shaped_type, template=Template(_write, (Need.DENSE,), has_epilogue=True))
