@@ -78,7 +78,7 @@ def _multiply_adds(node: Node) -> Dim:
         case "winograd":
             return node.output.size * node.inputs[0].shape[-1] * 9
         case "stencil" if node.inputs[1:]:
-            return node.output.size * dims.product(node.params["kernel"])
+            return node.output.size * dims.product(node.inputs[1].shape[:-1])
         case "expansion":
             wide = dims.product(node.inputs[0].shape) * node.output.shape[-1]
             return wide + node.output.size * dims.product(node.params["kernel"])

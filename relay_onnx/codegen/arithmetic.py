@@ -88,6 +88,14 @@ def exp_of_negative(x: Term, *, is_for_bfloat16: bool = False, keeps_subnormals:
     return mantissa * _power_of_two(shifted)
 
 
+def _one_plus_exp(x: Term) -> Term:
+    """It is 1 long before exp is subnormal, and so takes fewer steps."""
+    if x.dtype != FLOAT32:
+        return 1 + exp(x)
+    mantissa, shifted = _reduced_exp(at_most(at_least(x, -80.0), 89.0), [math.log(2)], _EXP, lift=-1)
+    return fma(mantissa, _power_of_two(shifted), 1.0)
+
+
 def _saturating(x: Term, limit: float, odd: Sequence[float], even: Sequence[float]) -> Term:
     """An odd rational function that is exactly 1 from `limit` on."""
     square = x * x
@@ -162,12 +170,15 @@ RULES: dict[str, Callable[..., Term]] = {
     "copy": lambda x: x,
     "relu": lambda x: at_least(x, 0),
     "clip": lambda x, low, high: at_most(at_least(x, low), high),
-    "sigmoid": lambda x: 1 / (1 + exp(_negative(x))),
+    "sigmoid": lambda x: 1 / _one_plus_exp(_negative(x)),
     "gelu": lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
     # (1 + tanh(u)) / 2 as a sigmoid, which does not cancel for negative x.
-    "gelu_tanh": lambda x: x / (1 + exp(-math.sqrt(8 / math.pi) * x * fma(x * x, 0.044715, 1.0))),
+    "gelu_tanh": lambda x: x / _one_plus_exp(-math.sqrt(8 / math.pi) * x * fma(x * x, 0.044715, 1.0)),
 }
 """For each elementwise primitive, its result from its operands and parameters."""
+
+LONG_CHAINS = frozenset({"exp", "erf", "tanh", "sigmoid", "gelu", "gelu_tanh"})
+"""The rules whose many steps each wait for the last. Several vectors side by side take little longer than one."""
 
 COMBINERS: dict[str, Callable[[Term, Term], Term]] = {
     "sum": RULES["add"],

@@ -71,6 +71,12 @@ class Reader:
         self.output = output
         self._anchor_result: Callable[[], Term] | None = None
 
+    @property
+    def gains_by_wide_vectors(self) -> bool:
+        """Whether there is a long chain of steps to compute, and nothing that would break a wide vector up."""
+        names = {node.op.name for node in self.kernel.members if node is not self.kernel.anchor}
+        return not names.isdisjoint(arithmetic.LONG_CHAINS) and names.isdisjoint({"transpose", "take", "pad"})
+
     def dense(self, value: Value) -> Memory:
         """The memory of an operand that its template needs `DENSE`."""
         if is_literal(value):

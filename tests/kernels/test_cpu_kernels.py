@@ -96,7 +96,7 @@ def test_convolutions_of_random_geometry(check):
         text = f"""g(float[2,{c * groups},{h},{w}] x) => (float[?,?,?,?] y) {{
             y = Conv<group={groups}, strides={strides}, dilations={dilations}, pads={pads}>(x, w, b) }}"""
         weights = {"w": random(o * groups, c, *kernel), "b": random(o * groups)}
-        check(text, weights, [[random(2, c * groups, h, w)]], {"direct_conv"})
+        check(text, weights, [[random(2, c * groups, h, w)]], {"direct_conv"} if o != c else set())
 
 
 @pytest.mark.parametrize("edges", [(7, 8), (13, 18)], ids=["2x2", "4x4"])

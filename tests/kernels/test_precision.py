@@ -77,6 +77,13 @@ def test_convolutions(unit, sweep, rank, channels):
     sweep.check(kernels, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
 
 
+def test_a_small_image_is_rounded_within_winograds_tiles(unit, sweep):
+    model = graph("float[n, 35, 9, 11] x", "y = Conv<pads=[1, 1, 1, 1]>(x, w)")
+    weights = {"w": sweep.numbers.whole(37, 35, 3, 3)}  # their transforms still fit bfloat16
+    kernels = {"amx_conv" if unit else "to_winograd"}
+    sweep.check(kernels, model, lambda x, w: references.conv(x, w, pads=[1] * 4), {"n": (1, 2)}, weights=weights)
+
+
 def test_a_pointwise_convolution_with_a_stride(unit, sweep):
     model = graph("float[n, 12, h, v] x", "y = Conv<strides=[2, 3]>(x, w)")
     ranges = {"n": (1, 2), "h": (1, 9), "v": (1, 30)}

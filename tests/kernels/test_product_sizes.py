@@ -1,9 +1,11 @@
 """The kernels of products and windows, at sizes that leave every kind of remainder."""
 
 import numpy as np
+import onnx
 import pytest
 
-from relay_onnx.backends.cpu import expansion, planar
+import relay_onnx
+from relay_onnx.backends.cpu import expansion, planar, winograd
 from tests.kernels import references
 from tests.kernels.sweeping import on_relax
 from tests.support.graphs import graph
@@ -35,6 +37,12 @@ def test_a_product_with_packed_weights_and_an_epilogue(sweep):
     model = graph(f"float[m, {depth}] x, float[m, {columns}] r", "_p = Gemm(x, w, b) _s = Add(_p, r) y = Relu(_s)")
     weights = {"w": sweep.numbers.whole(depth, columns), "b": sweep.numbers.whole(columns)}
     sweep.check({"gemm"}, model, lambda x, r, w, b: np.maximum(x @ w + b + r, 0), {"m": (0, 140)}, weights=weights)
+
+
+def test_an_epilogue_in_wide_vectors(sweep):
+    model = graph("float[m, 19] x", "_p = MatMul(x, w) y = Tanh(_p)")
+    weights = {"w": sweep.numbers.real(19, 157) / 8}
+    sweep.check({"gemm"}, model, lambda x, w: np.tanh(x @ w), {"m": (1, 40)}, weights=weights, tolerance=2e-6)
 
 
 def test_a_batch_of_products_that_reads_through_a_transpose(sweep):
@@ -77,10 +85,19 @@ def test_transposed_convolutions(sweep):
 
 
 @pytest.mark.parametrize(
-    ("dims", "ranges"), [("1, {}, 7, 9", {}), ("2, {}, h, w", {"h": (1, 24), "w": (1, 37)})], ids=["2x2", "4x4"]
+    ("dims", "ranges", "kernel"),
+    [
+        ("1, {}, 7, 9", {}, "to_winograd"),
+        ("n, {}, 15, 18", {"n": (1, 3)}, "to_winograd"),
+        ("n, {}, h, w", {"n": (1, 2), "h": (1, 24), "w": (1, 37)}, "winograd"),
+    ],
+    ids=["2x2", "4x4", "in blocks"],
 )
-def test_winograd(sweep, dims, ranges):
-    channels, outputs = sweep.numbers.several(2, 32, 49)
+def test_winograd(sweep, monkeypatch, dims, ranges, kernel):
+    if kernel == "winograd":
+        monkeypatch.setattr(winograd, "_MANY_TILES", 0)
+    channels = sweep.numbers.between(32, 49)
+    outputs = sweep.numbers.between(32, 85)
     pads = [1, sweep.numbers.between(1, 2), 1, sweep.numbers.between(1, 2)]
     model = graph(f"float[{dims.format(channels)}] x", f"y = Conv<pads={pads}>(x, w)")
     weights = {"w": sweep.numbers.real(outputs, channels, 3, 3)}
@@ -88,7 +105,7 @@ def test_winograd(sweep, dims, ranges):
     def reference(x, w):
         return references.conv(x, w, pads=pads)
 
-    sweep.check({"to_winograd", "from_winograd"}, model, reference, ranges, weights=weights, tolerance=2e-5)
+    sweep.check({kernel}, model, reference, ranges, weights=weights, tolerance=2e-5)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -99,6 +116,35 @@ def test_depthwise_convolutions(sweep, rank):
     weights = {"w": sweep.numbers.whole(channels, 1, *geometry["kernel_shape"])}
     kernels = on_relax({"stencil"}) if rank == 3 else {"stencil"}
     sweep.check(kernels, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
+
+
+def test_a_depthwise_convolution_with_many_taps_and_a_sigmoid(sweep):
+    model = graph("float[n, 45, t] x", "_c = Conv<group=45, pads=[15, 15]>(x, w) y = Sigmoid(_c)")
+
+    def reference(x, w):
+        return 1 / (1 + np.exp(-references.conv(x, w, group=45, pads=[15, 15])))
+
+    weights = {"w": sweep.numbers.real(45, 1, 31) / 8}
+    sweep.check({"stencil"}, model, reference, {"n": (1, 2), "t": (1, 70)}, weights=weights, tolerance=2e-6)
+
+
+@pytest.mark.parametrize("size", [2, 4, 8, 32])
+def test_small_groups(sweep, size):
+    geometry, dims, ranges = window(sweep.numbers, 2)
+    geometry["group"] = groups = 3 if size == 32 else 9
+    model = graph(f"float[n, {groups * size}, {dims}] x", f"y = Conv<{spelled(geometry)}>(x, w)")
+    weights = {"w": sweep.numbers.whole(groups * size, size, *geometry["kernel_shape"])}
+    sweep.check({"stencil"}, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
+
+
+def test_a_nan_stays_in_its_group():
+    model = graph("float[1, 32, 5, 9] x", "y = Conv<group=8, pads=[1, 1, 1, 1]>(x, w)")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((32, 4, 3, 3), np.float32), "w"))
+    x = np.zeros((1, 32, 5, 9), np.float32)
+    x[0, 5, 2, 0] = np.nan
+    expected = np.zeros(x.shape, bool)
+    expected[0, 4:8, 1:4, :2] = True
+    assert np.array_equal(np.isnan(relay_onnx.compile(model).run({"x": x})[0]), expected)
 
 
 @pytest.mark.parametrize(

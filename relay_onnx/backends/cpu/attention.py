@@ -121,10 +121,12 @@ class _QueryBlock:
             self.rows = code.opaque(dims.minimum(queries - self.start, block), block + 1)
         self.sum_dtype = FLOAT64 if is_deep(self.keys, FLOAT32) else FLOAT32  # of what is carried between spans
         self.queries = self._matrix(depth + -depth % self.plan.step, self.q.dtype)
-        self.granule = max(self.plan.step, code.vector_lanes)
+        self.wide_lanes = 2 * code.vector_lanes
+        """Two vectors of exponentials side by side hide each other's latency."""
+        self.granule = max(self.plan.step, self.wide_lanes)
         """A span's scores are filled up to a multiple of this."""
         self.scores = self._matrix(self.plan.span + self.granule)
-        self.weights = self.scores if self.q.dtype == FLOAT32 else self._matrix(self.plan.span, self.q.dtype)
+        self.weights = self.scores if self.q.dtype == FLOAT32 else self._matrix(self.scores.columns, self.q.dtype)
         self.sums = self._matrix(width, self.sum_dtype)
         self.peaks = code.local(block, FLOAT32)
         self.decays = code.local(block, FLOAT32)
@@ -198,13 +200,14 @@ class _QueryBlock:
     def _weigh(self, row: Dim, length: Dim) -> None:
         code = self.code
         peak = self.peaks[row]
-        total = code.variable(code.literal(0, FLOAT32), code.vector_lanes)
-        for column in code.vectors(dims.ceildiv(length, self.granule) * self.granule):
+        total = code.variable(code.literal(0, FLOAT32), self.wide_lanes)
+        for column in code.vectors(dims.ceildiv(length, self.granule) * self.granule, lanes=self.wide_lanes):
             weight = arithmetic.exp_of_negative(self.scores.row(row)[column] - peak, is_for_bfloat16=self.per_word == 2)
             self.weights.row(row)[column] = weight if self.per_word == 1 else code.to_bfloat16(weight)
             total.set(total.get() + weight)
+        added = total.get().part(0, code.vector_lanes) + total.get().part(code.vector_lanes, code.vector_lanes)
         for lane in code.vectors(code.vector_lanes):
-            self.totals.row(row)[lane] = self._carried(self.totals.row(row)[lane], self.decays[row], total.get())
+            self.totals.row(row)[lane] = self._carried(self.totals.row(row)[lane], self.decays[row], added)
 
     def _sum(self, first_key: Dim, length: Dim) -> None:
         code = self.code

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from relay_onnx.backends.cpu.isa import CACHE_BYTES, CACHE_LINE, CpuCode, InstructionSet
 from relay_onnx.backends.cpu.plans import CpuOptions, Planner
-from relay_onnx.backends.cpu.stencil import Windows, choose_pixels
+from relay_onnx.backends.cpu.stencil import Windows, choose_pixels, taps_of
 from relay_onnx.backends.cpu.tiles import Product, Steps, pack
-from relay_onnx.codegen.arithmetic import RULES
+from relay_onnx.codegen.arithmetic import LONG_CHAINS, RULES
 from relay_onnx.codegen.reader import Reader, broadcast_index
 from relay_onnx.codegen.terms import Term
 from relay_onnx.core import Dim, Graph, Node, Value, dims, ops
@@ -131,7 +131,7 @@ def _fused(planner: Planner, x: Value, w: Value, block: _Bottleneck, depthwise: 
     places = [block.pointwise.output, *constants, *(node.output for node in block.between)]
     steps = (_Step(n.op.name, tuple(map(places.index, n.inputs)), tuple(n.params.items())) for n in block.between)
     with folding_everything():
-        weights = pack(w.reshape(*w.shape[:2]).T, tile.columns), ops.moveaxis(depthwise.inputs[1][:, 0], 0, -1)
+        weights = pack(w.reshape(*w.shape[:2]).T, tile.columns), taps_of(depthwise.inputs[1])
     result = EXPANSION(
         channels_last(x),
         *weights,
@@ -187,8 +187,9 @@ def _write(reader: Reader, node: Node) -> None:
                 yield first + vector * tile.lanes + lane
 
         packed = reader.dense(panels).shifted(first * depth)
-        product = Product(code, tile, rows * width, vectors * tile.lanes, depth, packed, lambda _: 0, keep, steps)
-        product.write_serially(())
+        is_wide = any(step.rule in LONG_CHAINS for step in params["steps"])
+        sizes = (rows * width, vectors * tile.lanes, depth)
+        Product(code, tile, *sizes, packed, lambda _: 0, keep, steps, is_wide=is_wide).write_serially(())
         windows = Windows(reader, node, (height, width), read, own_channels, taps)
         with code.loop(dims.minimum((number + 1) * band, result_height), number * band, below=result_height) as row:
             windows.write_row((image, row))

@@ -63,9 +63,9 @@ def _write(reader: Reader, node: Node) -> None:
     plan = node.params["plan"]
     common = (code, plan.tile, rows, columns, depth, reader.dense(panels), first_panel, finish)
     if node.op is AMX_GEMM:
-        AmxProduct(*common, taps, stride=depth, run=depth).write(batch, plan)
+        AmxProduct(*common, taps, stride=depth, run=depth, is_wide=reader.gains_by_wide_vectors).write(batch, plan)
     else:
-        Product(*common, steps, stored_width=panels.shape[-1]).write(batch, plan)
+        Product(*common, steps, stored_width=panels.shape[-1], is_wide=reader.gains_by_wide_vectors).write(batch, plan)
 
 
 GEMM = KernelPrimitive("gemm", _type, template=Template(_write, (Need.STRIDED, Need.DENSE), has_epilogue=True))

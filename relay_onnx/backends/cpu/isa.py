@@ -207,8 +207,11 @@ class CpuCode(Code):
         return self.let(tir.call_pure_extern(prim_type(INT64), "as_scalar", x.expr), INT64)
 
     def to_bfloat16(self, x: Term) -> Term:
-        if "avx512bf16" not in self.isa.features or x.lanes != 16:
+        if "avx512bf16" not in self.isa.features or x.lanes % 16 != 0:
             return super().to_bfloat16(x)
+        if x.lanes > 16:
+            first, *others = (self.to_bfloat16(x.part(start, 16)) for start in range(0, x.lanes, 16))
+            return first.shuffled(range(x.lanes), *others)
         body = """
             %rounded = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %0)
             %result = bitcast <16 x bfloat> %rounded to <16 x i16>"""

@@ -8,7 +8,7 @@ from relay_onnx.backends.cpu import conv, planar, winograd
 from relay_onnx.backends.cpu.gemm import gemm
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions, Planner
-from relay_onnx.backends.cpu.stencil import pool, stencil
+from relay_onnx.backends.cpu.stencil import pool, stencil, suits_groups, taps_of
 from relay_onnx.core import Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import folding_everything
@@ -100,15 +100,13 @@ def lower_pool(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Valu
 
 
 def depthwise(x: Value, w: Value, shape: Shape, planner: Planner, **geometry: Any) -> Value:
-    with folding_everything():
-        taps = ops.moveaxis(w[:, 0], 0, -1)
-    return stencil(x, taps, op="sum", shape=shape, planner=planner, kernel=w.shape[2:], **geometry)
+    return stencil(x, taps_of(w), op="sum", shape=shape, planner=planner, kernel=w.shape[2:], **geometry)
 
 
 def _conv(planner: Planner, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
     """x and the result are channels-last."""
     shape = channels_last_shape(ops.CONV.result_type(channels_first(x), w, groups=groups, **geometry).shape)
-    if w.shape[:2] == (groups, 1):
+    if suits_groups(w, groups, planner.isa.lanes):
         return depthwise(x, w, shape, planner, **geometry)
     if groups == 1 and (size := winograd.tile_size(w, shape, planner.knobs, **geometry)):
         return winograd.convolve(x, w, shape, planner, size, geometry["pads"])

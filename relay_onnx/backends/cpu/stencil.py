@@ -1,4 +1,4 @@
-"""Windows that keep the channels apart, over channels-last tensors: depthwise convolution and pooling."""
+"""Windows over channels-last tensors that mix few channels or none: depthwise convolution, small groups, pooling."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +12,7 @@ from relay_onnx.codegen.reader import Reader
 from relay_onnx.codegen.terms import Term
 from relay_onnx.codegen.totals import Total
 from relay_onnx.core import Dim, Node, Shape, Value, dims, ops
+from relay_onnx.core.primitive import folding_everything
 from relay_onnx.schedule.fusion import estimate
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
@@ -23,12 +24,13 @@ _PIXELS_OF_OPEN_ROWS = 6
 _MAX_UNROLLED_TAPS = 7
 _LEAST_SEPARATED_TAPS = 16
 _ENOUGH_ROWS = 16
+_LARGEST_GROUP = 32
 
 
 def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
-    """The sum or max over each window. Weights, if given, are [*kernel, channels] and scale the terms of a sum."""
+    """The sum or max over each window. Weights, if given, are [*kernel, channels of a group, channels]."""
     pixels = choose_pixels(planner, op, shape[-2])
-    threads = planner.threads(dims.product((*shape, *geometry["kernel"])) // planner.isa.lanes)
+    threads = planner.threads(_operations(shape, weights, geometry["kernel"], planner.isa.lanes))
     return STENCIL(x, *weights, op=op, shape=shape, pixels=pixels, threads=threads, **geometry)
 
 
@@ -46,6 +48,26 @@ def pool(x: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> 
         }
         x = stencil(x, op=op, shape=ops.replaced(x.shape, 1 + axis, shape[1 + axis]), planner=planner, **along)
     return x
+
+
+def taps_of(w: Value) -> Value:
+    """A convolution's weights, as `stencil` takes them."""
+    with folding_everything():
+        return w.transpose(*range(2, w.rank), 1, 0)
+
+
+def _operations(shape: Shape, weights: Sequence[Value], kernel: Shape, lanes: int) -> Dim:
+    return dims.product((*shape, *(weights[0].shape[:-1] if weights else kernel))) // lanes
+
+
+def suits_groups(w: Value, groups: int, lanes: int) -> bool:
+    """Whether each channel is on its own, or in a group so small that a matrix product would hardly begin."""
+    (outputs, size, *kernel) = w.shape
+    if not isinstance(size, int) or outputs != groups * size:
+        return False
+    lines_up = lanes % size == 0 or size % lanes == 0
+    is_small = size <= _LARGEST_GROUP and dims.le(dims.product(kernel), _MAX_UNROLLED_TAPS**2)
+    return size == 1 or (groups > 1 and lines_up and is_small)
 
 
 def choose_pixels(planner: Planner, op: str, width: Dim) -> int:
@@ -115,17 +137,49 @@ class Windows:
             with code.loops(kernel[:-1]) as taps:
                 line = [self._source(axis, index[1 + axis], tap) for axis, tap in enumerate(taps)]
                 with code.when(code.within([*line, 0], self.sizes)):
-                    for tap in self._taps_of_row():
-                        for total, column in zip(totals, columns, strict=True):
-                            element = read((index[0], *line, self._source(-1, column, tap), channel))
-                            self._add(total, element, (*taps, tap, channel))
+                    for member in self._members():
+                        for tap in self._taps_of_row():
+                            for total, column in zip(totals, columns, strict=True):
+                                pixel = (index[0], *line, self._source(-1, column, tap))
+                                element = self._of_group(read, pixel, channel, member)
+                                self._add(total, element, (*taps, tap, member, channel))
             results = code.local(len(totals) * code.lanes, result.dtype)
-            for pixel, total in enumerate(totals):
-                results.store(pixel * code.lanes, total.get())
+            for number, total in enumerate(totals):
+                results.store(number * code.lanes, total.get())
             count = len(totals) if is_inside else dims.minimum(result.shape[-2] - first, len(totals))
-            with code.loop(count) as pixel:
-                place = (*index, code.opaque(first + pixel, result.shape[-2]), channel)
-                self.reader.finish(place, results[pixel * code.lanes + code.lane])
+            with code.loop(count) as offset:
+                place = (*index, code.opaque(first + offset, result.shape[-2]), channel)
+                self.reader.finish(place, results[offset * code.lanes + code.lane])
+
+    @property
+    def _group(self) -> int:
+        """How many channels are mixed."""
+        size = 1 if self.weights is None else self.weights.shape[-2]
+        assert isinstance(size, int)
+        return size
+
+    def _members(self) -> Iterator[Dim]:
+        """The places in a group. A shuffle needs a fixed one."""
+        if self._group < self.reader.code.lanes:
+            yield from range(self._group)
+        else:
+            with self.reader.code.loop(self._group) as member:
+                yield member
+
+    def _of_group(self, read: Callable[[Sequence[Dim]], Term], pixel: Sequence[Dim], channel: Dim, member: Dim) -> Term:
+        """For each lane, one channel of its group."""
+        code = self.reader.code
+        group = self._group
+        if group == 1:
+            return read((*pixel, channel))
+        if group >= code.lanes:
+            return read((*pixel, (channel - code.lane) // group * group + member))
+        assert isinstance(member, int)
+        key = (self.node, member, *pixel, channel)
+        if key not in code.computed:
+            order = [lane - lane % group + member for lane in range(code.lanes)]
+            code.computed[key] = read((*pixel, channel)).shuffled(order)
+        return code.computed[key]
 
     def _padded(self, index: Sequence[Dim]) -> Term:
         """A column outside the row reads the nearest one, and then drops it."""
@@ -164,9 +218,10 @@ def _write(reader: Reader, node: Node) -> None:
     code = reader.code
     (x, *weights) = node.inputs
     assert isinstance(code, CpuCode)
-    channels = partial(code.vectors, x.shape[-1])
+    is_wide = reader.gains_by_wide_vectors and code.isa.registers >= 32 and all(w.shape[-2] == 1 for w in weights)
+    channels = partial(code.vectors, x.shape[-1], lanes=code.vector_lanes * (2 if is_wide else 1))
     windows = Windows(reader, node, x.shape[1:-1], partial(reader.at, x), channels, next(iter(weights), None))
-    operations = node.output.size * dims.product(node.params["kernel"]) // code.vector_lanes
+    operations = _operations(node.output.shape, weights, node.params["kernel"], code.vector_lanes)
     threads = node.params["threads"] and code.may_gain_by_threads(operations)
     rows = node.output.shape[:-2]
     if estimate(dims.product(rows[1:])) >= _ENOUGH_ROWS:

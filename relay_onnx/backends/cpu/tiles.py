@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -100,6 +100,8 @@ class TiledProduct:
     """Which of the panels a batch index starts at."""
     finish: Callable[[Sequence[Dim], Dim, Dim, Term], None] | Matrix
     """Takes the batch index, the row, the column and the result, or simply keeps the results."""
+    is_wide: bool = field(default=False, kw_only=True)
+    """`finish` is better given a whole row of a tile than one vector of it."""
 
     def write(self, batch: Sequence[Dim], plan: Plan) -> None:
         code = self.code
@@ -169,7 +171,21 @@ class TiledProduct:
             self.code.prefetch(self.panels, start + line)
 
     def columns_of(self, panel: Dim) -> Iterator[Dim]:
-        """The columns of a panel that exist: whole vectors, then the rest."""
+        """Those that exist."""
+        code = self.code
+        tile = self.tile
+        if not self.is_wide or dims.le(self.columns, tile.columns - 1):
+            yield from self._vectors_of(panel)
+            return
+        whole = self.columns // tile.columns
+        is_whole = self.columns % tile.columns == 0 or code.within([panel], [whole])
+        with code.when(is_whole), code.vector(tile.columns) as lane:
+            yield code.opaque(panel, whole) * tile.columns + lane
+        if isinstance(is_whole, Term):
+            with code.when(~is_whole):
+                yield from self._vectors_of(panel)
+
+    def _vectors_of(self, panel: Dim) -> Iterator[Dim]:
         code = self.code
         tile = self.tile
         whole = self.columns // tile.lanes
