@@ -75,6 +75,8 @@ def _multiply_adds(node: Node) -> Dim:
                 * dims.product(node.inputs[1].shape[2:-1])
                 * int(node.params["plan"].tile.factors.per_word)
             )
+        case "planar_conv":
+            return node.output.size * dims.product(node.inputs[1].shape[1:])
         case "winograd":
             return node.output.size * node.inputs[0].shape[-1] * 9
         case "stencil" if node.inputs[1:]:

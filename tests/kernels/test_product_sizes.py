@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import relay_onnx
-from relay_onnx.backends.cpu import expansion, planar, winograd
+from relay_onnx.backends.cpu import expansion, planar, planar_conv, winograd
 from tests.kernels import references
 from tests.kernels.sweeping import on_relax
 from tests.support.graphs import graph
@@ -66,12 +66,26 @@ def test_integer_convolutions(sweep):
 
 
 @pytest.mark.parametrize(("rank", "group", "channels"), [(1, 1, 19), (2, 1, 3), (2, 3, 5), (3, 1, 17)])
-def test_convolutions(sweep, rank, group, channels):
+def test_convolutions(sweep, monkeypatch, rank, group, channels):
+    monkeypatch.setattr(planar_conv, "suits", lambda *_: False)
     geometry, dims, ranges = window(sweep.numbers, rank)
     geometry["group"] = group
     model = graph(f"float[n, {group * channels}, {dims}] x", f"y = Conv<{spelled(geometry)}>(x, w)")
     weights = {"w": sweep.numbers.whole(group * sweep.numbers.between(2, 35), channels, *geometry["kernel_shape"])}
     sweep.check({"direct_conv"}, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("rank", "group", "channels", "outputs"), [(1, 1, 1, 1), (2, 1, 5, 3), (2, 2, 3, 1), (3, 1, 2, 2)]
+)
+def test_convolutions_with_few_outputs(sweep, monkeypatch, rank, group, channels, outputs):
+    monkeypatch.setattr(planar_conv, "suits", lambda *_: True)
+    geometry, dims, ranges = window(sweep.numbers, rank)
+    geometry["group"] = group
+    ranges["w"] = (ranges["w"][0], 300)
+    model = graph(f"float[n, {group * channels}, {dims}] x", f"y = Conv<{spelled(geometry)}>(x, w)")
+    weights = {"w": sweep.numbers.whole(group * outputs, channels, *geometry["kernel_shape"])}
+    sweep.check({"planar_conv"}, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
 
 
 def test_transposed_convolutions(sweep):
@@ -111,7 +125,7 @@ def test_winograd(sweep, monkeypatch, dims, ranges, kernel):
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_depthwise_convolutions(sweep, rank):
     geometry, dims, ranges = window(sweep.numbers, rank)
-    geometry["group"] = channels = sweep.numbers.between(3, 37)
+    geometry["group"] = channels = sweep.numbers.between(16, 37)
     model = graph(f"float[n, {channels}, {dims}] x", f"y = Conv<{spelled(geometry)}>(x, w)")
     weights = {"w": sweep.numbers.whole(channels, 1, *geometry["kernel_shape"])}
     kernels = on_relax({"stencil"}) if rank == 3 else {"stencil"}

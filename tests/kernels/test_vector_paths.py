@@ -59,7 +59,7 @@ def test_filters_of_long_signals(sweep):
         return [references.conv(x, long, strides=[3], dilations=[2], pads=[4, 1]), references.conv(x, short, 2)]
 
     sweep.check(
-        {"filter"}, graph("float[b, 2, n] x", nodes), reference, {"b": (1, 2), "n": (80, 3000)}, weights=weights
+        {"planar_conv"}, graph("float[b, 2, n] x", nodes), reference, {"b": (1, 2), "n": (80, 3000)}, weights=weights
     )
 
 

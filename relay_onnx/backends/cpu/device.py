@@ -12,7 +12,7 @@ from relay_onnx.backends.cpu import (
     blockwise,
     cached,
     integer,
-    planar,
+    planar_conv,
     products,
     reductions,
     rows,
@@ -101,7 +101,7 @@ class CpuDevice:
         if storage.has_int8:  # without it, floats are as fast and have Winograd's method
             graph = form_integer_products(graph)
         graph = TABLE.spell_out(form_attention(graph))
-        graph = planar.lower_filters(graph, isa.lanes)
+        graph = planar_conv.lower_convolutions(graph, options)
         graph = fuse_expansions(graph, options)
         if self._precision == "bfloat16" and isa.microkernel(Factors.BFLOAT16):
             graph = round_products(graph, self._precision, partial(bfloat16.gains, isa))

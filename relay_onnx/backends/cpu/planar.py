@@ -4,12 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from relay_onnx.backends.cpu.isa import CpuCode
-from relay_onnx.codegen.reader import Index, Reader, flatten
+from relay_onnx.codegen.reader import Index, Reader
 from relay_onnx.codegen.terms import Memory
 from relay_onnx.codegen.totals import Total
-from relay_onnx.core import Dim, Graph, Node, Shape, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT32
-from relay_onnx.core.rewrite import rewrite
+from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.schedule.fusion import estimate
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
@@ -18,15 +16,6 @@ _ROW_BUFFER = 4096
 
 _TASK_COLUMNS = 512
 _BAND = 16
-
-_PRODUCTS = (ops.CONV, ops.CONV_TRANSPOSE, ops.MATMUL)
-_SHALLOW = 64
-
-_CHAINS = 4
-"""Vectors that a filter sums side by side, which hides the latency of each."""
-
-_FILTERED_VECTORS = 64
-"""In one task."""
 
 
 def suits_pool(x: Value, node: Node, lanes: int) -> bool:
@@ -111,66 +100,5 @@ def _sources(positions: Sequence[Dim], taps: Sequence[Dim], params: dict[str, An
     return [position * stride + tap * dilation - before for position, tap, stride, dilation, (before, _) in axes]
 
 
-def lower_filters(graph: Graph, lanes: int) -> Graph:
-    """Take the convolutions of long signals that would do worse with their channels last."""
-    feeds_products: set[Value] = set()
-    for node in reversed(list(graph.walk())):
-        if node.op in _PRODUCTS or not feeds_products.isdisjoint(node.outputs):
-            feeds_products.update(node.operands)
-
-    def suits(node: Node) -> bool:
-        w = node.inputs[1]
-        if w.rank != 3 or w.dtype != FLOAT32 or not dims.is_static(w.shape) or w.size == 0:
-            return False
-        # With few terms in each sum, transposing the result would cost more than computing it.
-        is_shallow = dims.le(node.inputs[0].shape[1] * w.shape[2], _SHALLOW) and node.output not in feeds_products
-        return (dims.le(4 * w.shape[0], lanes) or is_shallow) and not dims.le(node.output.shape[2], _CHAINS * lanes)
-
-    def rule(node: Node, inputs: Sequence[Value]) -> Value | None:
-        return _filter(*inputs, shape=node.output.shape, **node.params) if node in filters else None
-
-    filters = {node for node in graph.walk() if node.op is ops.CONV and suits(node)}
-    return rewrite(graph, rule) if filters else graph
-
-
-def _filter(x: Value, w: Value, shape: Shape, *, groups: int, strides: Any, pads: Any, dilations: Any) -> Value:
-    """Each phase of the stride is stored as a signal of its own, so that every tap reads whole vectors."""
-    (stride,) = strides
-    (dilation,) = dilations
-    length = shape[-1] + (w.shape[-1] - 1) * dilation // stride
-    padded = ops.shifted(x, 2, -pads[0][0], length * stride)
-    phases = ops.moveaxis(padded.reshape(*x.shape[:2], length, stride), -1, -2)
-    return FILTER(phases, w, shape=shape, groups=groups, dilation=dilation)
-
-
-def _write_filter(reader: Reader, node: Node) -> None:
-    code = reader.code
-    assert isinstance(code, CpuCode)
-    (phases, w) = node.inputs
-    outputs, channels, taps = w.shape
-    stride = phases.shape[2]
-    batch, _, width = node.output.shape
-    lanes = _CHAINS * code.vector_lanes
-    parts = dims.maximum(dims.ceildiv(width, _FILTERED_VECTORS * code.vector_lanes), 1)
-    signals = reader.dense(phases)
-    per_group = outputs // node.params["groups"]
-    height = next(count for count in range(code.isa.registers // (2 * _CHAINS), 0, -1) if per_group % count == 0)
-    tasks = (batch, outputs // height, parts)
-    with code.parallel(tasks, height * channels * taps * _FILTERED_VECTORS) as (signal, block, part):
-        first_channel = block * height // per_group * channels
-        for position in code.vectors(width, part, parts, lanes):
-            totals = [Total(code, "sum", w.dtype, channels * taps, code.lanes) for _ in range(height)]
-            with code.loops((channels, taps)) as (channel, tap):
-                reach = tap * node.params["dilation"]
-                index = (signal, first_channel + channel, reach % stride, position + reach // stride)
-                samples = signals[flatten(index, phases.shape)]
-                for row, total in enumerate(totals):
-                    total.add_product(samples, reader.at(w, (block * height + row, channel, tap)))
-            for row, total in enumerate(totals):
-                reader.finish((signal, block * height + row, position), total.get())
-
-
 POOL = KernelPrimitive("planar_pool", ops.shaped_type, template=Template(_write_pool, (Need.DENSE,), has_epilogue=True))
 """The sum or max over each window."""
-
-FILTER = KernelPrimitive("filter", ops.shaped_type, template=Template(_write_filter, (Need.DENSE,), has_epilogue=True))

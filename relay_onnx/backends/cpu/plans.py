@@ -29,6 +29,7 @@ _STREAMED_BYTES = 1 << 20
 _LEAST_BLOCK = 10
 """With fewer tiles, fetching each panel again costs more than the rows' leaving the cache does."""
 
+_LARGEST_PANEL = 640 << 10
 _L1_WAYS = 8
 _L1_WAY_BYTES = 4096
 
@@ -151,7 +152,7 @@ class Planner:
         is_large = 4 * weights.size > (_STREAMED_BYTES if rows == 1 else CACHE_BYTES)
         is_streamed = is_large and (rows == 1 or not isinstance(rows, int)) and factors is Factors.FLOAT32
         pairs = 2 * self.isa.lanes if weights.dtype == UINT16 else 1  # bfloat16s are widened two vectors at a time
-        widest = None
+        widest = self._widest_cached(depth)
         if rows == 1 and operations_of(rows, columns // self.isa.lanes, depth) >= WORTH_THREADS:
             widest = 2 if is_streamed else 4  # which leaves panels for several threads
         depth *= factors.left_words
@@ -161,8 +162,12 @@ class Planner:
 
     def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, factors: Factors) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
-        tile = self.tile(rows, columns, factors, row_bytes=row_bytes)
+        tile = self.tile(rows, columns, factors, widest=self._widest_cached(depth), row_bytes=row_bytes)
         return self._plan(tile, batch, rows, columns, depth, row_bytes)
+
+    def _widest_cached(self, depth: Dim) -> int:
+        """The most vectors with which a panel stays in the cache from one tile of rows to the next."""
+        return max(_LARGEST_PANEL // (4 * self.isa.lanes * max(estimate(depth), 1)), 2)
 
     def _plan(self, tile: Tile, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim) -> Plan:
         knobs = self.knobs
