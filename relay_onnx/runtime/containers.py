@@ -20,6 +20,8 @@ def pack(port: Port, value: Any) -> list[Any]:
 
 def pack_strings(array: Array, name: str) -> tuple[Array, Array]:
     try:
+        if array.size == 1 and type(item := array.item()) is str:  # a server's usual row, in half the time
+            return np.zeros(array.shape, np.int64), np.frombuffer(f"{item}\0".encode(), np.uint8)
         offsets, data = strings.encode(array.ravel().tolist())
     except UnicodeEncodeError as error:
         raise InputError(f"the input {name!r} is not valid UTF-8: it holds {error.object[error.start]!r}") from None

@@ -171,7 +171,7 @@ def _coupled(chances: Value) -> Value:
     def sweep(_: Value, p: Value) -> tuple[Value, list[Value], list[Value]]:
         qp = ops.reduce("sum", q * p, 1)
         goes_on = ops.reduce("max", abs(qp - ops.reduce("sum", p * qp, 0)), 0) >= 0.005 / ops.constant(classes, FLOAT32)
-        (improved, _), _ = ops.scan([p, qp], classes, improve)
+        improved = ops.scan([p, qp], classes, improve)[0][0]
         return ops.reduce("max", goes_on), [ops.where(goes_on, improved, p)], []
 
     (p,), _ = ops.loop(_MOST_SWEEPS, [ops.full((classes, rows), 1, FLOAT32) / classes], sweep)

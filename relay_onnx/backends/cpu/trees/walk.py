@@ -171,7 +171,7 @@ class _Block:
         return [self._slots[slot * count + word] for word in range(count)]
 
     def _column(self, word: Term) -> Term:
-        return (word & 2**self._layout.column_bits - 1).astype(INT64)
+        return (word & (1 << self._layout.column_bits) - 1).astype(INT64)
 
 
 def _most_batches(node: Node) -> int:
