@@ -105,7 +105,8 @@ def _merged(terms: Sequence[_ByLeaf]) -> ops.Forest:
 
     def renumbered(number: int, places: Array) -> Array:
         splits = len(trees[number].features)
-        return (places + np.where(places < splits, first_splits[number], first_leaves[number] - splits)).astype(INT32)
+        shifts = np.where(places < splits, first_splits[number], first_leaves[number] - splits)
+        return np.asarray(places + shifts, INT32)
 
     return ops.Forest(
         features=np.concatenate([tree.features for tree in trees]),
