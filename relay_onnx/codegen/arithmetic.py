@@ -114,10 +114,9 @@ def tanh(x: Term) -> Term:
 def cast(x: Term, dtype: DType) -> Term:
     if x.dtype.kind != "f" or dtype.kind == "f" or dtype == BOOL:
         return x.astype(dtype)
-    # LLVM makes an out-of-range conversion poison. Give what x86 does, and so onnxruntime: the least integer.
     wide = INT64 if dtype.itemsize == 8 or dtype == UINT32 else INT32
     limit = 2.0 ** (8 * wide.itemsize - 1)
-    signed = (x.code.function("fabs", x) < limit).select(x, -limit).astype(wide).astype(dtype)
+    signed = x.code.truncated(x, wide).astype(dtype)
     if dtype != UINT64:
         return signed
     is_large = (x >= limit) & (x < 2 * limit)

@@ -75,6 +75,11 @@ class Code:
         bits = x.view(UINT32)
         return x.equals(x).select((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).astype(UINT16)
 
+    def truncated(self, x: Term, dtype: DType) -> Term:
+        """Floats as signed integers. Out of range, where LLVM's is poison, it is what x86 gives: the least integer."""
+        limit = 2.0 ** (8 * dtype.itemsize - 1)
+        return (self.function("fabs", x) < limit).select(x, -limit).astype(dtype)
+
     def any_lane(self, condition: Term) -> Term:
         return condition
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.loads import MergedAxes
 from relay_onnx.codegen.reader import Index, Reader, flatten
-from relay_onnx.codegen.transposing import by_tiles, crossing_axis, tile_side
+from relay_onnx.codegen.transposing import by_tiles, find_crossing, tile_side
 from relay_onnx.core import Dim, Shape, Value, dims
 from relay_onnx.schedule.fusion import LEAST_TILE_SIDE, estimate
 
@@ -38,13 +38,13 @@ def elements_of(reader: Reader, value: Value, apart: int | None = None) -> Itera
     code = reader.code
     work = len(reader.kernel.members)
     axes = MergedAxes(reader, value, apart)
-    across = crossing_axis(axes) if code.vector_lanes >= LEAST_TILE_SIDE else None
-    if across is None:
+    crossing = find_crossing(axes) if code.vector_lanes >= LEAST_TILE_SIDE else None
+    if crossing is None:
         yield from map(axes.split, elements(code, axes.shape, work))
         return
-    fits = dims.minimum(*(dims.less(tile_side(code, axes.shape[axis]) - 1, axes.shape[axis]) for axis in (across, -1)))
+    fits = dims.minimum(*(dims.less(tile_side(code, axes.shape[axis]) - 1, axes.shape[axis]) for axis in crossing))
     with code.when(code.index(fits) > 0):
-        yield from by_tiles(reader, value, axes, across, work)
+        yield from by_tiles(reader, value, axes, crossing, work)
     if fits != 1:
         with code.when(code.index(fits) < 1), code.loops(axes.shape) as position:
             yield axes.split(position)

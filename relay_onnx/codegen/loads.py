@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from relay_onnx.codegen.reader import Index, Reader, broadcast_index, flatten, unflatten, viewed
 from relay_onnx.codegen.terms import Memory
@@ -10,7 +10,8 @@ from relay_onnx.core import Dim, Shape, Value, dims, ops
 from relay_onnx.schedule.fusion import VIEWS, is_literal
 
 
-class Load(NamedTuple):
+@dataclass(frozen=True)
+class Load:
     value: Value
     index: Index
     memory: Memory | None

@@ -1,6 +1,7 @@
 """Reading across the rows of an operand: a tile of it is loaded along its rows, and transposed in registers."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.loads import Load, MergedAxes, loads_of
@@ -14,14 +15,24 @@ _TILES_ALONG_A_TASK = 4
 """On each side. The lines that a tile uses only in part are still in the cache for its neighbours."""
 
 
-def crossing_axis(axes: MergedAxes) -> int | None:
-    """One along which an operand is contiguous that is not so along the last."""
+class Crossing(NamedTuple):
+    """Two merged axes. The result is contiguous `along` one, and an operand `across` the other."""
+
+    across: int
+    along: int
+    """The last, or the one before a few numbers that stay together, as the parts of a complex number do."""
+
+
+def find_crossing(axes: MergedAxes) -> Crossing | None:
     sizes = list(map(estimate, axes.shape))
-    for place, (load, stride) in enumerate(zip(axes.loads, axes.strides[-1], strict=False)):
-        if load.memory and stride not in (None, 0, 1, -1):
-            for axis, strides in enumerate(axes.strides):
-                if strides[place] == 1 and min(sizes[axis], sizes[-1]) >= LEAST_TILE_SIDE:
-                    return axis
+    is_tuple = len(sizes) > 2 and isinstance(axes.shape[-1], int) and sizes[-1] < LEAST_TILE_SIDE
+    along = len(sizes) - 1 - is_tuple
+    unit = sizes[-1] if is_tuple else 1
+    for place, (load, stride) in enumerate(zip(axes.loads, axes.strides[along], strict=False)):
+        if load.memory and stride not in (None, 0, 1, unit, -unit):
+            for across, strides in enumerate(axes.strides[:along]):
+                if strides[place] == unit and min(sizes[across], sizes[along]) >= LEAST_TILE_SIDE:
+                    return Crossing(across, along)
     return None
 
 
@@ -29,28 +40,37 @@ def tile_side(code: Code, size: Dim) -> int:
     return min(code.vector_lanes, 1 << (estimate(size).bit_length() - 1))
 
 
-def by_tiles(reader: Reader, value: Value, axes: MergedAxes, across: int, work: int) -> Iterator[Index]:
-    """Visit every index, with vectors along the last axis. Neither it nor the one `across` is shorter than a tile."""
+def by_tiles(reader: Reader, value: Value, axes: MergedAxes, crossing: Crossing, work: int) -> Iterator[Index]:
+    """Visit every index, with vectors along the last axis. Neither axis of the crossing is shorter than a tile."""
     code = reader.code
-    extents = axes.shape[across], axes.shape[-1]
-    height, width = sides = [tile_side(code, extent) for extent in extents]
-    tiles = [dims.ceildiv(extent, side) for extent, side in zip(extents, sides, strict=True)]
-    blocks = [dims.ceildiv(count, _TILES_ALONG_A_TASK) for count in tiles]
-    tasks = (*ops.replaced(axes.shape[:-1], across, blocks[0]), blocks[1])
-    with code.parallel(tasks, work * height * width * _TILES_ALONG_A_TASK**2) as task:
-        for top in _tile_starts(code, task[across], extents[0], height):
-            for left in _tile_starts(code, task[-1], extents[1], width):
-                row = dims.Symbol("row", height)
-                with code.vector(width) as lane:
-                    index = axes.split((*ops.replaced(task[:-1], across, top + row.dim), left + lane))
-                    loads = loads_of(reader, value, index)
-                    staged = [(load, tile) for load in loads if (tile := _staged(code, load, row, height))]
-                    with code.loop(height) as position:
-                        code.define(row, code.index(position))
-                        for load, tile in staged:
-                            vector = tile[position * width + lane].astype(load.value.dtype)
-                            code.computed[(load.value, *load.index)] = vector  # where the reader looks first
-                        yield index
+    across, along = crossing
+    height = tile_side(code, axes.shape[across])
+    width = tile_side(code, axes.shape[along])
+    tasks = ops.replaced(axes.shape[:along], across, dims.ceildiv(axes.shape[across], height * _TILES_ALONG_A_TASK))
+    blocks = dims.ceildiv(axes.shape[along], width * _TILES_ALONG_A_TASK)
+    with code.parallel((*tasks, blocks), work * height * width * _TILES_ALONG_A_TASK**2) as (*task, block):
+        for top in _tile_starts(code, task[across], axes.shape[across], height):
+            for left in _tile_starts(code, block, axes.shape[along], width):
+                if along == len(axes.shape) - 1:
+                    row = dims.Symbol("row", height)
+                    with code.vector(width) as lane:
+                        index = axes.split((*ops.replaced(task, across, top + row.dim), left + lane))
+                        yield from _rows_of_tile(reader, value, index, row, height)
+                else:
+                    with code.loops((height, width)) as (down, column):
+                        for part in code.vectors(axes.shape[-1]):
+                            yield axes.split((*ops.replaced(task, across, top + down), left + column, part))
+
+
+def _rows_of_tile(reader: Reader, value: Value, index: Index, row: dims.Symbol, height: int) -> Iterator[Index]:
+    code = reader.code
+    staged = [(load, tile) for load in loads_of(reader, value, index) if (tile := _staged(code, load, row, height))]
+    with code.loop(height) as position:
+        code.define(row, code.index(position))
+        for load, tile in staged:
+            vector = tile[position * code.lanes + code.lane].astype(load.value.dtype)
+            code.computed[(load.value, *load.index)] = vector  # where the reader looks first
+        yield index
 
 
 def _tile_starts(code: Code, block: Dim, extent: Dim, side: int) -> Iterator[Dim]:

@@ -19,9 +19,9 @@ def tidy(graph: Graph) -> Graph:
         if node.op is ops.SCATTER:  # its kernel works in place, and the schedule drops the copy where it can
             return ops.SCATTER(ops.COPY(inputs[0]), *inputs[1:], **node.params)
         if node.op is ops.TAKE:
-            return _as_repeat(*inputs, **node.params)
+            return _as_repeat(inputs[0], inputs[1], **node.params)
         if node.op is ops.PAD:
-            return _pad_longer_rows(*inputs, **node.params)
+            return _pad_longer_rows(inputs[0], inputs[1], **node.params)
         return _split_concat(node, inputs) if node.op is ops.CONCAT else None
 
     return rewrite(graph, rule)

@@ -186,6 +186,8 @@ def _can_join(node: Node, demands: Sequence[_Demand], template: Template | None)
 
 
 def _is_cheap(node: Node) -> bool:
+    if node.op is ops.TAKE:  # of whole rows, by fixed indices
+        return node.inputs[1].const is not None and node.params["axis"] < node.inputs[0].rank - 1
     return node.op in (ops.CAST, ops.REPEAT) or (node.op.is_elementwise and node.output.dtype.kind != "f")
 
 
@@ -194,7 +196,7 @@ def _goes_by_tiles(transpose: Node) -> bool:
     order = [axis for axis in transpose.params["axes"] if sizes[axis] != 1]
     if estimate(transpose.output.size) < _LEAST_TILED or order[-1] == max(order):
         return False
-    return min(sizes[order[-1]], sizes[max(order)]) >= LEAST_TILE_SIDE
+    return all(sizes[axis] >= LEAST_TILE_SIDE for axis in (order[-1], max(order)))
 
 
 def _passed_on(

@@ -11,12 +11,12 @@ from tests.support.graphs import EDGES, graph
 @pytest.mark.parametrize("dtype", ["float", "uint8"])
 def test_transposes_by_tiles(sweep, dtype):
     nodes = """last = Transpose<perm=[1,2,0]>(x) _t = Transpose(square) both = Max(_t, square)
-        joined = Concat<axis=1>(square, _t)"""
+        joined = Concat<axis=1>(square, _t) swapped = Transpose<perm=[1,0,2]>(pairs)"""
 
-    def reference(x, square):
-        return [x.transpose(1, 2, 0), np.maximum(square.T, square), np.hstack([square, square.T])]
+    def reference(x, square, pairs):
+        return [x.transpose(1, 2, 0), np.maximum(square.T, square), np.hstack([square, square.T]), pairs.swapaxes(0, 1)]
 
-    model = graph(f"{dtype}[c, h, w] x, {dtype}[c, c] square", nodes)
+    model = graph(f"{dtype}[c, h, w] x, {dtype}[c, c] square, {dtype}[c, w, 2] pairs", nodes)
     sweep.check({"transpose", "concat"}, model, reference, {"c": (0, 90), "h": (1, 4), "w": (0, 40)})
 
 

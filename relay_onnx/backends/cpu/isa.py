@@ -25,7 +25,7 @@ from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import unflatten
 from relay_onnx.codegen.terms import Memory, Term, int32, prim_type, type_name
 from relay_onnx.core import Dim, dims
-from relay_onnx.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT16, UINT64, DType
+from relay_onnx.core.dtypes import BOOL, FLOAT32, INT16, INT32, INT64, UINT16, UINT64, DType
 from relay_onnx.runtime.platforms import Platform
 from relay_onnx.schedule.fusion import estimate
 from relay_onnx.targets import target_options
@@ -165,6 +165,16 @@ class CpuCode(Code):
         with self.when(self.any_lane(fails)):
             result.set(fails.select(self._from_library(name, *operands), result.get()))
         return result.get()
+
+    def truncated(self, x: Term, dtype: DType) -> Term:
+        if (x.dtype, dtype, x.lanes) != (FLOAT32, INT32, self.isa.lanes) or x.lanes < 8:
+            return super().truncated(x, dtype)
+        zeros = self.literal(0, INT32).widened(x.lanes)
+        if x.lanes == 8:
+            return self.intrinsic("llvm.x86.avx.cvtt.ps2dq.256", zeros, x)
+        every_lane = self.literal(-1, INT16)
+        usual_rounding = self.literal(4, INT32)
+        return self.intrinsic("llvm.x86.avx512.mask.cvttps2dq.512", zeros, x, zeros, every_lane, usual_rounding)
 
     def any_lane(self, condition: Term) -> Term:
         if condition.lanes == 1:

@@ -1,5 +1,6 @@
 """Windows over channels-first tensors, with vectors along the rows. They serve where channels would not fill one."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -43,11 +44,11 @@ def _write_pool(reader: Reader, node: Node) -> None:
     *line_taps, taps = params["kernel"]
     stride = params["strides"][-1]
     dilation = params["dilations"][-1]
-    span = ops.window_span(taps, dilation)
+    span = (taps - 1) * dilation + 1
     *planes, height, width = node.output.shape
     most = min((_ROW_BUFFER - span) // stride + 1, max(dims.bounds(width)[1], 1), max(_TASK_COLUMNS, span))
-    pitch = dims.ceildiv((most - 1) * stride + span, code.vector_lanes) * code.vector_lanes
-    band = dims.clamp(_ROW_BUFFER // pitch, 1, _BAND)
+    pitch = math.ceil(((most - 1) * stride + span) / code.vector_lanes) * code.vector_lanes
+    band = min(_ROW_BUFFER // pitch, _BAND)
     tasks = (*planes, dims.ceildiv(height, band), dims.ceildiv(width, most))
     work = band * min(estimate(width), most) * (stride * dims.product(line_taps) + taps) // code.vector_lanes
     with code.parallel(tasks, work) as (*plane, top, block):

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 
 from relay_onnx.backends.cpu.plans import CpuOptions
 from relay_onnx.backends.portable import fold_row
+from relay_onnx.backends.ranking import rising_bits
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import Reader, flatten
 from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT64, UINT32, UINT64
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
 _LEAF_VECTORS = 4
@@ -55,7 +56,7 @@ class Tournament:
 
     def position(self) -> Term:
         """Of the best element that is left. There must be one."""
-        return _POSITION_MASK - (self._winner.get().view(INT64) & _POSITION_MASK)
+        return (self._winner.get().view(INT64) & _POSITION_MASK) ^ _POSITION_MASK
 
     def advance(self) -> None:
         """A node's new maximum is found before its child's is stored, or the load would wait for that store."""
@@ -88,9 +89,7 @@ class Tournament:
     def _key(self, position: Dim) -> Term:
         code = self._code
         x = self._element(position)
-        bits = x.equals(0).select(0, x.view(INT32))  # the two zeros are equal
-        rising = arithmetic.isnan(x).select(0x7F800001, bits ^ ((bits >> 31) & 0x7FFFFFFF))
-        rank = rising.view(UINT32) ^ (0x80000000 if self._largest else 0x7FFFFFFF)
+        rank = rising_bits(x).view(UINT32) ^ (0x80000000 if self._largest else 0x7FFFFFFF)
         return ((rank.astype(UINT64) << _POSITION_BITS) | code.index(_POSITION_MASK - position).view(UINT64)).view(
             FLOAT64
         )

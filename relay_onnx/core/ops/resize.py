@@ -91,18 +91,23 @@ class Filter:
             weights = where((around >= 0) & (around < x.shape[axis]), weights, 0)
         if self.exclude_outside or self.antialias:
             weights = weights / reduce("sum", weights, 1, keepdims=True)
-        positions = around.astype(INT64)
+        positions = around.astype(INT64).T
         taps = around.shape[1]
-        weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.rank - axis - 1))
+        weights = weights.astype(x.dtype).T.reshape(taps, around.shape[0], *[1] * (x.rank - axis - 1))
         if not isinstance(taps, int) or taps > _UNROLLED_TAPS:
-            return reduce("sum", take(x, positions, axis) * weights, axis + 1)
-        first, *others = (take(x, positions[:, tap], axis) * weights[:, tap] for tap in range(taps))
+            return reduce("sum", take(x, positions, axis) * weights, axis)
+        first, *others = (take(x, positions[tap], axis) * weights[tap] for tap in range(taps))
         return sum(others, first)
 
 
 def resizing_order(shape: Shape, sizes: Mapping[int, Dim]) -> list[int]:
     """The last axis is read an element at a time, so it goes while the others are at their smallest."""
-    return sorted(sizes, key=lambda axis: (0, axis) if dims.le(sizes[axis], shape[axis]) else (1, -axis))
+
+    def shrinks(axis: int) -> bool:
+        """A picture of any size that gets a fixed one is presumed to."""
+        return dims.le(sizes[axis], shape[axis]) or (isinstance(sizes[axis], int) and not isinstance(shape[axis], int))
+
+    return sorted(sizes, key=lambda axis: (0, axis) if shrinks(axis) else (1, -axis))
 
 
 def _resize2d_type(x: Value, *, size: tuple[int, int], **_: Any) -> TensorType:
