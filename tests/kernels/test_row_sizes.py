@@ -36,6 +36,14 @@ def test_totals_down_long_columns_and_along_many_short_rows(sweep):
     sweep.check({"reduce", "cumulative"}, model, reference, {"m": (1, 200), "n": (0, 2500)})
 
 
+def test_the_least_and_the_greatest_together(sweep):
+    def reference(x):
+        return [x.min(), x.max()]
+
+    model = graph("float[n] x", "least = ReduceMin<keepdims=0>(x) greatest = ReduceMax<keepdims=0>(x)")
+    sweep.check({"extremes"}, model, reference, {"n": (1, 60_000)}, tolerance=1e-30)
+
+
 def test_layer_norm(sweep):
     model = graph("float[m, n] x, float[n] scale, float[n] bias", "y = LayerNormalization(x, scale, bias)")
     sweep.check({"layer_norm"}, model, references.layer_norm, {"m": (1, 20), "n": (1, 150)}, tolerance=2e-6)

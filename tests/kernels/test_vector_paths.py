@@ -69,12 +69,14 @@ def test_products_of_float64_and_of_one_row_by_rows(sweep):
     sweep.check({"gemm", "reduce"}, model, lambda a, b, row: [a @ b, row @ a.T], sizes)
 
 
-@pytest.mark.parametrize("largest", [0, 1])
-def test_the_tournament_ranks_any_floats_at_every_height(sweep, largest):
-    run = runner(graph("float[2, n] x, int64[1] k", f"_best, order = TopK<largest={largest}>(x, k)"), sweep.target)
+@pytest.mark.parametrize(("element", "largest"), [("float", 0), ("float", 1), ("double", 1)])
+def test_the_tournament_and_the_heap_rank_any_floats(sweep, element, largest):
+    nodes = f"_best, order = TopK<largest={largest}>(x, k)"
+    run = runner(graph(f"{element}[2, n] x, int64[1] k", nodes), sweep.target)
     for length in (1, 15, 64, 65, 513, 2048, 2049, 70_001):
         x = np.where(sweep.numbers.whole(2, length) > 2, np.resize(EDGES, length), sweep.numbers.real(2, length))
         keys = np.nan_to_num(x.astype(np.float64), nan=np.inf)
+        x = x.astype(np.float32 if element == "float" else np.float64)
         order = np.argsort(-keys if largest else keys, kind="stable")
         for count in (0, length // 3, length):
             np.testing.assert_array_equal(run([x, np.array([count])])[0], order[:, :count])

@@ -21,6 +21,7 @@ from relay_onnx.backends.cpu import (
     trees,
 )
 from relay_onnx.backends.cpu.expansion import fuse_expansions
+from relay_onnx.backends.cpu.extremes import pair_extremes
 from relay_onnx.backends.cpu.isa import CpuCode, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions, Storage
@@ -105,7 +106,7 @@ class CpuDevice:
         graph = fuse_expansions(graph, options)
         if self._precision == "bfloat16" and isa.microkernel(Factors.BFLOAT16):
             graph = round_products(graph, self._precision, partial(bfloat16.gains, isa))
-        return share_tied_weights(TABLE.lower(graph, options))
+        return share_tied_weights(pair_extremes(TABLE.lower(graph, options)))
 
     def new_code(self) -> CpuCode:
         return CpuCode(self._isa)

@@ -49,6 +49,8 @@ def _write(reader: Reader, node: Node) -> None:
 
 
 EXTREMES = KernelPrimitive(
-    "extremes", lambda x: TensorType((2, dims.ceildiv(x.size, _PART)), x.dtype), template=Template(_write, (Need.DENSE,))
+    "extremes",
+    lambda x: TensorType((2, dims.ceildiv(x.size, _PART)), x.dtype),
+    template=Template(_write, (Need.DENSE,)),
 )
 """The least of each part of a tensor, and then the greatest of each."""

@@ -56,7 +56,8 @@ class Tournament:
 
     def position(self) -> Term:
         """Of the best element that is left. There must be one."""
-        return (self._winner.get().view(INT64) & _POSITION_MASK) ^ _POSITION_MASK
+        bits: Term = self._winner.get().view(INT64)
+        return (bits & _POSITION_MASK) ^ _POSITION_MASK
 
     def advance(self) -> None:
         """A node's new maximum is found before its child's is stored, or the load would wait for that store."""
