@@ -99,25 +99,26 @@ def test_transposed_convolutions(sweep):
 
 
 @pytest.mark.parametrize(
-    ("dims", "ranges", "kernel"),
+    ("dims", "ranges", "dilations", "kernel"),
     [
-        ("1, {}, 7, 9", {}, "to_winograd"),
-        ("n, {}, 15, 18", {"n": (1, 3)}, "to_winograd"),
-        ("n, {}, h, w", {"n": (1, 2), "h": (1, 24), "w": (1, 37)}, "winograd"),
+        ("1, {}, 7, 9", {}, [1, 1], "to_winograd"),
+        ("n, {}, 15, 18", {"n": (1, 3)}, [2, 1], "to_winograd"),
+        ("n, {}, h, w", {"n": (1, 2), "h": (1, 24), "w": (1, 37)}, [1, 3], "winograd"),
     ],
     ids=["2x2", "4x4", "in blocks"],
 )
-def test_winograd(sweep, monkeypatch, dims, ranges, kernel):
+def test_winograd(sweep, monkeypatch, dims, ranges, dilations, kernel):
     if kernel == "winograd":
         monkeypatch.setattr(winograd, "_MANY_TILES", 0)
     channels = sweep.numbers.between(32, 49)
     outputs = sweep.numbers.between(32, 85)
     pads = [1, sweep.numbers.between(1, 2), 1, sweep.numbers.between(1, 2)]
-    model = graph(f"float[{dims.format(channels)}] x", f"y = Conv<pads={pads}>(x, w)")
+    pads = [pad * dilation for pad, dilation in zip(pads, dilations * 2, strict=True)]
+    model = graph(f"float[{dims.format(channels)}] x", f"y = Conv<pads={pads}, dilations={dilations}>(x, w)")
     weights = {"w": sweep.numbers.real(outputs, channels, 3, 3)}
 
     def reference(x, w):
-        return references.conv(x, w, pads=pads)
+        return references.conv(x, w, pads=pads, dilations=dilations)
 
     sweep.check({kernel}, model, reference, ranges, weights=weights, tolerance=2e-5)
 

@@ -56,7 +56,7 @@ def lower_conv(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Valu
         x = _in_whole_steps(options.isa, channels_last(inputs[0]), -1)
         w = _in_whole_steps(options.isa, inputs[1], 1)
         if _suits_winograd(options.isa, w, node):
-            return channels_first(winograd.convolve_bfloat16(x, w, shape, planner, geometry["pads"]))
+            return channels_first(winograd.convolve_bfloat16(x, w, shape, planner, **geometry))
         w = as_words(w, 1, UINT16)
         if set(w.shape[2:]) == {1} and set(geometry["pads"]) == {(0, 0)}:
             for axis, stride in enumerate(geometry["strides"], 1):

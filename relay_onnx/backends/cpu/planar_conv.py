@@ -71,7 +71,7 @@ def suits(node: Node, isa: InstructionSet, feeds_products: bool) -> bool:
     along_outputs = best_tiles(isa, width, each)[0].cost(width, each) * depth * (1 if channels == 1 else groups)
     along_rows = best_tiles(isa, each, width)[0].cost(each, width) * depth * groups
     moved = width * (outputs + groups * channels * estimate(dims.product(node.params["strides"])))
-    return _UNALIGNED_COST * along_rows + _MOVING_COST * moved < along_outputs
+    return bool(_UNALIGNED_COST * along_rows + _MOVING_COST * moved < along_outputs)
 
 
 def _convolve(

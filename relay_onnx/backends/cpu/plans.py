@@ -30,6 +30,10 @@ _LEAST_BLOCK = 10
 """With fewer tiles, fetching each panel again costs more than the rows' leaving the cache does."""
 
 _LARGEST_PANEL = 640 << 10
+
+_LEAST_PANELS = 4
+"""For threads to share, where there is one row."""
+
 _L1_WAYS = 8
 _L1_WAY_BYTES = 4096
 
@@ -153,8 +157,8 @@ class Planner:
         is_streamed = is_large and (rows == 1 or not isinstance(rows, int)) and factors is Factors.FLOAT32
         pairs = 2 * self.isa.lanes if weights.dtype == UINT16 else 1  # bfloat16s are widened two vectors at a time
         widest = self._widest_cached(depth)
-        if rows == 1 and operations_of(rows, columns // self.isa.lanes, depth) >= WORTH_THREADS:
-            widest = 2 if is_streamed else 4  # which leaves panels for several threads
+        if rows == 1 and dims.le(WORTH_THREADS, operations_of(rows, columns // self.isa.lanes, depth)):
+            widest = 2 if is_streamed else max(columns // (_LEAST_PANELS * self.isa.lanes), 4)
         depth *= factors.left_words
         tile = self.tile(rows, columns, factors, multiple=pairs, widest=widest, row_bytes=4 * depth)
         plan = self._plan(tile, 1, rows, columns, depth, 4 * depth)

@@ -109,7 +109,7 @@ def _conv(planner: Planner, x: Value, w: Value, *, groups: int, **geometry: Any)
     if suits_groups(w, groups, planner.isa.lanes):
         return depthwise(x, w, shape, planner, **geometry)
     if groups == 1 and (size := winograd.tile_size(w, shape, planner.knobs, **geometry)):
-        return winograd.convolve(x, w, shape, planner, size, geometry["pads"])
+        return winograd.convolve(x, w, shape, planner, size, **geometry)
     return conv.conv(x, w, shape, planner, groups=groups, **geometry)
 
 
