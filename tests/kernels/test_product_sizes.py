@@ -88,6 +88,23 @@ def test_convolutions_with_few_outputs(sweep, monkeypatch, rank, group, channels
     sweep.check({"planar_conv"}, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
 
 
+@pytest.mark.parametrize(("fill", "group"), [(0, 1), (0, 19), (3, 19)])
+def test_a_convolution_after_a_pad(sweep, fill, group):
+    nodes = f"_p = Pad(x, widths, fill) y = Conv<group={group}, strides=[2, 2], pads=[1, 0, 0, 1]>(_p, w)"
+    weights = {
+        "widths": np.array([0, 0, 0, 4, 0, 0, 2, 1]),
+        "fill": np.array(fill, np.float32),
+        "w": sweep.numbers.whole(19, 19 // group, 3, 3),
+    }
+
+    def reference(x, widths, fill, w):
+        padded = np.pad(x, widths.reshape(2, -1).T, constant_values=fill)
+        return references.conv(padded, w, group, strides=[2, 2], pads=[1, 0, 0, 1])
+
+    kernels = {"direct_conv" if group == 1 else "stencil"}
+    sweep.check(kernels, graph("float[1, 19, h, v] x", nodes), reference, {"h": (0, 9), "v": (0, 20)}, weights=weights)
+
+
 def test_transposed_convolutions(sweep):
     geometry = {"strides": sweep.numbers.several(2, 2, 3), "pads": sweep.numbers.several(4, 0, 1)}
     model = graph("float[n, 7, h, w] x", f"y = ConvTranspose<{spelled(geometry)}>(x, w)")

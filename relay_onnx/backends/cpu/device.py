@@ -31,6 +31,7 @@ from relay_onnx.core import Graph, Node, Value, ops
 from relay_onnx.core.dtypes import UINT32, UINT64
 from relay_onnx.passes.attention import form_attention
 from relay_onnx.passes.halves import has_halves, keep_wide
+from relay_onnx.passes.padding import absorb_padding
 from relay_onnx.passes.precision import Precision, round_products
 from relay_onnx.passes.quantized import form_integer_products
 
@@ -101,7 +102,7 @@ class CpuDevice:
         graph = keep_wide(graph)
         if storage.has_int8:  # without it, floats are as fast and have Winograd's method
             graph = form_integer_products(graph)
-        graph = TABLE.spell_out(form_attention(graph))
+        graph = TABLE.spell_out(form_attention(absorb_padding(graph)))
         graph = planar_conv.lower_convolutions(graph, options)
         graph = fuse_expansions(graph, options)
         if self._precision == "bfloat16" and isa.microkernel(Factors.BFLOAT16):
