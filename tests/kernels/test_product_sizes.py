@@ -188,7 +188,8 @@ def test_pools(sweep, monkeypatch, kernel, operator, reduction, fill):
     geometry, dims, ranges = window(sweep.numbers, 2)
     model = graph(f"float[n, c, {dims}] x", f"y = {operator}<{spelled(geometry)}>(x)")
     ranges["c"] = (1, 35)
-    sweep.check({kernel}, model, lambda x: references.pool(x, reduction, fill, **geometry), ranges, tolerance=3e-7)
+    kernels = on_relax({kernel}) if operator == "AveragePool" else {kernel}
+    sweep.check(kernels, model, lambda x: references.pool(x, reduction, fill, **geometry), ranges, tolerance=3e-7)
 
 
 @pytest.mark.parametrize("wide", [16, 48, 80])

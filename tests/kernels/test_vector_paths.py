@@ -71,15 +71,26 @@ def test_products_of_float64_and_of_one_row_by_rows(sweep):
 
 @pytest.mark.parametrize(("element", "largest"), [("float", 0), ("float", 1), ("double", 1)])
 def test_the_tournament_and_the_heap_rank_any_floats(sweep, element, largest):
-    nodes = f"_best, order = TopK<largest={largest}>(x, k)"
-    run = runner(graph(f"{element}[2, n] x, int64[1] k", nodes), sweep.target)
+    nodes = f"_rows = Flatten(x) _best, order = TopK<largest={largest}>(_rows, k)"
+    run = runner(graph(f"{element}[2, m, n] x, int64[1] k", nodes), sweep.target)
     for length in (1, 15, 64, 65, 513, 2048, 2049, 70_001):
         x = np.where(sweep.numbers.whole(2, length) > 2, np.resize(EDGES, length), sweep.numbers.real(2, length))
         keys = np.nan_to_num(x.astype(np.float64), nan=np.inf)
         x = x.astype(np.float32 if element == "float" else np.float64)
         order = np.argsort(-keys if largest else keys, kind="stable")
         for count in (0, length // 3, length):
-            np.testing.assert_array_equal(run([x, np.array([count])])[0], order[:, :count])
+            np.testing.assert_array_equal(run([x[:, None], np.array([count])])[0], order[:, :count])
+
+
+def test_the_tournament_ranks_the_ends_of_the_integers(sweep):
+    x = np.resize(np.int32([-(2**31), 0, 2**31 - 1, -1, 1 - 2**31]), 203)
+    model = graph("int32[203] x", "_a, down = TopK(x, k) _b, up = TopK<largest=0>(x, k)", "int64[1] k = {203}")
+    assert_same(runner(model, sweep.target)([x]), [np.argsort(~x, kind="stable"), np.argsort(x, kind="stable")])
+
+
+def test_a_nan_is_both_the_least_and_the_greatest():
+    x = np.where(np.arange(40_000) == 20_001, np.nan, 1).astype(np.float32)
+    assert np.isnan(runner(graph("float[n] x", "least = ReduceMin(x) greatest = ReduceMax(x)"))([x])).all()
 
 
 def test_suppression_among_more_boxes_than_a_vector_holds(sweep):

@@ -38,14 +38,16 @@ def _write(reader: Reader, node: Node) -> None:
     with code.parallel([parts], _PART // 4) as (part,):
         elements = reader.dense(x).shifted(part * _PART)
         count = code.opaque(dims.minimum(x.size - part * _PART, _PART))
-        totals = [Total(code, op, x.dtype, _PART, lanes) for op in _OPS]
+        least = Total(code, "min", x.dtype, _PART, lanes, arithmetic.at_most)  # the greatest will tell of a NaN
+        greatest = Total(code, "max", x.dtype, _PART, lanes)
         for width, start, steps in ((lanes, 0, count // lanes), (1, count - count % lanes, count % lanes)):
             with code.loop(steps) as step:
                 vector = elements.load(start + step * width, width)
-                for total in totals:
-                    total.add(vector)
-        for row, (op, total) in enumerate(zip(_OPS, totals, strict=True)):
-            reader.output[row * parts + part] = arithmetic.across_lanes(arithmetic.COMBINERS[op], total.get())
+                least.add(vector)
+                greatest.add(vector)
+        high = arithmetic.across_lanes(arithmetic.maximum, greatest.get())
+        reader.output[part] = arithmetic.minimum(arithmetic.across_lanes(arithmetic.at_most, least.get()), high)
+        reader.output[parts + part] = high
 
 
 EXTREMES = KernelPrimitive(

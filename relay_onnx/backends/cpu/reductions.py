@@ -20,6 +20,9 @@ _COLUMNS = 1024
 _ROWS = 8
 """That a total takes in while it is in a register."""
 
+_SCANNED_ROWS = 2
+"""Fewer where each is also written. Rows that are a multiple of a page apart compete for one set of the cache."""
+
 _SHORT_ROW = 256
 """Up to this length, combining a vector's lanes is much of a row's cost."""
 
@@ -43,7 +46,7 @@ def _write_reduce(reader: Reader, node: Node) -> None:
     elif _is_tall(reader, shape, extents[-1]):
         with _column_totals(reader, node, shape, dims.product(extents)) as (columns, totals):
             with reader.code.loops(extents[:-1]) as outer:
-                for index, total, row in _down_columns(columns, totals, extents[-1]):
+                for index, total, row in _down_columns(columns, totals, extents[-1], _ROWS):
                     total.add(element(index, (*outer, row)))
             for index, column in columns():
                 reader.finish(index, totals.get(column))
@@ -111,8 +114,9 @@ def _column_totals(reader: Reader, node: Node, shape: Shape, count: Dim) -> Iter
     assert isinstance(code, CpuCode)
     axis = _last_long_axis(shape)
     length = shape[axis]
-    has_few_tasks = estimate(dims.product(shape)) < 2 * _COLUMNS
-    most = _COLUMNS // 4 if has_few_tasks else _COLUMNS
+    # A scan waits for its stores, and loses more by short rows than it gains by threads.
+    is_split = node.op is ops.REDUCE and estimate(dims.product(shape)) < 2 * _COLUMNS
+    most = _COLUMNS // 4 if is_split else _COLUMNS
     with code.parallel(
         ops.replaced(shape, axis, dims.ceildiv(length, most)), count * min(estimate(length), most)
     ) as task:
@@ -130,13 +134,13 @@ def _column_totals(reader: Reader, node: Node, shape: Shape, count: Dim) -> Iter
         yield columns, totals
 
 
-def _down_columns(columns: Columns, totals: StoredTotals, depth: Dim) -> Iterator[tuple[Index, Total, Dim]]:
+def _down_columns(columns: Columns, totals: StoredTotals, depth: Dim, rows: int) -> Iterator[tuple[Index, Total, Dim]]:
     """Each column's total with each row, a band of rows at a time."""
     code = totals.code
-    with code.loop(dims.ceildiv(depth, _ROWS)) as band:
+    with code.loop(dims.ceildiv(depth, rows)) as band:
         for index, column in columns():
-            with totals.resumed(column) as total, code.loop(dims.minimum(depth - band * _ROWS, _ROWS)) as row:
-                yield index, total, code.opaque(band * _ROWS + row, depth)
+            with totals.resumed(column) as total, code.loop(dims.minimum(depth - band * rows, rows)) as row:
+                yield index, total, code.opaque(band * rows + row, depth)
 
 
 def _write_cumulative(reader: Reader, node: Node) -> None:
@@ -152,7 +156,7 @@ def _write_cumulative(reader: Reader, node: Node) -> None:
                 _accumulate(reader, x, total, ops.replaced(line, axis, position))
     elif _is_tall(reader, lines, length):
         with _column_totals(reader, node, lines, length) as (columns, totals):
-            for line, total, row in _down_columns(columns, totals, length):
+            for line, total, row in _down_columns(columns, totals, length, _SCANNED_ROWS):
                 _accumulate(reader, x, total, ops.replaced(line, axis, row))
     else:
         portable.CUMULATIVE.write(reader, node)

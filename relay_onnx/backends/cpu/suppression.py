@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from relay_onnx.backends.cpu.plans import CpuOptions
-from relay_onnx.backends.cpu.tournament import Tournament, tree_size
+from relay_onnx.backends.cpu.tournament import Tournament, require_positions_fit, tree_size
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import Reader, flatten
@@ -25,6 +25,7 @@ def _chosen_size(most: Dim, lanes: int) -> Dim:
 
 
 def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
+    require_positions_fit(inputs[1])
     lanes = options.isa.lanes
     most = node.params["most"]
     room = 2 * tree_size(inputs[1].shape[-1], lanes) + _chosen_size(most, lanes)
@@ -95,7 +96,7 @@ def _write(reader: Reader, node: Node) -> None:
             """Negated, a NaN comes last."""
             return reader.at(scores, (*group, position)) * -1.0
 
-        tournament = Tournament(code, cost, length, False, code.memory(row.address(), FLOAT64))
+        tournament = Tournament(code, cost, FLOAT32, length, False, code.memory(row.address(), FLOAT64))
         chosen = _Chosen(code, code.memory(row.address(2 * tree_size(length, code.vector_lanes)), FLOAT32))
         left = code.variable(code.index(length))
         choosing = code.variable(code.index(dims.minimum(most, length)) > 0)

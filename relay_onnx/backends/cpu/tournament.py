@@ -1,4 +1,4 @@
-"""The best of a row of float32s, one after another, by a tree of maxima.
+"""The best of a row of float32s or int32s, one after another, by a tree of maxima.
 
 An element and its position make one key, whose bits are those of a positive float64. So every CPU has a vector maximum
 for keys, no two are equal, and the next best of a leaf is its greatest key below the last winner.
@@ -14,14 +14,16 @@ from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import Reader, flatten
 from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT64, UINT32, UINT64
+from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
 _LEAF_VECTORS = 4
 _FAN_OUT = 32
 _MOST_LEVELS = 2
-_POSITION_BITS = 31
-_POSITION_MASK = 2**_POSITION_BITS - 1
+_POSITION_BITS = {FLOAT32: 31, INT32: 30}
+"""Integers use every pattern of their bits, so their keys need a spare one to stay clear of 0 and of NaN."""
+
+_LEAST_NORMAL = 1 << 52
 
 
 def _level_sizes(length: Dim, lanes: int) -> list[Dim]:
@@ -42,8 +44,12 @@ def tree_size(length: Dim, lanes: int) -> Dim:
 class Tournament:
     """NaN is above every number, and the first of equals wins."""
 
-    def __init__(self, code: Code, element: Callable[[Dim], Term], length: Dim, largest: bool, room: Memory) -> None:
+    def __init__(
+        self, code: Code, element: Callable[[Dim], Term], dtype: DType, length: Dim, largest: bool, room: Memory
+    ) -> None:
         """`room` has `tree_size` elements."""
+        self._position_bits = _POSITION_BITS[dtype]
+        self._last_position: int = 2**self._position_bits - 1
         self._code = code
         self._element = element
         self._length = length
@@ -56,8 +62,7 @@ class Tournament:
 
     def position(self) -> Term:
         """Of the best element that is left. There must be one."""
-        bits: Term = self._winner.get().view(INT64)
-        return (bits & _POSITION_MASK) ^ _POSITION_MASK
+        return self._last_position - (self._winner.get().view(INT64) & self._last_position)
 
     def advance(self) -> None:
         """A node's new maximum is found before its child's is stored, or the load would wait for that store."""
@@ -90,10 +95,10 @@ class Tournament:
     def _key(self, position: Dim) -> Term:
         code = self._code
         x = self._element(position)
-        rank = rising_bits(x).view(UINT32) ^ (0x80000000 if self._largest else 0x7FFFFFFF)
-        return ((rank.astype(UINT64) << _POSITION_BITS) | code.index(_POSITION_MASK - position).view(UINT64)).view(
-            FLOAT64
-        )
+        rising = rising_bits(x) if x.dtype == FLOAT32 else x
+        rank = rising.view(UINT32) ^ (0x80000000 if self._largest else 0x7FFFFFFF)
+        offset = self._last_position - position + _LEAST_NORMAL * (x.dtype == INT32)
+        return ((rank.astype(UINT64) << self._position_bits) + code.index(offset).view(UINT64)).view(FLOAT64)
 
     def _fold(self, count: Dim, key: Callable[[Dim], Term], limit: Term | None) -> Term:
         def contender(at: Sequence[Dim]) -> Term:
@@ -121,11 +126,17 @@ class Tournament:
         return best.get()
 
 
+def require_positions_fit(x: Value) -> None:
+    length = x.shape[-1]
+    ops.require(dims.less(length, dims.MAX_SIZE + 1), "a dim of ", length, f" is over the limit of {dims.MAX_SIZE}")
+
+
 def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
-    """A `top_k` or an `argsort`. Other types than float32 stay as they are."""
+    """A `top_k` or an `argsort`. What has no room in a key stays as it is."""
     (x,) = inputs
-    if x.dtype != FLOAT32:
+    if x.dtype != FLOAT32 and not (x.dtype == INT32 and dims.le(x.shape[-1], 2 ** _POSITION_BITS[INT32])):
         return node.op(x, **node.params)
+    require_positions_fit(x)
     count = node.output.shape[-1]
     room = tree_size(x.shape[-1], options.isa.lanes)
     return ops.window(TOURNAMENT(x, count=count, largest=node.params.get("largest", False), room=room), -1, 0, count)
@@ -139,7 +150,9 @@ def _write(reader: Reader, node: Node) -> None:
     with code.parallel(lines, length + 20 * count) as line:
         order = reader.output.shifted(flatten((*line, 0), node.output.shape))
         room = code.memory(order.address(count), FLOAT64)
-        tournament = Tournament(code, lambda at: reader.at(x, (*line, at)), length, node.params["largest"], room)
+        tournament = Tournament(
+            code, lambda at: reader.at(x, (*line, at)), x.dtype, length, node.params["largest"], room
+        )
         with code.loop(count) as rank:
             order[rank] = tournament.position()
             with code.when(code.index(rank + 1) < code.index(count)):
