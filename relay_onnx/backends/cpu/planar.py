@@ -28,7 +28,10 @@ def suits_pool(x: Value, node: Node, lanes: int) -> bool:
         return False
     if x.made_by("transpose") and x.node and x.node.params["axes"][1] == x.rank - 1:
         return 2 * channels < min(lanes, width)
-    return width >= min(lanes, channels) and (2 * channels < lanes or width > lanes * 3 // 2 or width % lanes == 0)
+    if 2 * channels < lanes:
+        return width >= channels
+    row = width * node.params["strides"][-1]
+    return bool(row > lanes * 3 // 2 or width % lanes == 0)
 
 
 def _write_pool(reader: Reader, node: Node) -> None:
