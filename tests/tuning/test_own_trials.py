@@ -10,7 +10,7 @@ from tvm import relax
 
 import relay_onnx
 from relay_onnx.backends.choices import Knobs
-from relay_onnx.backends.cpu import stencil
+from relay_onnx.backends.cpu import planar, stencil
 from relay_onnx.building import BuildOptions, listing, records_for
 from relay_onnx.records import Record
 from relay_onnx.tuning import own as trials
@@ -27,8 +27,13 @@ X = random(1, 8, 4, 30)
 def pretend(monkeypatch):
     """Gives each kernel the same time, or its `shares`, and each choice the speedup that a function says."""
     monkeypatch.setattr(trials, "_BREADTHS", ((0.05, 1),))
+    monkeypatch.setattr(planar, "suits_pool", lambda *_: False)  # that kernel has no choices
     choose = Knobs.choose
-    monkeypatch.setattr(Knobs, "choose", lambda knobs, name, usual, rest: choose(knobs, name, usual, [*rest][:2]))
+
+    def among_few(knobs, name, usual, rest):
+        return choose(knobs, name, 2, (6, 3)) if name == "pixels" else choose(knobs, name, usual, [*rest][:2])
+
+    monkeypatch.setattr(Knobs, "choose", among_few)
     build, taken = trials._Tuner.build, {}
 
     def remembering(tuner, wanted):

@@ -82,21 +82,17 @@ def lower_pool(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Valu
     (x,) = inputs
     op = "max" if node.op is ops.MAX_POOL else "sum"
     geometry = {name: node.params[name] for name in ("kernel", "strides", "pads", "dilations")}
-    if planar.suits_pool(x, node, options.isa.lanes):
-        totals = planar.POOL(x, op=op, shape=node.output.shape, **geometry)
-    else:
-        with options.planning(node.op.name, x, **node.params) as planner:
-            totals = channels_first(
-                pool(channels_last(x), op, channels_last_shape(node.output.shape), planner, **geometry)
-            )
-    if op == "max":
-        return totals
-    counts = _window_sizes(x, node.params["count_pads"], **geometry)
-    return (
-        channels_first(channels_last(totals) / channels_last(counts))
-        if totals.made_by("transpose")
-        else totals / counts
-    )
+    with options.planning(node.op.name, x, **node.params) as planner:
+        # Only the kernel for channels last has choices, so a tuning record asks for that one.
+        is_planar = not planner.knobs.wanted and planar.suits_pool(x, node, options.isa.lanes)
+        if is_planar:
+            totals = planar.POOL(x, op=op, shape=node.output.shape, **geometry)
+        else:
+            totals = pool(channels_last(x), op, channels_last_shape(node.output.shape), planner, **geometry)
+        if op == "sum":
+            counts = _window_sizes(x, node.params["count_pads"], **geometry)
+            totals = totals / (counts if is_planar else channels_last(counts))
+        return totals if is_planar else channels_first(totals)
 
 
 def depthwise(x: Value, w: Value, shape: Shape, planner: Planner, **geometry: Any) -> Value:
