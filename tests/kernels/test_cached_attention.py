@@ -1,5 +1,8 @@
 """Attention that reads its keys where they lie, for one query and for many."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -56,6 +59,18 @@ def test_one_query_sums_many_keys_accurately():
     q, k, v = random(1, 2, 1, 4), random(1, 1, 2_000_000, 4) / 8, np.abs(random(1, 1, 2_000_000, 4, seed=1))
     (y,) = runner(attention(2, 1, 4, 4))([q, k, v])
     np.testing.assert_allclose(y, attend(q.astype(float), k, v), rtol=4e-6)
+
+
+def test_the_widest_heads_fit_the_stack_that_the_manual_asks_for(sweep):
+    run = runner(attention(2, 1, 1024, 1024), sweep.target)
+    q, k, v = random(1, 2, 35, 1024), random(1, 1, 9, 1024), random(1, 1, 9, 1024, seed=1)
+    usual = threading.stack_size(512 << 10)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            results = thread.submit(run, [q, k, v]).result()
+    finally:
+        threading.stack_size(usual)
+    assert_same(results, [attend(q, k, v).astype(np.float32)], atol=1e-5)
 
 
 @pytest.mark.parametrize("shared", [1, 8192])

@@ -17,10 +17,22 @@ _SPAN = 192
 _ROWS = 48
 """In a block, for each 8 lanes. Every tile's side divides it."""
 
+_MOST_BLOCK_BYTES = 384 << 10
+"""On the stack."""
+
+_ROWS_OF_WIDE_HEADS = 32
+"""Where the usual block would take more."""
+
+
+def _block_rows(operands: Operands) -> int:
+    usual = _ROWS * max(operands.code.vector_lanes // 8, 1)
+    row_bytes = (operands.depth + _SPAN) * FLOAT32.itemsize + operands.width * operands.sum_dtype.itemsize
+    return usual if usual * row_bytes <= _MOST_BLOCK_BYTES else _ROWS_OF_WIDE_HEADS
+
 
 def write(operands: Operands) -> None:
     code = operands.code
-    size = _ROWS * max(code.vector_lanes // 8, 1)
+    size = _block_rows(operands)
     rows = operands.queries * operands.group
     blocks = dims.ceildiv(rows, size)
     with code.parallel((*operands.caches, blocks), size * operands.keys * operands.width) as (*cache, turn):
@@ -43,7 +55,8 @@ class _Block:
         isa = code.isa
         self.score_tile = Tile(6 if isa.has_fma else 4, 2, isa.lanes)
         """Keys by vectors of rows."""
-        self.value_tile = Tile(6, 4, isa.lanes) if isa.registers > 16 else self.score_tile
+        height = self.score_tile.rows if size % self.score_tile.rows == 0 else 4
+        self.value_tile = Tile(height, 4 if isa.registers > 16 else 2, isa.lanes)
         self.value_tiles = dims.ceildiv(count, self.value_tile.rows)
         self.score_tiles = code.opaque(dims.ceildiv(self.value_tiles * self.value_tile.rows, self.score_tile.columns))
         self.queries = code.scratch(operands.depth * size, FLOAT32)
