@@ -349,6 +349,8 @@ class Code:
 
     def rest(self, start: Dim, count: Dim, below: Dim) -> Iterator[Dim]:
         """Fewer positions than a whole vector: one short vector if their number is known, and a loop if not."""
+        if count == 0:
+            return
         if isinstance(count, int):
             with self.vector(count) as lane:
                 yield start + lane

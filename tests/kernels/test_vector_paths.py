@@ -51,6 +51,14 @@ def test_pools_of_long_rows_and_of_large_windows(sweep):
     sweep.check({"planar_pool", "stencil"}, model, reference, {"n": (1, 2500), "h": (1, 9)}, tolerance=1e-7)
 
 
+def test_a_pool_of_nothing_but_padding_reads_nothing(sweep):
+    nodes = """mean = AveragePool<kernel_shape=[3], pads=[2,2], count_include_pad=1>(empty)
+        most = MaxPool<kernel_shape=[3], pads=[2,2]>(empty)"""
+    empty = np.ones((1, 1, 0), np.float32)
+    results = runner(graph("float[1, 1, 0] empty", nodes), sweep.target)([empty])
+    assert_same(results, [np.full((1, 1, 2), identity, np.float32) for identity in (0, -np.inf)])
+
+
 def test_filters_of_long_signals(sweep):
     nodes = "y = Conv<strides=[3], dilations=[2], pads=[4,1]>(x, long) z = Conv<group=2>(x, short)"
     weights = {"long": sweep.numbers.whole(1, 2, 41), "short": sweep.numbers.whole(12, 1, 3)}

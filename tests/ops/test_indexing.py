@@ -89,6 +89,12 @@ def test_a_nan_in_a_max_or_min_scatter_lasts_until_the_next_update(name, dtype):
     cross_check(model, *([x, np.tile(targets, count), histories[1 : 1 + count].ravel()] for count in range(4)))
 
 
+def test_weights_may_come_from_a_max_scatter_that_is_too_large_to_fold():
+    constants = "float nine = {9}, int64[2] size = {80, 80}, int64[3, 1] k = {1, 1, 1}, float[3, 1] v = {nan, 3, 2}"
+    nodes = '_nines = Expand(nine, size) _w = ScatterElements<reduction="max">(_nines, k, v) y = MatMul(x, _w)'
+    cross_check(graph("float[2, 80] x", nodes, constants), [np.ones((2, 80), np.float32)])
+
+
 def test_scatter_mean_rounds_down_and_does_not_overflow():
     nodes = """
         whole = ScatterElements <reduction = "mean"> (x, k, v)

@@ -18,10 +18,13 @@ from relay_onnx.errors import ModelError
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _scatter_array(x: Array, rows: Array, updates: Array, *, op: str) -> Array:
+def _scatter_array(x: Array, rows: Array, updates: Array, *, op: str, replaces_nan: bool = False) -> Array:
     result = x.copy()
     if op == "set":
         result[rows.astype(np.int64)] = updates
+    elif replaces_nan:
+        for row, update in zip(rows, updates, strict=True):
+            result[row] = np.where(np.isnan(result[row]), update, _COMBINERS[op](result[row], update))
     else:
         _COMBINERS[op].at(result, rows, updates)
     return result
@@ -31,13 +34,13 @@ SCATTER = Primitive(
     "scatter",
     same_type,
     _scatter_array,
-    lambda x, rows, updates, op: (
+    lambda x, rows, updates, op, **_: (
         _scatter_array(x, rows, updates, op=op) if op == "set" and dims.is_static(rows) else None
     ),
 )
 """A copy of x[N, W] in which updates[M, W] are set or combined (add, mul, max, min) at rows[M], in order.
 
-The rows are int64 and in range.
+The rows are int64 and in range. With `replaces_nan`, which only backends give, it is `scatter_extreme`.
 """
 
 
