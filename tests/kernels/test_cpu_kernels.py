@@ -12,9 +12,10 @@ import pytest
 
 import relay_onnx
 from relay_onnx.backends.choices import Knobs
-from relay_onnx.backends.cpu import expansion
+from relay_onnx.backends.cpu import expansion, winograd
 from relay_onnx.backends.cpu.isa import InstructionSet
 from relay_onnx.building import compile_module
+from relay_onnx.core import dims, ops
 from relay_onnx.runtime import Model, cpu
 from tests.support.checking import assert_same, oracle, parse, random
 
@@ -105,6 +106,13 @@ def test_winograd(check, edges):
     c, o, h, w = sizes(check.rng, (32, 50), (32, 50), edges, edges)
     text = f"g(float[1,{c},{h},{w}] x) => (float[?,?,?,?] y) {{ p = Conv<pads=[1,2,1,0]>(x, w, b) y = Relu(p) }}"
     check(text, {"w": random(o, c, 3, 3), "b": random(o)}, [[random(1, c, h, w)]], {"winograd"})
+
+
+@pytest.mark.parametrize(("edge", "dilation", "size"), [(144, 36, 4), (None, 2, 4), (None, 36, 0)])
+def test_an_open_image_is_not_cut_into_tiles_that_may_be_far_larger(edge, dilation, size):
+    shape = (1, *(edge or dims.Symbol(name).dim for name in "hw"), 32)
+    w = ops.constant(random(32, 32, 3, 3))
+    assert winograd.tile_size(w, shape, Knobs(), strides=(1, 1), dilations=(dilation, dilation)) == size
 
 
 def test_a_block_of_convolutions_with_open_dims(check):

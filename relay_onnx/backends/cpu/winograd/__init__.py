@@ -5,7 +5,7 @@ tile, and transformed back. That takes a quarter, or four ninths, of the multipl
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,20 +46,27 @@ _STAGES_KNOBS = {"order", "blocks", "prefetch"}
 _MOST_PRODUCTS = 7
 """For each pixel, where the direct kernel has 9. Tiles that are mostly outside the image take more."""
 
+_MOST_OPEN_DILATION = 6
+"""With more, an image of open size may well be smaller than one set of interleaved tiles."""
+
 _WEIGHT_TRANSFORMS = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
     4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
 }
 
 
-def _typical(shape: Shape) -> Shape:
+def _typical(shape: Shape) -> tuple[int, ...]:
     """An image of open size is taken to be some hundreds of pixels across, and alone in its batch."""
     batch = shape[0] if isinstance(shape[0], int) else 1
     return (batch, *(length if isinstance(length, int) else 4 * estimate(length) for length in shape[1:3]))
 
 
+def _typical_tiles(shape: Shape, size: int, dilations: Sequence[int]) -> int:
+    return estimate(dims.product(Tiling(_typical(shape), size, dilations).grid))
+
+
 def has_many_tiles(shape: Shape) -> bool:
-    return estimate(dims.product(Tiling(_typical(shape), 4, (1, 1)).grid)) >= _MANY_TILES
+    return _typical_tiles(shape, 4, (1, 1)) >= _MANY_TILES
 
 
 def tile_size(w: Value, shape: Shape, knobs: Knobs, *, strides: Any, dilations: Any, **_: Any) -> int:
@@ -68,13 +75,12 @@ def tile_size(w: Value, shape: Shape, knobs: Knobs, *, strides: Any, dilations: 
         return 0
 
     def gains(size: int) -> bool:
-        tiles = estimate(dims.product(Tiling(_typical(shape), size, dilations).grid))
-        return tiles >= _MIN_TILES and tiles * (size + 2) ** 2 < _MOST_PRODUCTS * estimate(
-            dims.product(_typical(shape))
-        )
+        tiles = _typical_tiles(shape, size, dilations)
+        return tiles >= _MIN_TILES and tiles * (size + 2) ** 2 < _MOST_PRODUCTS * math.prod(_typical(shape))
 
-    least_channels = _MIN_CHANNELS_IN_BLOCKS if has_many_tiles(shape) else _MIN_CHANNELS
-    usual = next(filter(gains, (4, 2)), 0) if min(w.const.shape[:2]) >= least_channels else 0
+    has_channels = min(w.const.shape[:2]) >= (_MIN_CHANNELS_IN_BLOCKS if has_many_tiles(shape) else _MIN_CHANNELS)
+    is_predictable = dims.is_static(shape[1:3]) or max(dilations) <= _MOST_OPEN_DILATION
+    usual = next(filter(gains, (4, 2)), 0) if has_channels and is_predictable else 0
     return knobs.choose("winograd", usual, (4, 2, 0))
 
 
@@ -86,8 +92,9 @@ def convolve(
     weights = _transformed_weights(w, size)
     (positions, channels, outputs) = weights.shape
     tile = planner.tile(dims.product(tiling.grid), outputs)
+    tile_bytes = 4 * positions * (channels + tile.columns)
     blocks = (math.ceil(_BLOCK_TILES / tile.rows) * tile.rows, tile.rows)
-    block = next((n for n in blocks if dims.le(4 * positions * n * (channels + tile.columns), _MOST_BLOCK_BYTES)), 0)
+    block = next((tiles for tiles in blocks if dims.le(tiles * tile_bytes, _MOST_BLOCK_BYTES)), 0)
     gains = has_many_tiles(shape) and block >= _LEAST_BLOCK_TILES and dims.le(weights.size, _MOST_BLOCK_WEIGHTS)
     if not (block and planner.knobs.switch("in_blocks", gains and _STAGES_KNOBS.isdisjoint(planner.knobs.wanted))):
         return _in_stages(x, tiling, lambda tiles: gemm(tiles, weights, planner))
