@@ -40,9 +40,8 @@ def _as_repeat(x: Value, indices: Value, axis: int) -> Value | None:
     if not isinstance(count, int) or count < 2 or count * length != indices.size:
         return None
     if indices.const is not None:
-        is_repeat = np.array_equal(
-            indices.const.clip(0, indices.const.size // count - 1), np.arange(indices.const.size) // count
-        )
+        repeated = np.arange(indices.const.size) // count
+        is_repeat = np.array_equal(indices.const.clip(0, repeated[-1]), repeated)
     else:
         quotient = indices.made_by("div")
         is_repeat = bool(quotient and quotient.inputs[0].made_by("iota") and scalar(quotient.inputs[1]) == count)

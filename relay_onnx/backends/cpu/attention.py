@@ -163,10 +163,9 @@ class _QueryBlock:
         for column in code.vectors(self.width):
             self.sums.row(row)[column] = 0
         self.peaks[row] = float(np.finfo(FLOAT32).min)  # -inf would make NaN of a span that is masked entirely
+        has_no_keys = code.index(self.keys).equals(0)  # they give 0, not 0 / 0
         for lane in code.vectors(code.vector_lanes):
-            self.totals.row(row)[lane] = (
-                code.index(self.keys).equals(0).astype(self.sum_dtype)
-            )  # no keys give 0, not 0 / 0
+            self.totals.row(row)[lane] = has_no_keys.astype(self.sum_dtype)
 
     def _score(self, number: Dim, length: Dim) -> None:
         span = self.plan.span
@@ -218,18 +217,16 @@ class _QueryBlock:
         words = dims.ceildiv(length, self.plan.step) * self.plan.step // self.per_word
         self._multiply(tile, self.weights, words, _Panels(panels, self.v.shape[-2], width), terms)
         with code.loop(self.rows) as row:
+            sums = self.sums.row(row)
             for column in code.vectors(width):
-                self.sums.row(row)[column] = self._carried(
-                    self.sums.row(row)[column], self.decays[row], terms.row(row)[column]
-                )
+                sums[column] = self._carried(sums[column], self.decays[row], terms.row(row)[column])
 
     def _carried(self, earlier: Term, decay: Term, added: Term) -> Term:
         return arithmetic.fma(earlier, decay.astype(self.sum_dtype), added.astype(self.sum_dtype))
 
     def _finish(self, row: Dim) -> None:
-        total = arithmetic.across_lanes(Term.__add__, self.totals.row(row).load(0, self.code.vector_lanes)).astype(
-            FLOAT32
-        )
+        lane_totals = self.totals.row(row).load(0, self.code.vector_lanes)
+        total = arithmetic.across_lanes(Term.__add__, lane_totals).astype(FLOAT32)
         clears_nan = self.node.params["clears_nan"]
         scale = 1 / (total.equals(0).select(1, total) if clears_nan else total)
         for column in self.code.vectors(self.width):

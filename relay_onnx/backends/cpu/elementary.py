@@ -46,9 +46,9 @@ def _log(x: Term) -> Term:
     square = s * s
     rest = fma(square, polynomial(square, [2 / 3, 2 / 5, 2 / 7, 2 / 9]), f * -1.0)
     result = fma(is_subnormal.select(exponent - 24, exponent).astype(FLOAT32), math.log(2), fma(s, rest, f))
-    return (x > 0).select(
-        (x < math.inf).select(result, x), x.equals(0).select(x.code.literal(-math.inf, FLOAT32), math.nan)
-    )
+    if_positive = (x < math.inf).select(result, x)
+    otherwise = x.equals(0).select(x.code.literal(-math.inf, FLOAT32), math.nan)
+    return (x > 0).select(if_positive, otherwise)
 
 
 def _sine(angle: Term, lead: float) -> Term:

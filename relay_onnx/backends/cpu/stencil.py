@@ -36,9 +36,8 @@ def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, 
 
 def pool(x: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
     """Large windows that overlap are pooled along one axis after another."""
-    if x.rank == 3 or not dims.le(
-        _LEAST_SEPARATED_TAPS * dims.product(geometry["strides"]), dims.product(geometry["kernel"])
-    ):
+    least_taps = _LEAST_SEPARATED_TAPS * dims.product(geometry["strides"])
+    if x.rank == 3 or not dims.le(least_taps, dims.product(geometry["kernel"])):
         return stencil(x, op=op, shape=shape, planner=planner, **geometry)
     idle = {"kernel": 1, "strides": 1, "pads": (0, 0), "dilations": 1}
     for axis in range(x.rank - 2):
