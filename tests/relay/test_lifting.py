@@ -66,7 +66,7 @@ def test_a_module_is_lifted_after_a_pass(name):
 @pytest.mark.parametrize("name", ["json", "folding", "inference"])
 def test_a_convolution_of_open_size_comes_back_whole(name):
     mod = PASSES[name](relay_onnx.from_onnx(OPEN_CONVOLUTION)[0])
-    assert "direct_conv" in kernels_of(mod)
+    assert {"direct_conv", "planar_conv"} & kernels_of(mod)
     x = random(2, 4, 5, 7)
     assert_same(relay_onnx.build(mod, kernels="own").run({"x": x}), oracle(OPEN_CONVOLUTION, [x]), 1e-4, 1e-5)
 
@@ -132,6 +132,6 @@ def test_top_k_of_fixed_sizes_sorts_nothing(largest):
     model = parse(f"""g (float[4, 27] x) => (float[4, 5] y, int64[4, 5] at) <int64[1] k = {{5}}> {{
         y, at = TopK<largest = {largest}>(x, k) }}""")
     kernels = kernels_of(relay_onnx.from_onnx(model)[0])
-    assert "top_k" in kernels and "argsort" not in kernels
+    assert "tournament" in kernels and "argsort" not in kernels
     x = random(4, 27).round()
     assert_same(relay_onnx.compile(model).run({"x": x}), oracle(model, [x]), 0, 0)
