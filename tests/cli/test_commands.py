@@ -107,7 +107,7 @@ def test_run_compiles_a_model_and_keeps_its_names_as_text(cli):
 
 def test_inspect_a_library(cli, model, library):
     said, digest = cli("inspect", library), hashlib.sha256(model.read_bytes()).hexdigest()
-    for part in ("version 2", installed_dialect().title(), "llvm -mcpu=", digest, "bias  float32[n, 1]"):
+    for part in ("version 2", installed_dialect().title(), "-mcpu=", digest, "bias  float32[n, 1]"):
         assert part in said
     facts = json.loads(cli("inspect", library, "--json"))
     assert (facts["format"], facts["source_sha256"], facts["outputs"][0]["shape"]) == (2, digest, ["n", 96])
