@@ -60,3 +60,10 @@ def test_strings():
         _tokens = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value="#", tokenexp="[a-z]+">(x)
         numbers = ai.onnx.ml.CategoryMapper<cats_strings=["cat", "#"], cats_int64s=[1, 2]>(_tokens)"""
     cross_check(graph("string[2] x", nodes, ai_onnx_ml=1, com_microsoft=1), [texts("A cat naps", "dog")])
+
+
+def test_ngrams():
+    pool = "ngram_counts=[0, 1], pool_int64s=[2, 1, 2], ngram_indexes=[0, 1]"
+    lengths = "min_gram_length=1, max_gram_length=2, max_skip_count=0"
+    model = graph("int64[4] x", f'counts = TfIdfVectorizer<mode="TF", {lengths}, {pool}>(x)')
+    cross_check(model, [np.array([1, 2, 2, 0])])
