@@ -44,7 +44,7 @@ relay-baseline: .venv-relay/ready $(RELAY_CHECKS) ## repeat a few of those, whic
 
 tvm-kernels: .venv/ready .venv-relay/ready $(CHECKS) $(RELAY_CHECKS) ## check every operator with TVM's own kernels, on both dialects
 	$(BY_TVM) $(RELAX)/python $(REPLAY) $(CHECKS) --target=llvm
-	$(BY_TVM) $(RELAY)/python $(REPLAY) $(RELAY_CHECKS) --target=llvm --target=baseline
+	$(BY_TVM) $(RELAY)/python $(REPLAY) $(RELAY_CHECKS) --target=llvm
 
 official: .venv/ready ## run ONNX's official suite on Relax, for this CPU
 	$(RELAX)/python $(OFFICIAL) --target=llvm $(ARGS)
@@ -86,6 +86,7 @@ matrix: .venv/ready .venv-relay/ready ## run everything on both dialects, and wr
 	-$(RELAY)/python $(OFFICIAL)
 	-$(RELAX)/python $(TIERS)
 	-$(BY_TVM) $(RELAY)/python $(REPLAY) $(RELAY_CHECKS) --all --target=llvm
+	-$(BY_TVM) $(RELAY)/python $(REPLAY) $(RELAY_CHECKS) --target=baseline
 	-$(BY_TVM) $(RELAY)/python $(OFFICIAL) --target=llvm
 	$(RELAX)/python -m tests.matrix write --results=$(RESULTS)
 	$(MAKE) gate
