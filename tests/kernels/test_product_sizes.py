@@ -39,6 +39,13 @@ def test_a_product_with_packed_weights_and_an_epilogue(sweep):
     sweep.check({"gemm"}, model, lambda x, r, w, b: np.maximum(x @ w + b + r, 0), {"m": (0, 140)}, weights=weights)
 
 
+@pytest.mark.parametrize("depth", [36, 40])
+def test_a_product_that_takes_several_steps_at_once_and_prefetches(sweep, depth):
+    model = graph(f"float[m, {depth}] x", "y = MatMul(x, w)")
+    weights = {"w": sweep.numbers.whole(depth, 1024)}
+    sweep.check({"gemm"}, model, lambda x, w: x @ w, {"m": (0, 80)}, weights=weights)
+
+
 def test_an_epilogue_in_wide_vectors(sweep):
     model = graph("float[m, 19] x", "_p = MatMul(x, w) y = Tanh(_p)")
     weights = {"w": sweep.numbers.real(19, 157) / 8}

@@ -19,7 +19,7 @@ from relay_onnx.backends.cpu.isa import CACHE_BYTES, CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import AMX_TILE, CpuOptions, Planner, Tile
 from relay_onnx.backends.cpu.rows import store_and_find_peak
-from relay_onnx.backends.cpu.tiles import Matrix, Product, Steps, pack, paired_rows
+from relay_onnx.backends.cpu.tiles import Matrix, Product, Steps, depth_loop, pack, paired_rows
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader, broadcast_index, flatten
 from relay_onnx.codegen.terms import Memory, Term
@@ -250,7 +250,7 @@ class _QueryBlock:
             return elements if self.per_word == 1 else elements.view(INT32)
 
         def steps(_: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
-            with self.code.loop(depth) as position:
+            with depth_loop(self.code, tile, depth) as position:
                 yield position, [partial(word, row, position) for row in rows]
 
         def taps(_: Sequence[Dim]) -> amx.Taps:

@@ -10,7 +10,7 @@ from relay_onnx.backends.cpu.gemm import gemm
 from relay_onnx.backends.cpu.isa import CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import Plan, Planner
-from relay_onnx.backends.cpu.tiles import Product, Steps, pack
+from relay_onnx.backends.cpu.tiles import Product, Steps, depth_loop, pack
 from relay_onnx.backends.narrow import at_own_width
 from relay_onnx.codegen.reader import Reader, flatten, unflatten
 from relay_onnx.codegen.terms import Memory, Term
@@ -118,7 +118,7 @@ def _write(reader: Reader, node: Node) -> None:
         positions = [tuple(map(code.opaque, unflatten(row, extents), extents)) for row in rows]
         with code.loops(kernel) as tap:
             pixels = [pixel(index[0], position, tap) for position in positions]
-            with code.loop(run) as channel:
+            with depth_loop(code, params["plan"].tile, run) as channel:
                 yield flatten(tap, kernel) * run + channel, [partial(memory.load, channel) for memory in pixels]
 
     Product(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from relay_onnx.backends.cpu.isa import CACHE_BYTES, CACHE_LINE, CpuCode, InstructionSet
 from relay_onnx.backends.cpu.plans import CpuOptions, Planner
 from relay_onnx.backends.cpu.stencil import Windows, choose_pixels, taps_of
-from relay_onnx.backends.cpu.tiles import Product, Steps, pack
+from relay_onnx.backends.cpu.tiles import Product, Steps, depth_loop, pack
 from relay_onnx.codegen.arithmetic import LONG_CHAINS, RULES
 from relay_onnx.codegen.reader import Reader, broadcast_index
 from relay_onnx.codegen.terms import Term
@@ -169,7 +169,7 @@ def _write(reader: Reader, node: Node) -> None:
             vectors = code.opaque(dims.minimum(vectors, channels // tile.lanes - panel * vectors), vectors + 1)
 
         def steps(_: Sequence[Dim], pixels: Sequence[Dim]) -> Steps:
-            with code.loop(depth) as position:
+            with depth_loop(code, tile, depth) as position:
                 yield position, [partial(source.load, pixel * depth + position) for pixel in pixels]
 
         def keep(_: Sequence[Dim], pixel: Dim, column: Dim, result: Term) -> None:

@@ -7,7 +7,7 @@ from relay_onnx.backends.cpu.amx import AmxProduct, Taps
 from relay_onnx.backends.cpu.isa import CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import AMX_TILE, Plan, Planner
-from relay_onnx.backends.cpu.tiles import Product, Steps, pack
+from relay_onnx.backends.cpu.tiles import Product, Steps, depth_loop, pack
 from relay_onnx.backends.narrow import at_own_width
 from relay_onnx.codegen.reader import Reader, broadcast_index, flatten
 from relay_onnx.codegen.terms import Term
@@ -45,10 +45,11 @@ def _write(reader: Reader, node: Node) -> None:
     assert isinstance(code, CpuCode)
     *batch, rows, columns = node.output.shape
     depth = a.shape[-1]
+    plan = node.params["plan"]
 
     def steps(index: Sequence[Dim], tile_rows: Sequence[Dim]) -> Steps:
         matrix = broadcast_index(index, a.shape[:-2])
-        with code.loop(depth) as position:
+        with depth_loop(code, plan.tile, depth) as position:
             yield position, [partial(reader.at, a, (*matrix, row, position)) for row in tile_rows]
 
     def taps(index: Sequence[Dim]) -> Taps:
@@ -60,7 +61,6 @@ def _write(reader: Reader, node: Node) -> None:
     def finish(index: Sequence[Dim], row: Dim, column: Dim, result: Term) -> None:
         reader.finish((*index, row, column), result)
 
-    plan = node.params["plan"]
     common = (code, plan.tile, rows, columns, depth, reader.dense(panels), first_panel, finish)
     if node.op is AMX_GEMM:
         AmxProduct(*common, taps, stride=depth, run=depth, is_wide=reader.gains_by_wide_vectors).write(batch, plan)

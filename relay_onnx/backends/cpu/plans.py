@@ -139,6 +139,7 @@ class Planner:
         tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(self.isa, rows, columns, factors)}
         if self.storage.is_shared and self.isa.lanes == 8:  # or a tile would use only half of some cache lines
             multiple = max(multiple, 16)
+            widest = widest if dims.le(rows, FEW_ROWS) else 2  # a wider tile is too low to reuse what it loads
         fitting = (name for name, tile in tiles.items() if tile.vectors <= (widest or tile.vectors))
         tallest = _L1_WAYS if row_bytes % _L1_WAY_BYTES == 0 else math.inf  # or its rows would evict each other
         usual = min(fitting, key=lambda name: (tiles[name].columns % multiple != 0, tiles[name].rows > tallest))

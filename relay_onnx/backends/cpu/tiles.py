@@ -69,6 +69,25 @@ def paired_rows(b: Value) -> Value:
         return ops.bitcast(even | odd << 16, INT32)
 
 
+def _unrolled_steps(code: CpuCode, tile: Tile, depth: Dim) -> int:
+    """With vectors of eight, counting and prefetching at every step would cost a tenth or more.
+
+    LLVM unrolls by itself only for some CPUs. It spills the sums of an unrolled tile that has no register to spare.
+    """
+    in_use = tile.rows * tile.vectors + tile.vectors + 1
+    is_roomy = in_use < code.isa.registers
+    gains = code.isa.lanes == 8 and tile.factors is Factors.FLOAT32 and tile.rows > FEW_ROWS and is_roomy
+    return next((steps for steps in (8, 4) if gains and depth % steps == 0), 1)
+
+
+@contextlib.contextmanager
+def depth_loop(code: CpuCode, tile: Tile, depth: Dim) -> Iterator[Dim]:
+    """The innermost loop of a product's `Steps`."""
+    steps = _unrolled_steps(code, tile, depth)
+    with code.loops((depth // steps, steps)) as (group, step):
+        yield group * steps + step
+
+
 Sums: TypeAlias = list[list[Variable]]
 """For each row of a tile, a total for each vector of its panels."""
 
@@ -327,7 +346,9 @@ class Product(RegisterProduct):
         deep = DeepSums(sums, code.scratch(len(sums) * tile.lanes, zero.dtype)) if is_deep(depth, zero.dtype) else None
         for position, readers in self.steps(index, rows):
             if turn and tile.factors.left_words == 1:
-                self._prefetch_next_panel(starts[0], position, *turn)
+                words = _unrolled_steps(code, tile, self.depth)
+                with code.when(words == 1 or code.index(position % words).equals(code.index(0))):
+                    self._prefetch_next_panel(starts[0], position, *turn, words)
             right = self._load(starts, position)
             for read, row_totals in zip(readers, totals, strict=True):
                 left = read()

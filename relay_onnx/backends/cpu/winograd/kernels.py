@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from relay_onnx.backends.cpu.isa import CACHE_LINE, CpuCode
-from relay_onnx.backends.cpu.tiles import Matrix, Product, Steps
+from relay_onnx.backends.cpu.tiles import Matrix, Product, Steps, depth_loop
 from relay_onnx.backends.narrow import at_full_width
 from relay_onnx.codegen.arithmetic import fma
 from relay_onnx.codegen.code import Code
@@ -173,7 +173,7 @@ def _write_in_blocks(reader: Reader, node: Node) -> None:
             return list(map(code.opaque, unflatten(flat, grid), grid))
 
         def steps(index: Sequence[Dim], rows: Sequence[Dim]) -> Steps:
-            with code.loop(channels) as channel:
+            with depth_loop(code, tile, channels) as channel:
                 yield channel, [partial(images.row(index[0]).load, row * channels + channel) for row in rows]
 
         def read(offset: Dim, row: Dim, column: int) -> Term:
