@@ -32,7 +32,8 @@ def windows_python(scratch):
         )
         (folder / "ready").touch()
     python = [tool("wine"), folder / "python.exe"]
-    run(*python, "-m", "pip", "install", "--no-index", "--no-deps", "--force-reinstall", wheel.name, cwd=scratch)
+    install = ["install", "--isolated", "--no-index", "--no-deps", "--force-reinstall"]
+    run(*python, "-m", "pip", *install, wheel.name, cwd=scratch)
     return python
 
 
