@@ -18,7 +18,7 @@ _LIST_OPTIONS = {"keys", "libs", "mattr"}
 
 _MAX_LEVELS = 8
 
-Products: TypeAlias = Literal["float32", "int8", "bfloat16"]
+Products: TypeAlias = Literal["float32", "crossed", "int8", "bfloat16"]
 """The factors of a model's matrix products, which decide what instructions it can use."""
 
 
@@ -36,6 +36,7 @@ _PORTABLE = {
         _Portable("x86-64-v3", ("+avxvnni",), "int8"),
         _Portable("x86-64-v4", (), "float32"),
         _Portable("x86-64-v4", ("+avx512vnni",), "int8"),
+        _Portable("znver4", (), "crossed"),
         _Portable("znver4", (), "bfloat16"),
         _Portable("x86-64-v4", ("+avx512vnni", "+avx512bf16", "+amx-tile", "+amx-bf16"), "bfloat16"),
     ),

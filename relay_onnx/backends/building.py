@@ -11,6 +11,7 @@ import tvm
 
 from relay_onnx.backends.choices import Choices
 from relay_onnx.backends.cpu.device import CpuDevice
+from relay_onnx.backends.cpu.products import gains_by_crossing
 from relay_onnx.backends.cuda.device import CudaDevice
 from relay_onnx.codegen import tir
 from relay_onnx.codegen.artifact import Artifact
@@ -85,7 +86,8 @@ def products_in(graph: Graph, precision: Precision) -> set[Products]:
     integers = (ops.INTEGER_MATMUL, ops.INTEGER_CONV)
     has_int8 = any(node.op in integers or node.params.get("in_int8") for node in form_integer_products(graph).walk())
     rounded: set[Products] = {"bfloat16"} if precision == "bfloat16" else set()
-    return rounded | {"int8" if has_int8 else "float32"}
+    crossed: set[Products] = {"crossed"} if any(map(gains_by_crossing, graph.walk())) else set()
+    return rounded | crossed | {"int8" if has_int8 else "float32"}
 
 
 def compile_graph(

@@ -97,6 +97,7 @@ class CpuDevice:
             # Weights may fit float16 in any model, but widening them costs a large product a few percent.
             has_float16=has_halves(graph) and any(reader.widens_halves for reader in readers),
             has_int8=any(reader.byte_factors() for reader in readers),
+            is_balanced=any(reader.has_idle_adders for reader in self._sharers),
         )
         options = CpuOptions(isa, self._choices, storage)
         graph = keep_wide(graph)

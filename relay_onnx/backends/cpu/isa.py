@@ -19,6 +19,7 @@ from relay_onnx.backends.cpu.microkernels import (
     MultiplyAdd,
     by_shifts,
     fused,
+    fused_in_place,
 )
 from relay_onnx.codegen import calls, tir
 from relay_onnx.codegen.code import Code
@@ -53,11 +54,15 @@ class InstructionSet:
     """One instruction loads float16s as float32s."""
     has_amx: bool = False
     system: str = "linux"
+    has_idle_adders: bool = False
+    """It can add two vectors while it multiplies two, and has the registers to keep both busy."""
 
     def microkernel(self, factors: Factors) -> MultiplyAdd | None:
         """None where it has no instruction for the factors."""
         if factors in (Factors.FLOAT32, Factors.FLOAT64):
             return fused
+        if factors is Factors.CROSSED:
+            return fused_in_place if self.has_fma and self.lanes >= 8 else None
         if factors is Factors.INT16_BY_INT8:
             return self.microkernel(Factors.INT16)
         return next((step for feature, step in MICROKERNELS[factors].items() if feature in self.features), None)
@@ -86,10 +91,11 @@ class InstructionSet:
             return InstructionSet(4, 16)
         if has("avx512bw"):
             has_amx = has("amx-bf16") and has("avx512bf16")
+            is_zen = str(target.attrs.get("mcpu", "")).startswith("znver")
             # Intel's vector instruction for bfloat16 is slower than two of those for float32. AMD's is not.
-            gains = has_amx or str(target.attrs.get("mcpu", "")).startswith("znver")
+            gains = has_amx or is_zen
             features = among("avx512bw", "avx512vnni", *["avx512bf16"] * gains)
-            return InstructionSet(16, 32, True, features, has("f16c"), has_amx, platform.system)
+            return InstructionSet(16, 32, True, features, has("f16c"), has_amx, platform.system, is_zen)
         if has("avx2"):
             return InstructionSet(8, 16, has("fma"), among("avx2", "avxvnni"), has("f16c"))
         return InstructionSet(8, 16, has("fma")) if has("avx") else InstructionSet(4, 16, False, frozenset({"sse2"}))

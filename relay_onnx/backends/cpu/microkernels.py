@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class Factors(enum.Enum):
     FLOAT32 = "float32 by float32"
+    CROSSED = "float32 by float32, in pairs that take one multiplication"
     FLOAT64 = "float64 by float64"
     INT16 = "int16 by int16"
     INT16_BY_INT8 = "int16 by int16, of which the right ones are stored as for INT8"
@@ -25,11 +26,15 @@ class Factors(enum.Enum):
 
     @property
     def per_word(self) -> int:
-        return {Factors.FLOAT32: 1, Factors.FLOAT64: 1, Factors.INT8: 4, Factors.SIGNED_INT8: 4}.get(self, 2)
+        if self in (Factors.FLOAT32, Factors.CROSSED, Factors.FLOAT64):
+            return 1
+        return 4 if self in (Factors.INT8, Factors.SIGNED_INT8) else 2
 
     @property
     def sum_dtype(self) -> DType:
-        return {Factors.FLOAT32: FLOAT32, Factors.BFLOAT16: FLOAT32, Factors.FLOAT64: FLOAT64}.get(self, INT32)
+        if self in (Factors.FLOAT32, Factors.CROSSED, Factors.BFLOAT16):
+            return FLOAT32
+        return FLOAT64 if self is Factors.FLOAT64 else INT32
 
     @property
     def left_words(self) -> int:
@@ -43,6 +48,14 @@ MultiplyAdd: TypeAlias = Callable[["CpuCode", Term, Term, Term], Term]
 
 def fused(code: "CpuCode", left: Term, right: Term, total: Term) -> Term:
     return code.function("fma", left, right, total)
+
+
+def fused_in_place(code: "CpuCode", left: Term, right: Term, total: Term) -> Term:
+    """For x86. Where a factor is used only once, LLVM would put the total in its register, and then run out of them."""
+    floats = f"<{total.lanes} x float>"
+    operands = ", ".join(f"{floats} %{place}" for place in range(3))
+    body = f'%result = call {floats} asm "vfmadd231ps $1, $2, $0", "=v,v,v,0"({operands}) nounwind readnone'
+    return code.llvm_function("add_product_in_place", body, FLOAT32, left, right, total)
 
 
 def int16_pairs(intrinsic: str) -> MultiplyAdd:

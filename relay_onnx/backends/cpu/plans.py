@@ -29,6 +29,9 @@ _STREAMED_BYTES = 1 << 20
 _LEAST_BLOCK = 10
 """With fewer tiles, fetching each panel again costs more than the rows' leaving the cache does."""
 
+_LEAST_SHARED_ROWS = 96
+"""From so many on, threads share out the rows as the kernels around do, and each finds its own in its cache."""
+
 _LARGEST_PANEL = 640 << 10
 
 _LEAST_PANELS = 4
@@ -96,6 +99,8 @@ def best_tiles(isa: InstructionSet, rows: Dim, columns: Dim, factors: Factors = 
     shapes = [(r, v) for r in range(1, min(height, 14) + 1) for v in range(1, 9 if r == 1 else 5)]
     if isa.system == "wasm":  # V8 makes all of a step's loads before its first product
         shapes = [(r, v) for r, v in shapes if r * v + r + v < isa.registers]
+    if factors is Factors.CROSSED:  # two steps at a time, and the sums of their factors
+        shapes = [(r, v) for r, v in shapes if (r + 2) * v + 4 <= isa.registers]
     lanes = isa.lanes * 4 // factors.sum_dtype.itemsize
     tiles = [Tile(r, v, lanes, factors) for r, v in shapes if (r + (r > 1)) * v + spare < isa.registers]
     return sorted(tiles, key=lambda tile: tile.cost(height, width))[:_TILE_OPTIONS]
@@ -108,6 +113,8 @@ class Storage:
     is_shared: bool = False
     has_float16: bool = False
     has_int8: bool = False
+    is_balanced: bool = False
+    """Some level has crossed products, and the others read the weights of those."""
 
     def panel_width(self, tile: Tile, weights: Value) -> int:
         """A shared panel is one cache line wide, and a tile takes as many as it needs."""
@@ -155,13 +162,17 @@ class Planner:
         """One matrix by a constant one, which a single row may have to fetch from memory."""
         depth, columns = weights.shape
         is_large = 4 * weights.size > (_STREAMED_BYTES if rows == 1 else CACHE_BYTES)
-        is_streamed = is_large and (rows == 1 or not isinstance(rows, int)) and factors is Factors.FLOAT32
+        is_float32 = factors in (Factors.FLOAT32, Factors.CROSSED)
+        is_streamed = is_large and is_float32 and (rows == 1 or not isinstance(rows, int))
         pairs = 2 * self.isa.lanes if weights.dtype == UINT16 else 1  # bfloat16s are widened two vectors at a time
         widest = self._widest_cached(depth)
         if rows == 1 and dims.le(WORTH_THREADS, operations_of(rows, columns // self.isa.lanes, depth)):
             widest = 2 if is_streamed else max(columns // (_LEAST_PANELS * self.isa.lanes), 4)
         depth *= factors.left_words
-        tile = self.tile(rows, columns, factors, multiple=pairs, widest=widest, row_bytes=4 * depth)
+        if factors is Factors.CROSSED:
+            tile = self.tile(rows, columns, factors, "crossed_tile", widest=2)
+        else:
+            tile = self.tile(rows, columns, factors, multiple=pairs, widest=widest, row_bytes=4 * depth)
         plan = self._plan(tile, 1, rows, columns, depth, 4 * depth)
         return replace(plan, streams=min(STREAMS, self.isa.registers // 2 // tile.vectors)) if is_streamed else plan
 
@@ -190,7 +201,10 @@ class Planner:
         block = max(CACHE_BYTES // (tile.rows * max(estimate(row_bytes), 1)), _LEAST_BLOCK)
         if isinstance(tiles, int) and tiles:
             counts = (count for count in _BLOCK_COUNTS if count <= tiles)
-            block = math.ceil(tiles / knobs.choose("blocks", math.ceil(tiles / block), counts))
+            count = math.ceil(tiles / block)
+            if threads and estimate(batch) == 1 and tiles * tile.rows >= _LEAST_SHARED_ROWS:
+                count += count % 2
+            block = math.ceil(tiles / knobs.choose("blocks", count, counts))
         is_large = is_fetched or weight_bytes > CACHE_BYTES // 2
         prefetch = order == "blocks" and knobs.switch("prefetch", is_large and block >= 2)
         return Plan(tile, order, block, prefetch, threads)

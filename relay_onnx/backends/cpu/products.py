@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from relay_onnx.backends.cpu import conv, planar, winograd
+from relay_onnx.backends.cpu import conv, crossed, planar, winograd
 from relay_onnx.backends.cpu.gemm import gemm
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions, Planner
@@ -38,6 +38,16 @@ def suits_conv_transpose(node: Node) -> bool:
     return suits_conv(node) and set(node.params["dilations"]) == {1}
 
 
+def gains_by_crossing(node: Node) -> bool:
+    if node.op not in (ops.MATMUL, ops.CONV) or node.output.dtype != FLOAT32:
+        return False
+    x, w = node.inputs
+    if node.op is ops.MATMUL:
+        return w.rank == 2 and crossed.gains(dims.product(x.shape[:-1]), w.shape)
+    rows = dims.product(channels_last_shape(node.output.shape)[:-1])
+    return node.params["groups"] == 1 and crossed.gains(rows, (*w.shape[2:], *w.shape[1::-1]), node.params["strides"])
+
+
 def _is_few_long_sums(b: Value) -> bool:
     """A tile's vectors go across the columns. With so few, as a classifier of text has, they do better along each."""
     return b.const is not None and b.rank == 2 and b.const.shape[1] <= 4 and b.const.shape[0] >= 1024
@@ -58,6 +68,10 @@ def lower_matmul(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Va
             with folding_everything():
                 columns = ops.moveaxis(b, -1, -2)[..., None, :, :]
             return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None, :], columns), -1)
+        if a.dtype == FLOAT32 and b.rank == 2 and is_worth_packing(node):
+            a = a.reshape(dims.product(a.shape[:-1]), a.shape[-1])
+            plainly = partial(gemm, planner=planner)
+            return crossed.multiply(a, b, a.shape[:1], planner, plainly, strides=(), pads=(), dilations=())
         if a.dtype.kind == "f" and is_worth_packing(node):
             return gemm(a, b, planner, Factors.FLOAT32 if a.dtype == FLOAT32 else Factors.FLOAT64)
         return ops.reduce("sum", ops.ELEMENTWISE["mul"](a[..., None], b[..., None, :, :]), -2)
@@ -106,7 +120,15 @@ def _conv(planner: Planner, x: Value, w: Value, *, groups: int, **geometry: Any)
         return depthwise(x, w, shape, planner, **geometry)
     if groups == 1 and (size := winograd.tile_size(w, shape, planner.knobs, **geometry)):
         return winograd.convolve(x, w, shape, planner, size, **geometry)
-    return conv.conv(x, w, shape, planner, groups=groups, **geometry)
+    if groups > 1:
+        return conv.conv(x, w, shape, planner, groups=groups, **geometry)
+
+    def plainly(x: Value, taps: Value) -> Value:
+        with folding_everything():
+            w = taps.transpose(taps.rank - 1, taps.rank - 2, *range(taps.rank - 2))
+        return conv.conv(x, w, shape, planner, groups=1, **geometry)
+
+    return crossed.multiply(x, taps_of(w), shape[:-1], planner, plainly, **geometry)
 
 
 def _window_sizes(x: Value, count_pads: bool, **geometry: Any) -> Value:

@@ -1,16 +1,19 @@
 """Tied weights: an embedding that is also the right operand of a product is read from that product's panels."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from relay_onnx.backends.cpu.blockwise import BLOCK_GEMM
+from relay_onnx.backends.cpu.crossed.balance import balance
+from relay_onnx.backends.cpu.crossed.kernels import CROSSED_GEMM
 from relay_onnx.backends.cpu.gemm import GEMM
 from relay_onnx.backends.narrow import at_full_width, widened_array
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader
 from relay_onnx.codegen.weights import have_same_bits
-from relay_onnx.core import Graph, Node, TensorType, Value, ops
+from relay_onnx.core import Graph, Node, TensorType, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32, INT32, UINT8, Array
 from relay_onnx.core.rewrite import rewrite
 from relay_onnx.schedule.fusion import BYTES
@@ -22,20 +25,46 @@ _LEAST_ELEMENTS = 1 << 16
 _PANELS_AT_ONCE = 64
 
 
+class _Tie(NamedTuple):
+    """With the scales of the panels, if they are balanced."""
+
+    panels: Value
+    row_scales: Array | None = None
+    column_scales: Array | None = None
+
+
 def share_tied_weights(graph: Graph) -> Graph:
-    products = (node for node in graph.walk() if node.op in (GEMM, BLOCK_GEMM))
+    products = (node for node in graph.walk() if node.op in (GEMM, CROSSED_GEMM, BLOCK_GEMM))
     packed = [x for node in products for x in node.inputs[1:] if x.const is not None and x.rank == 3]
     tables = dict.fromkeys(node.inputs[0] for node in graph.walk() if _is_embedding(node))
-    ties = {table: panels for table in tables for panels in packed if _holds(panels.const, table.const)}
+    ties = {table: tie for table in tables if (tie := _tie(table, packed))}
 
     def rule(node: Node, inputs: Sequence[Value]) -> Value | None:
         if not _is_embedding(node) or inputs[0] not in ties:
             return None
         table, indices = inputs
-        rows = PACKED_TAKE(ties[table], indices, height=table.shape[0])
+        panels, row_scales, column_scales = ties[table]
+        rows = PACKED_TAKE(panels, indices, height=table.shape[0])
+        if row_scales is not None:
+            rows *= ops.constant(row_scales)
+        if column_scales is not None:
+            rows *= ops.TAKE(ops.constant(column_scales[:, None]), indices, axis=0)
         return BYTES(rows) if rows.dtype == INT32 else rows.astype(table.dtype)
 
     return rewrite(graph, rule) if ties else graph
+
+
+def _tie(table: Value, packed: Sequence[Value]) -> _Tie | None:
+    assert table.const is not None
+    for panels in packed:
+        if _holds(panels.const, table.const):
+            return _Tie(panels)
+    fitting = [x for x in packed if x.shape[1] == table.shape[1] and dims.le(table.size, x.size)]
+    balanced = balance(table.const.T) if fitting and table.dtype == FLOAT32 else None
+    if balanced is None:
+        return None
+    held = (panels for panels in fitting if _holds(panels.const, balanced.weights.T))
+    return next((_Tie(panels, balanced.row_scales, balanced.column_scales) for panels in held), None)
 
 
 def _is_embedding(node: Node) -> bool:
