@@ -243,6 +243,10 @@ class Code:
         self.emit(allocation)
         return Memory(self, buffer, dtype)
 
+    def scratch(self, size: int, dtype: DType) -> Memory:
+        """A `local` array for vectors, which must not straddle cache lines."""
+        return self.local(size, dtype)
+
     def variable(self, initial: Term, lanes: int | None = None) -> Variable:
         lanes = lanes or initial.lanes
         variable = Variable(self.local(lanes, initial.dtype), lanes)

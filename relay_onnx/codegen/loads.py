@@ -16,6 +16,8 @@ class Load:
     index: Index
     memory: Memory | None
     """None unless it always happens, and at `offset`. A position that is computed with also counts as a load."""
+    padded: "Load | None" = None
+    """The padded value that it is for, if only that keeps it from always happening."""
 
     @property
     def offset(self) -> Dim:
@@ -35,9 +37,10 @@ def loads_of(reader: Reader, value: Value, index: Sequence[Dim]) -> list[Load]:
     """It follows `Reader.at`, and writes no code."""
     loads = []
     seen = set()
-    pending = [(value, tuple(index), True)]
+    pending: list[tuple[Value, Index, Load | bool]] = [(value, tuple(index), True)]
+    """Each with whether it is certain to be read, or the one pad on which that depends."""
     while pending:
-        visit = value, index, is_certain = pending.pop()
+        visit = value, index, certainty = pending.pop()
         if visit in seen or is_literal(value):
             continue
         seen.add(visit)
@@ -45,11 +48,12 @@ def loads_of(reader: Reader, value: Value, index: Sequence[Dim]) -> list[Load]:
         is_reshaped = value not in reader.memory and node and node.op is ops.RESHAPE
         stored = node.inputs[0] if node and is_reshaped else value
         if stored in reader.memory or not (node and node.inputs):
-            loads.append(Load(value, index, reader.memory.get(stored) if is_certain else None))
+            padded = certainty if isinstance(certainty, Load) and stored in reader.memory else None
+            loads.append(Load(value, index, reader.memory.get(stored) if certainty is True else None, padded))
         elif node.op.is_elementwise:
-            pending += [(x, broadcast_index(index, x.shape), is_certain) for x in node.inputs]
+            pending += [(x, broadcast_index(index, x.shape), certainty) for x in node.inputs]
         elif node.op.name in VIEWS or node.op is ops.REPEAT:
-            pending.append((node.inputs[0], viewed(node, index), is_certain))
+            pending.append((node.inputs[0], viewed(node, index), certainty))
         elif node.op is ops.TAKE:
             x, indices = node.inputs
             axis = node.params["axis"]
@@ -61,7 +65,7 @@ def loads_of(reader: Reader, value: Value, index: Sequence[Dim]) -> list[Load]:
             for axis in (axis for axis, width in enumerate(widths) if width != (0, 0)):
                 loads.append(Load(value, ops.replaced((0,) * value.rank, axis, index[axis]), None))
             source = tuple(position - before for position, (before, _) in zip(index, widths, strict=True))
-            pending.append((node.inputs[0], source, False))
+            pending.append((node.inputs[0], source, certainty is True and Load(value, index, None)))
     return loads
 
 

@@ -29,7 +29,7 @@ def find_crossing(axes: MergedAxes) -> Crossing | None:
     along = len(sizes) - 1 - is_tuple
     unit = sizes[-1] if is_tuple else 1
     for place, (load, stride) in enumerate(zip(axes.loads, axes.strides[along], strict=False)):
-        if load.memory and stride not in (None, 0, 1, unit, -unit):
+        if (load.memory or load.padded) and stride not in (None, 0, 1, unit, -unit):
             for across, strides in enumerate(axes.strides[:along]):
                 if strides[place] == unit and min(sizes[across], sizes[along]) >= LEAST_TILE_SIDE:
                     return Crossing(across, along)
@@ -64,7 +64,8 @@ def by_tiles(reader: Reader, value: Value, axes: MergedAxes, crossing: Crossing,
 
 def _rows_of_tile(reader: Reader, value: Value, index: Index, row: dims.Symbol, height: int) -> Iterator[Index]:
     code = reader.code
-    staged = [(load, tile) for load in loads_of(reader, value, index) if (tile := _staged(code, load, row, height))]
+    loads = loads_of(reader, value, index)
+    staged = [(load.padded or load, tile) for load in loads if (tile := _staged(reader, load, row, height))]
     with code.loop(height) as position:
         code.define(row, code.index(position))
         for load, tile in staged:
@@ -81,18 +82,39 @@ def _tile_starts(code: Code, block: Dim, extent: Dim, side: int) -> Iterator[Dim
         yield code.opaque(dims.minimum(tile * side, extent - side), extent - side + 1)
 
 
-def _staged(code: Code, load: Load, row: dims.Symbol, height: int) -> Memory | None:
+def _staged(reader: Reader, load: Load, row: dims.Symbol, height: int) -> Memory | None:
     """A tile's worth of a load that is contiguous down the tile, in the order of the tile's rows."""
+    code = reader.code
     stride = load.stride(code.lane, [row.dim])
-    if not load.memory or stride is None or stride in (0, 1) or load.stride(row.dim, [code.lane]) != 1:
+    if stride is None or stride in (0, 1) or load.stride(row.dim, [code.lane]) != 1:
         return None
-    start = load.offset - row.dim - stride * code.lane
-    dtype = UINT8 if load.value.dtype == BOOL else load.value.dtype
-    columns = [load.memory.load(start + column * stride, height).astype(dtype) for column in range(code.lanes)]
-    tile = code.local(height * code.lanes, dtype)
+    if load.memory:
+        start = load.offset - row.dim - stride * code.lane
+        columns = [load.memory.load(start + column * stride, height) for column in range(code.lanes)]
+    elif load.padded and not _is_padded_along(load.padded, row):
+        columns = [_column(reader, load.padded, column, row, height) for column in range(code.lanes)]
+    else:
+        return None
+    dtype = UINT8 if columns[0].dtype == BOOL else columns[0].dtype
+    columns = [column.astype(dtype) for column in columns]
+    tile = code.scratch(height * code.lanes, dtype)
     for place, vector in enumerate(_interleaved(columns)):
         tile.store(place * height, vector)
     return tile
+
+
+def _is_padded_along(padded: Load, row: dims.Symbol) -> bool:
+    assert padded.value.node
+    axes = zip(padded.index, padded.value.node.params["widths"], strict=True)
+    return row in dims.symbols(*(position for position, width in axes if width != (0, 0)))
+
+
+def _column(reader: Reader, load: Load, column: int, row: dims.Symbol, height: int) -> Term:
+    """What one lane reads in all the rows of a tile."""
+    (lane,) = dims.symbols(reader.code.lane)
+    with reader.code.vector(height) as down:
+        index = [dims.substitute(position, {lane: column, row: down}) for position in load.index]
+        return reader.at(load.value, index).widened(height)
 
 
 def _interleaved(vectors: Sequence[Term]) -> Sequence[Term]:

@@ -49,7 +49,7 @@ def check(request, monkeypatch):
         ):
             compilation = compile_module(relay_onnx.from_onnx(model)[0], target, {})
         written = {function.name_hint.rpartition("_")[0] for function in compilation.functions.by_name}
-        assert kernels <= {kernel.removeprefix("to_") for kernel in written}  # Winograd's stages may be apart
+        assert kernels <= {kernel.removeprefix("to_").removeprefix("crossed_") for kernel in written}  # or its variants
         compiled = Model(compilation.artifact)
         for inputs in datasets:
             expected = oracle(model, inputs)

@@ -128,9 +128,9 @@ class _QueryBlock:
         self.scores = self._matrix(self.plan.span + self.granule)
         self.weights = self.scores if self.q.dtype == FLOAT32 else self._matrix(self.scores.columns, self.q.dtype)
         self.sums = self._matrix(width, self.sum_dtype)
-        self.peaks = code.local(block, FLOAT32)
-        self.decays = code.local(block, FLOAT32)
-        self.highest = code.local(block, FLOAT32)
+        self.peaks = code.scratch(block, FLOAT32)
+        self.decays = code.scratch(block, FLOAT32)
+        self.highest = code.scratch(block, FLOAT32)
         """Within the current span."""
         self.totals = self._matrix(code.vector_lanes, self.sum_dtype)
         """Of the weights in each lane."""

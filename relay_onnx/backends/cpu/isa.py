@@ -152,10 +152,11 @@ class CpuCode(Code):
                 yield index
 
     def scratch(self, size: int, dtype: DType) -> Memory:
-        """A `local` array that cannot live in registers. TVM aligns to 16 bytes, so vectors would straddle lines."""
-        roomy = self.local(size + CACHE_LINE // dtype.itemsize, dtype)
-        address = self.let(tir.as_number(roomy.address()), UINT64)
-        return roomy.shifted(self.opaque(((CACHE_LINE - address % CACHE_LINE) / dtype.itemsize).astype(INT64)))
+        """TVM aligns an array to 16 bytes, unless its elements are larger. LLVM then aligns what it spills, too."""
+        lines = -(-size * dtype.itemsize // CACHE_LINE)
+        buffer, allocation = tir.local_array(type_name(INT32, CACHE_LINE // 4), max(lines, 1), "local")
+        self.emit(allocation)
+        return self.memory(tir.start_of(buffer), dtype)
 
     def function(self, name: str, *operands: Term) -> Term:
         dtype = operands[0].dtype

@@ -30,7 +30,6 @@ _LEAST_BLOCK = 10
 """With fewer tiles, fetching each panel again costs more than the rows' leaving the cache does."""
 
 _LEAST_SHARED_ROWS = 96
-"""From so many on, threads share out the rows as the kernels around do, and each finds its own in its cache."""
 
 _LARGEST_PANEL = 640 << 10
 
@@ -76,7 +75,7 @@ class Plan:
     With "rows", one tile of rows meets every panel. Otherwise a block of rows meets one panel: with "blocks" it then
     stays in the cache for the next panel, and with "panels" the panel stays for the next block.
     """
-    block: int
+    block: Dim
     """Tiles of rows in a block."""
     prefetch: bool
     threads: bool
@@ -87,6 +86,11 @@ class Plan:
 def operations_of(rows: Dim, vectors: Dim, depth: Dim) -> Dim:
     """The work of a product. Few rows wait for their weights as long as one more would."""
     return dims.maximum(rows, FEW_ROWS + 1) * vectors * depth
+
+
+def shared_out(blocks: Dim, rows: Dim) -> Dim:
+    """Enough rows get an even number of blocks. Then threads split them as the kernels around do, and keep theirs."""
+    return blocks + blocks % 2 * dims.less(_LEAST_SHARED_ROWS - 1, rows)
 
 
 def best_tiles(isa: InstructionSet, rows: Dim, columns: Dim, factors: Factors = Factors.FLOAT32) -> list[Tile]:
@@ -174,7 +178,11 @@ class Planner:
         else:
             tile = self.tile(rows, columns, factors, multiple=pairs, widest=widest, row_bytes=4 * depth)
         plan = self._plan(tile, 1, rows, columns, depth, 4 * depth)
-        return replace(plan, streams=min(STREAMS, self.isa.registers // 2 // tile.vectors)) if is_streamed else plan
+        if not is_streamed:
+            return plan
+        half_the_panels = max(math.ceil(columns / tile.columns) // 2, 2)  # or one thread would take them all
+        usual = min(STREAMS, self.isa.registers // 2 // tile.vectors, half_the_panels)
+        return replace(plan, streams=self.knobs.choose("streams", usual, (n for n in (1, 2, 4) if n <= usual)))
 
     def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, factors: Factors) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
@@ -202,8 +210,7 @@ class Planner:
         if isinstance(tiles, int) and tiles:
             counts = (count for count in _BLOCK_COUNTS if count <= tiles)
             count = math.ceil(tiles / block)
-            if threads and estimate(batch) == 1 and tiles * tile.rows >= _LEAST_SHARED_ROWS:
-                count += count % 2
+            count = estimate(shared_out(count, rows)) if threads and batch == 1 else count
             block = math.ceil(tiles / knobs.choose("blocks", count, counts))
         is_large = is_fetched or weight_bytes > CACHE_BYTES // 2
         prefetch = order == "blocks" and knobs.switch("prefetch", is_large and block >= 2)

@@ -94,7 +94,7 @@ def _reduce_rows(reader: Reader, node: Node, extents: Sequence[Dim], element: Ca
     with code.parallel(ops.replaced(shape, axis, dims.ceildiv(shape[axis], lanes)), work * lanes) as task:
         # The last vector of rows moves back to fit.
         first = code.opaque(dims.minimum(task[axis] * lanes, shape[axis] - lanes), shape[axis] - lanes + 1)
-        square = code.local(lanes * lanes, dtype)
+        square = code.scratch(lanes * lanes, dtype)
         with code.loop(lanes) as row:
             square.store(row * lanes, lane_totals(ops.replaced(task, axis, first + row)))
         vectors = [square.load(row * lanes, lanes) for row in range(lanes)]

@@ -38,7 +38,7 @@ def write_block(
     """
     code = product.code
     tile = product.tile
-    assert isinstance(product.depth, int)
+    assert isinstance(product.depth, int) and isinstance(plan.block, int)
     chunks = math.ceil(product.depth * group / _LONGEST_CHUNK)
     groups = math.ceil(product.depth / chunks)
     most_rows = plan.block * tile.rows

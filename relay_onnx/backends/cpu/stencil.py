@@ -142,7 +142,7 @@ class Windows:
                                 pixel = (index[0], *line, self._source(-1, column, tap))
                                 element = self._of_group(read, pixel, channel, member)
                                 self._add(total, element, (*taps, tap, member, channel))
-            results = code.local(len(totals) * code.lanes, result.dtype)
+            results = code.scratch(len(totals) * code.lanes, result.dtype)
             for number, total in enumerate(totals):
                 results.store(number * code.lanes, total.get())
             count = len(totals) if is_inside else dims.minimum(result.shape[-2] - first, len(totals))

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from relay_onnx.backends.cpu.isa import CACHE_LINE, CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors, widened_pair
-from relay_onnx.backends.cpu.plans import FEW_ROWS, Plan, Tile, operations_of
+from relay_onnx.backends.cpu.plans import FEW_ROWS, Plan, Tile, operations_of, shared_out
 from relay_onnx.backends.narrow import at_full_width
 from relay_onnx.codegen.terms import Memory, Term, Variable
 from relay_onnx.codegen.totals import DeepSums, is_deep
@@ -24,8 +24,8 @@ from relay_onnx.core.dtypes import FLOAT16, FLOAT32, INT32, UINT16, UINT32, DTyp
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.schedule.fusion import WORDS
 
-_LEFTOVER_ROWS = 2
-"""The height of the tiles that finish an open number of rows."""
+_LEFTOVER_SUMS = 8
+"""The tiles that finish an open number of rows have about so many, since fewer would only wait for each other."""
 
 _MOST_WIDENED_BYTES = 192 << 10
 """Of a panel on the stack."""
@@ -184,10 +184,13 @@ class TiledProduct:
         """
         share = self.code.opaque(dims.ceildiv(self.tile.columns, turns))
         start = base + self.depth * self.tile.columns + (turn * self.depth + position) * share
-        for line in range(
-            0, (share if isinstance(share, int) else 1) * words, CACHE_LINE // self.panels.dtype.itemsize
-        ):
-            self.code.prefetch(self.panels, start + line)
+        line = CACHE_LINE // self.panels.dtype.itemsize
+        if isinstance(share, int) or words == 1:
+            for offset in range(0, share * words if isinstance(share, int) else 1, line):
+                self.code.prefetch(self.panels, start + offset)
+            return
+        with self.code.loop(dims.ceildiv(share * words, line)) as fetch:
+            self.code.prefetch(self.panels, start + fetch * line)
 
     def columns_of(self, panel: Dim) -> Iterator[Dim]:
         """Those that exist."""
@@ -275,10 +278,11 @@ class RegisterProduct(TiledProduct):
             self._write_tile(
                 index, [code.opaque(start + row, self.rows) for row in range(height)], start, height, panel, turn
             )
-        with code.when(~is_whole), code.loop(dims.ceildiv(self.rows - start, _LEFTOVER_ROWS)) as pair:
-            start += pair * _LEFTOVER_ROWS
-            rows = [code.opaque(dims.minimum(start + row, self.rows - 1), self.rows) for row in range(_LEFTOVER_ROWS)]
-            self._write_tile(index, rows, start, dims.minimum(self.rows - start, _LEFTOVER_ROWS), panel, None)
+        low = max(min(_LEFTOVER_SUMS // self.tile.vectors, height // 2), 2)
+        with code.when(~is_whole), code.loop(dims.ceildiv(self.rows - start, low)) as leftover:
+            start += leftover * low
+            rows = [code.opaque(dims.minimum(start + row, self.rows - 1), self.rows) for row in range(low)]
+            self._write_tile(index, rows, start, dims.minimum(self.rows - start, low), panel, None)
 
     def _write_tile(
         self,
@@ -308,6 +312,14 @@ class Product(RegisterProduct):
     """How many `steps` there are, if that is less than the panels' depth."""
     stored_width: Dim | None = None
     """That of the stored panels, which `first_panel` counts, if it is not the tile's."""
+
+    def write(self, batch: Sequence[Dim], plan: Plan) -> None:
+        """An open number of rows is cut into equal blocks when it is known."""
+        tiles = dims.ceildiv(self.rows, self.tile.rows)
+        if plan.threads and plan.order != "rows" and not isinstance(tiles, int) and dims.product(batch) == 1:
+            count = self.code.opaque(shared_out(dims.ceildiv(tiles, plan.block), self.rows))
+            plan = replace(plan, block=self.code.opaque(dims.ceildiv(tiles, count)))
+        super().write(batch, plan)
 
     def _threads(self, batch: Sequence[Dim], plan: Plan) -> Term | bool:
         operations = operations_of(self.rows, dims.ceildiv(self.columns, self.tile.lanes), self.depth)

@@ -79,7 +79,7 @@ def _transformed(
     code: Code, edge: int, transform: Transform, read: Callable[[Dim, int], Term]
 ) -> Iterator[tuple[list[Term], Dim]]:
     """Transform the rows of a tile and then, within a loop, yield each transformed column and its position."""
-    halfway = code.local(edge * edge * code.lanes, FLOAT32)
+    halfway = code.scratch(edge * edge * code.lanes, FLOAT32)
     with code.loop(edge) as row:
         results = transform([read(row, column) for column in range(edge)])
         for place, result in enumerate(results):
@@ -114,7 +114,7 @@ def _finish_tile(
     size = tiling.size
     extents = node.output.shape[1:3]
     for results, column in _transformed(code, tiling.edge, _transform_output, read):
-        spilled = code.local(size * code.lanes, FLOAT32)
+        spilled = code.scratch(size * code.lanes, FLOAT32)
         for place, result in enumerate(results):
             spilled[place * code.lanes + code.lane] = result
         with code.loop(size) as row:
@@ -140,7 +140,8 @@ def _write_from_tiles(reader: Reader, node: Node) -> None:
         def read(channel: Dim, row: Dim, column: int) -> Term:
             return reader.at(x, (*tile, row, column, channel))
 
-        for channel in code.vectors(channels, lanes=CACHE_LINE // 4):
+        lanes = max(CACHE_LINE // 4, 2 * code.vector_lanes * reader.gains_by_wide_vectors)
+        for channel in code.vectors(channels, lanes=lanes):
             _finish_tile(reader, node, tile, channel, partial(read, channel))
 
 
@@ -189,7 +190,15 @@ def _write_in_blocks(reader: Reader, node: Node) -> None:
                 sizes = (block, outputs, channels)
                 weights = reader.dense(panels)
                 product = Product(
-                    code, tile, *sizes, weights, lambda index: index[0] * panel_count, kept, steps, stored_width=width
+                    code,
+                    tile,
+                    *sizes,
+                    weights,
+                    lambda index: index[0] * panel_count,
+                    kept,
+                    steps,
+                    stored_width=width,
+                    is_wide=reader.gains_by_wide_vectors,
                 )
                 product.write_panel([position], panel)
             with code.loop(dims.minimum(count - number * block, block), below=block) as place:
