@@ -25,11 +25,12 @@ def build(
     like: Mapping[str, Array] | None = None,
     records: Path | None = None,
     precision: Precision = "float32",
+    target: str = "llvm",
 ) -> tuple[Job, float]:
     """Compile and export, for the shapes of the inputs `like` or else with open dims. Also gives the seconds taken."""
     shapes = {name: array.shape for name, array in (like or {}).items()}
     start = time.perf_counter()
-    relay_onnx.compile(model, shape=shapes, tuning_records=records, precision=precision).export(library)
+    relay_onnx.compile(model, target, shape=shapes, tuning_records=records, precision=precision).export(library)
     seconds = time.perf_counter() - start
     dims = {
         dim.dim_param: size

@@ -223,6 +223,14 @@ class CpuCode(Code):
         }"""
         return self.let(tir.call_pure_extern(prim_type(INT64), "as_scalar", x.expr), INT64)
 
+    def keep_rolled(self) -> None:
+        """LLVM does not unroll the loop that holds this."""
+        self._imports["keep_rolled"] = """define linkonce_odr hidden i32 @keep_rolled() {
+            call void asm sideeffect "", ""() nounwind inaccessiblememonly
+            ret i32 0
+        }"""
+        self.emit(tir.Evaluate(tir.call_extern("int32", "keep_rolled")))
+
     def to_bfloat16(self, x: Term) -> Term:
         if "avx512bf16" not in self.isa.features or x.lanes % 16 != 0:
             return super().to_bfloat16(x)

@@ -26,6 +26,8 @@ STREAMS = 4
 _STREAMED_BYTES = 1 << 20
 """Smaller weights may stay in the cache, if nothing else displaces them."""
 
+_WAITING_ROWS = 32
+
 _LEAST_BLOCK = 10
 """With fewer tiles, fetching each panel again costs more than the rows' leaving the cache does."""
 
@@ -186,7 +188,11 @@ class Planner:
 
     def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, factors: Factors) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
-        tile = self.tile(rows, columns, factors, widest=self._widest_cached(depth), row_bytes=row_bytes)
+        # While few rows wait for memory, a wide tile's loads would compete with the prefetches.
+        is_waiting = dims.le(FEW_ROWS + 1, rows) and dims.le(rows, _WAITING_ROWS)
+        is_narrow = is_waiting and estimate(4 * batch * depth * columns) > 4 * CACHE_BYTES
+        widest = 2 if is_narrow else self._widest_cached(depth)
+        tile = self.tile(rows, columns, factors, widest=widest, row_bytes=row_bytes)
         return self._plan(tile, batch, rows, columns, depth, row_bytes)
 
     def _widest_cached(self, depth: Dim) -> int:

@@ -30,7 +30,7 @@ _LARGEST_GROUP = 32
 def stencil(x: Value, *weights: Value, op: str, shape: Shape, planner: Planner, **geometry: Any) -> Value:
     """The sum or max over each window. Weights, if given, are [*kernel, channels of a group, channels]."""
     pixels = choose_pixels(planner, op, shape[-2])
-    threads = planner.threads(_operations(shape, weights, geometry["kernel"], planner.isa.lanes))
+    threads = planner.threads(_operations(x, shape, weights, geometry["kernel"], planner.isa.lanes))
     return STENCIL(x, *weights, op=op, shape=shape, pixels=pixels, threads=threads, **geometry)
 
 
@@ -55,8 +55,9 @@ def taps_of(w: Value) -> Value:
         return w.transpose(*range(2, w.rank), 1, 0)
 
 
-def _operations(shape: Shape, weights: Sequence[Value], kernel: Shape, lanes: int) -> Dim:
-    return dims.product((*shape, *(weights[0].shape[:-1] if weights else kernel))) // lanes
+def _operations(x: Value, shape: Shape, weights: Sequence[Value], kernel: Shape, lanes: int) -> Dim:
+    """Reading the image counts too, since one thread would have to fetch it from the others' caches."""
+    return (dims.product((*shape, *(weights[0].shape[:-1] if weights else kernel))) + 2 * x.size) // lanes
 
 
 def suits_groups(w: Value, groups: int, lanes: int) -> bool:
@@ -72,7 +73,7 @@ def suits_groups(w: Value, groups: int, lanes: int) -> bool:
 def choose_pixels(planner: Planner, op: str, width: Dim) -> int:
     usual = _PIXELS_OF_OPEN_ROWS
     if op == "max":
-        usual = 2  # as tuning finds
+        usual = 4 if planner.isa.lanes == 16 else 2  # as tuning finds
     elif isinstance(width, int):
         usual = 1 if width == 1 else min(_PIXELS, key=lambda pixels: math.ceil(width / pixels) * (pixels + 2))
     return planner.knobs.choose("pixels", usual, (*_PIXELS, 10, 12))
@@ -220,7 +221,7 @@ def _write(reader: Reader, node: Node) -> None:
     is_wide = reader.gains_by_wide_vectors and code.isa.registers >= 32 and all(w.shape[-2] == 1 for w in weights)
     channels = partial(code.vectors, x.shape[-1], lanes=code.vector_lanes * (2 if is_wide else 1))
     windows = Windows(reader, node, x.shape[1:-1], partial(reader.at, x), channels, next(iter(weights), None))
-    operations = _operations(node.output.shape, weights, node.params["kernel"], code.vector_lanes)
+    operations = _operations(x, node.output.shape, weights, node.params["kernel"], code.vector_lanes)
     threads = node.params["threads"] and code.may_gain_by_threads(operations)
     rows = node.output.shape[:-2]
     if estimate(dims.product(rows[1:])) >= _ENOUGH_ROWS:

@@ -86,6 +86,8 @@ def depth_loop(code: CpuCode, tile: Tile, depth: Dim) -> Iterator[Dim]:
     steps = _unrolled_steps(code, tile, depth)
     with code.loops((depth // steps, steps)) as (group, step):
         yield group * steps + step
+        if tile.rows == 1 and tile.vectors >= 4 and code.isa.lanes >= 8:  # or the prefetcher loses the longer strides
+            code.keep_rolled()
 
 
 Sums: TypeAlias = list[list[Variable]]
