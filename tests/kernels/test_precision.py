@@ -77,6 +77,16 @@ def test_convolutions(unit, sweep, rank, channels):
     sweep.check(kernels, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
 
 
+@pytest.mark.parametrize(("channels", "width", "stride"), [(3, 7, 2), (1, 3, 2), (3, 4, 4)])
+def test_an_odd_number_of_channels_with_an_even_stride(unit, sweep, channels, width, stride):
+    geometry = {"strides": [2, stride], "pads": [1, 3, 2, 1]}
+    model = graph(f"float[n, {channels}, h, v] x", f"y = Conv<{spelled(geometry)}>(x, w)")
+    weights = {"w": sweep.numbers.whole(21, channels, 3, width)}
+    ranges = {"n": (1, 2), "h": (1, 9), "v": (3, 40)}
+    kernels = {"amx_conv" if unit else "direct_conv"}
+    sweep.check(kernels, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
+
+
 def test_a_small_image_is_rounded_within_winograds_tiles(unit, sweep):
     model = graph("float[n, 35, 9, 11] x", "y = Conv<pads=[1, 1, 1, 1]>(x, w)")
     weights = {"w": sweep.numbers.whole(37, 35, 3, 3)}  # their transforms still fit bfloat16

@@ -20,6 +20,17 @@ def test_transposes_by_tiles(sweep, dtype):
     sweep.check({"transpose", "concat"}, model, reference, {"c": (0, 90), "h": (1, 4), "w": (0, 40)})
 
 
+def test_transposes_of_what_is_padded(sweep):
+    constants = "int64[4] rows = {3, 0, 18, 0}, int64[4] both = {1, 2, 0, 5}, float fill = {7}"
+    nodes = """_minus = Neg(x) _tall = Pad(_minus, rows, fill) y = Transpose(_tall)
+        _framed = Pad(x, both) z = Transpose(_framed)"""
+
+    def reference(x):
+        return [np.pad(-x, [(3, 18), (0, 0)], constant_values=7).T, np.pad(x, [(1, 0), (2, 5)]).T]
+
+    sweep.check({"transpose"}, graph("float[m, n] x", nodes, constants), reference, {"m": (0, 70), "n": (0, 70)})
+
+
 def test_strides_repeats_and_margins(sweep):
     constants = """int64[1] one = {1}, int64[1] end = {999}, int64[1] three = {3}, int64[1] back = {-1},
         int64[1] before = {-999}, float[2] scales = {2, 3}, int64[4] pads = {1, 2, 2, 5},

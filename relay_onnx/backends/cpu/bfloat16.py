@@ -1,6 +1,7 @@
 """Products of bfloat16s, two to a word, with float32 sums."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from relay_onnx.backends.choices import Knobs
 from relay_onnx.backends.cpu import amx, amx_conv, attention, cached, conv, products, winograd
@@ -9,7 +10,7 @@ from relay_onnx.backends.cpu.isa import InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions
 from relay_onnx.backends.cpu.tiles import as_words, paired_rows
-from relay_onnx.core import Node, Value, dims, ops
+from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.core.dtypes import UINT16
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.passes.layout import channels_first, channels_last, channels_last_shape
@@ -53,8 +54,11 @@ def lower_conv(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Valu
     shape = channels_last_shape(node.output.shape)
     geometry = {name: node.params[name] for name in ("strides", "pads", "dilations")}
     with options.planning("half_conv", *inputs, **node.params) as planner:
-        x = _in_whole_steps(options.isa, channels_last(inputs[0]), -1)
-        w = _in_whole_steps(options.isa, inputs[1], 1)
+        x, w = channels_last(inputs[0]), inputs[1]
+        if not options.isa.has_amx and _gains_by_pairing_pixels(w, **geometry):
+            x, w, geometry = _with_paired_pixels(x, w, shape[-2], **geometry)
+        x = _in_whole_steps(options.isa, x, -1)
+        w = _in_whole_steps(options.isa, w, 1)
         if _suits_winograd(options.isa, w, node):
             return channels_first(winograd.convolve_bfloat16(x, w, shape, planner, **geometry))
         w = as_words(w, 1, UINT16)
@@ -67,6 +71,27 @@ def lower_conv(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Valu
         else:
             result = conv.conv(as_words(x, -1, UINT16), w, shape, planner, Factors.BFLOAT16, groups=1, **geometry)
         return channels_first(result)
+
+
+def _gains_by_pairing_pixels(w: Value, *, strides: Any, dilations: Any, **_: Any) -> bool:
+    """Whether half a word for each pixel wastes more than one more pixel for each row of the window does."""
+    channels, width = w.shape[1], w.shape[-1]
+    is_wasteful = channels % 2 == 1 and dims.le(channels * (width % 2) + 1, width)
+    return is_wasteful and strides[-1] % 2 == 0 and dilations[-1] == 1
+
+
+def _with_paired_pixels(
+    x: Value, w: Value, results: Dim, *, strides: Any, pads: Any, dilations: Any
+) -> tuple[Value, Value, dict[str, Any]]:
+    """The same convolution, with two neighbours in a row as one pixel. A row has so many `results`."""
+    taps = dims.ceildiv(w.shape[-1], 2)
+    stride = strides[-1] // 2
+    pairs = dims.maximum(results - 1, 0) * stride + taps
+    x = ops.shifted(x, x.rank - 2, -pads[-1][0], 2 * pairs).reshape(*x.shape[:-2], pairs, 2 * x.shape[-1])
+    with folding_everything():
+        w = ops.pad(w, [(0, w.shape[-1] % 2)]).reshape(*w.shape[:-1], taps, 2)
+        w = ops.moveaxis(w, -1, 1).reshape(w.shape[0], 2 * w.shape[1], *w.shape[2:-1])
+    return x, w, {"strides": (*strides[:-1], stride), "pads": (*pads[:-1], (0, 0)), "dilations": dilations}
 
 
 def _in_whole_steps(isa: InstructionSet, x: Value, axis: int) -> Value:
