@@ -41,12 +41,17 @@ def build(
     return Job(model, library, threads, shapes, dims, precision), seconds
 
 
-def command_line_case(name: str) -> tuple[Path, Feeds, list[str]]:
-    """A model, its inputs and its options. An application's model keeps its open dims."""
+def case(name: str) -> tuple[Path, Feeds, Feeds]:
+    """A model, its inputs, and those of them whose shapes it is compiled for. An application's keeps its open dims."""
     if name in SHIPPED:
-        return SHIPPED[name].path(), SHIPPED[name].inputs()[0], []
+        return SHIPPED[name].path(), SHIPPED[name].inputs()[0], {}
     feeds = sample_inputs(name)
-    return model_path(name), feeds, [f"--shape={key}:{list(x.shape)}" for key, x in feeds.items()]
+    return model_path(name), feeds, feeds
+
+
+def command_line_case(name: str) -> tuple[Path, Feeds, list[str]]:
+    model, feeds, fixed = case(name)
+    return model, feeds, [f"--shape={key}:{list(x.shape)}" for key, x in fixed.items()]
 
 
 def worst_error(actual: Any, expected: Any) -> float:

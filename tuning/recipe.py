@@ -5,9 +5,10 @@ import tempfile
 from pathlib import Path
 
 import relay_onnx
-from benchmarks.building import build, worst_error
+from benchmarks.applications import SHIPPED
+from benchmarks.building import build, case, worst_error
 from benchmarks.engines import OURS
-from benchmarks.models import TITLES, model_path, sample_inputs
+from benchmarks.models import TITLES
 from benchmarks.worker import Worker, time_ratio
 from relay_onnx.building import records_for
 from relay_onnx.records import Record
@@ -26,10 +27,10 @@ def keep_what_is_used(everything: Path, kept: Path, target: str) -> None:
 
 def compare(name: str, records: Path, threads: int, target: str) -> list[str]:
     """In processes of their own, so that nothing of tuning's own measurement carries over."""
-    model, feeds = model_path(name), sample_inputs(name)
+    model, feeds, fixed = case(name)
     with tempfile.TemporaryDirectory() as folder:
-        before, _ = build(model, Path(folder, "untuned.so"), threads, feeds, target=target)
-        after, _ = build(model, Path(folder, "tuned.so"), threads, feeds, records, target=target)
+        before, _ = build(model, Path(folder, "untuned.so"), threads, fixed, target=target)
+        after, _ = build(model, Path(folder, "tuned.so"), threads, fixed, records, target=target)
         with Worker(OURS, after) as tuned:
             error = worst_error(tuned.run(feeds), OnnxRuntime(model).run(feeds))
         gain = time_ratio(before, after, feeds, _COMPARING_SECONDS)
@@ -38,7 +39,7 @@ def compare(name: str, records: Path, threads: int, target: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tuning.recipe", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--models", nargs="+", choices=[*TITLES, *SHIPPED], default=list(TITLES))
     parser.add_argument("--budget", type=float, default=300, metavar="SECONDS", help="for each model")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--target", default="llvm", help="one that this CPU can run")
@@ -51,11 +52,17 @@ def main() -> None:
     print("| Model | Seconds | Trials | Kernels changed | Gain | Error |")
     print("| --- |" + " ---: |" * 5)
     for name in args.models:
-        feeds, everything = sample_inputs(name), work / f"{name}.jsonl"
-        shapes = {key: array.shape for key, array in feeds.items()}
+        model, feeds, fixed = case(name)
+        everything = work / f"{name}.jsonl"
+        shapes = {key: array.shape for key, array in fixed.items()}
         options = {"budget": args.budget, "shape": shapes, "inputs": feeds, "threads": args.threads}
-        report = relay_onnx.tune(model_path(name), everything, args.target, **options)
-        row = [TITLES[name], f"{report.seconds:.0f}", str(report.trials), f"{report.improved} of {report.kernels}"]
+        report = relay_onnx.tune(model, everything, args.target, **options)
+        row = [
+            TITLES.get(name, name),
+            f"{report.seconds:.0f}",
+            str(report.trials),
+            f"{report.improved} of {report.kernels}",
+        ]
         kept = folder / everything.name
         if report.improved:
             keep_what_is_used(everything, kept, args.target)

@@ -21,6 +21,9 @@ from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
 _FEW_CHANNELS = 16
 
+_MOST_PIXELS = 9
+"""Of a tile. Each has an address of its own, and x86 has no registers for more."""
+
 
 def _type(*_: Value, shape: Shape, plan: Plan, **_params: Any) -> TensorType:
     return TensorType((dims.product(shape[:-1]), shape[-1]), plan.tile.factors.sum_dtype)
@@ -50,7 +53,7 @@ def conv(
         pads = (*pads[:-1], (0, 0))
     depth = words * dims.product(kernel)
     row_bytes = 4 * words * dims.product(strides)
-    plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, factors)
+    plan = planner.product(groups, dims.product(shape[:-1]), outputs // groups, depth, row_bytes, factors, _MOST_PIXELS)
     with folding_everything():
         w = w.reshape(groups, outputs // groups, channels, *kernel).transpose(0, *range(3, w.rank + 1), 2, 1)
         w = at_own_width(w, planner.storage.has_float16)

@@ -225,11 +225,20 @@ class CpuCode(Code):
 
     def keep_rolled(self) -> None:
         """LLVM does not unroll the loop that holds this."""
-        self._imports["keep_rolled"] = """define linkonce_odr hidden i32 @keep_rolled() {
-            call void asm sideeffect "", ""() nounwind inaccessiblememonly
+        self._empty_assembly("keep_rolled", "")
+
+    def free_vector_registers(self) -> None:
+        """On x86 with AVX, nothing stays in one across this."""
+        if self.isa.lanes >= 8:
+            clobbers = ",".join(f"~{{xmm{number}}}" for number in range(self.isa.registers))
+            self._empty_assembly("free_vector_registers", clobbers)
+
+    def _empty_assembly(self, name: str, clobbers: str) -> None:
+        self._imports[name] = f"""define linkonce_odr hidden i32 @{name}() {{
+            call void asm sideeffect "", "{clobbers}"() nounwind inaccessiblememonly
             ret i32 0
-        }"""
-        self.emit(tir.Evaluate(tir.call_extern("int32", "keep_rolled")))
+        }}"""
+        self.emit(tir.Evaluate(tir.call_extern("int32", name)))
 
     def to_bfloat16(self, x: Term) -> Term:
         if "avx512bf16" not in self.isa.features or x.lanes % 16 != 0:

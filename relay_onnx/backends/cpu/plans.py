@@ -145,6 +145,7 @@ class Planner:
         multiple: int = 1,
         widest: int | None = None,
         row_bytes: Dim = 1,
+        tallest: float = math.inf,
     ) -> Tile:
         """The default is the cheapest one whose columns are a `multiple`, of at most `widest` vectors, if any is."""
         if factors is Factors.BFLOAT16 and self.isa.has_amx:
@@ -154,7 +155,8 @@ class Planner:
             multiple = max(multiple, 16)
             widest = widest if dims.le(rows, FEW_ROWS) else 2  # a wider tile is too low to reuse what it loads
         fitting = (name for name, tile in tiles.items() if tile.vectors <= (widest or tile.vectors))
-        tallest = _L1_WAYS if row_bytes % _L1_WAY_BYTES == 0 else math.inf  # or its rows would evict each other
+        if row_bytes % _L1_WAY_BYTES == 0:  # or its rows would evict each other
+            tallest = min(tallest, _L1_WAYS)
         usual = min(fitting, key=lambda name: (tiles[name].columns % multiple != 0, tiles[name].rows > tallest))
         return tiles[self.knobs.choose(knob, usual, tiles)]
 
@@ -186,13 +188,22 @@ class Planner:
         usual = min(STREAMS, self.isa.registers // 2 // tile.vectors, half_the_panels)
         return replace(plan, streams=self.knobs.choose("streams", usual, (n for n in (1, 2, 4) if n <= usual)))
 
-    def product(self, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, factors: Factors) -> Plan:
+    def product(
+        self,
+        batch: Dim,
+        rows: Dim,
+        columns: Dim,
+        depth: Dim,
+        row_bytes: Dim,
+        factors: Factors,
+        tallest: float = math.inf,
+    ) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
-        # While few rows wait for memory, a wide tile's loads would compete with the prefetches.
-        is_waiting = dims.le(FEW_ROWS + 1, rows) and dims.le(rows, _WAITING_ROWS)
+        # While few rows wait for memory, a wide tile's loads of whole lines would compete with the prefetches.
+        is_waiting = self.isa.lanes == 16 and dims.le(FEW_ROWS + 1, rows) and dims.le(rows, _WAITING_ROWS)
         is_narrow = is_waiting and estimate(4 * batch * depth * columns) > 4 * CACHE_BYTES
         widest = 2 if is_narrow else self._widest_cached(depth)
-        tile = self.tile(rows, columns, factors, widest=widest, row_bytes=row_bytes)
+        tile = self.tile(rows, columns, factors, widest=widest, row_bytes=row_bytes, tallest=tallest)
         return self._plan(tile, batch, rows, columns, depth, row_bytes)
 
     def _widest_cached(self, depth: Dim) -> int:

@@ -297,11 +297,19 @@ class RegisterProduct(TiledProduct):
     ) -> None:
         sums = self._multiply(index, rows, [panel], turn)
         if not isinstance(self.finish, Matrix):
-            self.finish_rows(index, start, count, panel, self._stored(sums))
+            results = self._stored(sums)
+            self._make_room()
+            self.finish_rows(index, start, count, panel, results)
             return
         for row, totals in zip(rows, sums, strict=True):
             for vector, total in enumerate(totals):
                 self.finish.row(row).store(panel * self.tile.columns + vector * self.tile.lanes, total.get())
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """LLVM would keep the many constants of a long epilogue in registers throughout, and spill the sums."""
+        if self.is_wide:
+            self.code.free_vector_registers()
 
 
 @dataclass(frozen=True)
