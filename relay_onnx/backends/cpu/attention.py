@@ -32,6 +32,9 @@ from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 _MAX_HEAD = 1024
 """Wider queries or values would leave too few of them in the cache."""
 
+_COARSE_EXP2 = (0.9999252, 0.6958335, 0.2260672, 0.0780245)
+"""2**x from 0 to 1, within 8e-5."""
+
 
 @dataclass(frozen=True)
 class _Blocking:
@@ -201,12 +204,20 @@ class _QueryBlock:
         peak = self.peaks[row]
         total = code.variable(code.literal(0, FLOAT32), self.wide_lanes)
         for column in code.vectors(dims.ceildiv(length, self.granule) * self.granule, lanes=self.wide_lanes):
-            weight = arithmetic.exp_of_negative(self.scores.row(row)[column] - peak, is_for_bfloat16=self.per_word == 2)
+            weight = self._exp(self.scores.row(row)[column] - peak)
             self.weights.row(row)[column] = weight if self.per_word == 1 else code.to_bfloat16(weight)
             total.set(total.get() + weight)
         added = total.get().part(0, code.vector_lanes) + total.get().part(code.vector_lanes, code.vector_lanes)
         for lane in code.vectors(code.vector_lanes):
             self.totals.row(row)[lane] = self._carried(self.totals.row(row)[lane], self.decays[row], added)
+
+    def _exp(self, x: Term) -> Term:
+        is_rounded = self.per_word == 2
+        if is_rounded and "avx512bf16" in self.code.isa.features:
+            return self.code.split_exp2(
+                x * math.log2(math.e), partial(arithmetic.polynomial, coefficients=_COARSE_EXP2)
+            )
+        return arithmetic.exp_of_negative(x, is_for_bfloat16=is_rounded)
 
     def _sum(self, first_key: Dim, length: Dim) -> None:
         code = self.code

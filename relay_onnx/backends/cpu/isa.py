@@ -251,6 +251,19 @@ class CpuCode(Code):
             %result = bitcast <16 x bfloat> %rounded to <16 x i16>"""
         return self.llvm_function("to_bfloat16", body, UINT16, x)
 
+    def split_exp2(self, x: Term, of_fraction: Callable[[Term], Term]) -> Term:
+        """With AVX-512: 2**x, given that for x from 0 to 1. An instruction each finds the fraction, and scales."""
+        if x.lanes > 16:
+            first, *others = (self.split_exp2(x.part(start, 16), of_fraction) for start in range(0, x.lanes, 16))
+            return first.shuffled(range(x.lanes), *others)
+        every_lane = self.literal(-1, INT16)
+        usual_rounding = self.literal(4, INT32)
+        downwards = self.literal(9, INT32)
+        fraction = self.intrinsic("llvm.x86.avx512.mask.reduce.ps.512", x, x, downwards, x, every_lane, usual_rounding)
+        return self.intrinsic(
+            "llvm.x86.avx512.mask.scalef.ps.512", x, of_fraction(fraction), x, x, every_lane, usual_rounding
+        )
+
     def multiply_add(self, left: Term, right: Term, total: Term, factors: Factors) -> Term:
         """total + left * right, where those are words of `factors`."""
         step = self.isa.microkernel(factors) or by_shifts(factors)
