@@ -34,8 +34,9 @@ class WeightBlock:
     def offset(self, value: Value) -> int:
         if value not in self._offsets:
             array = _elements(value)
-            alike = self._stored[value.type, sample(array).tobytes()]
-            twin = next((other for other in alike if have_same_bits(_elements(other), array)), None)
+            alike = self._stored[array.dtype, array.size, sample(array).tobytes()]
+            twins = (other for other in alike if have_same_bits(_elements(other).reshape(array.shape), array))
+            twin = next(twins, None)
             if twin is None:
                 alike.append(value)
                 self._offsets[value] = self.size

@@ -173,12 +173,22 @@ def test_levels_that_cross_and_levels_that_do_not_share_the_weights(numbers, mon
     w = numbers.real(256, 512)
     w[9] *= 1e-3
     library = tmp_path / "model.so"
-    model = with_weights("g (float[20, 256] x) => (y) { y = MatMul(x, w) }", w=w)
+    filters = numbers.real(256, 64, 3, 3)
+    model = with_weights(
+        """g (float[20, 256] x, float[1, 64, 9, 9] image, float[1, 256] row) => (y, z, u) {
+        y = MatMul(x, w) u = MatMul(row, narrow) z = Conv<strides = [2, 2]>(image, filters) }""",
+        w=w,
+        narrow=w[:, :192].copy(),
+        filters=filters,
+    )
+    feeds = {"x": x, "row": x[:1], "image": numbers.real(1, 64, 9, 9)}
     host = parse_target("llvm").attrs["mcpu"]
     relay_onnx.compile(model, f"llvm -mcpu=x86-64,{host}").export(library)
-    assert library.stat().st_size < 1.5 * w.nbytes
-    highest = relay_onnx.load(library).run({"x": x})[0]
+    assert library.stat().st_size < 1.3 * (1.4 * w.nbytes + filters.nbytes)
+    highest, highest_image, highest_row = relay_onnx.load(library).run(feeds)
     monkeypatch.setenv("RELAY_ONNX_CPU_LEVEL", "x86-64")
-    lowest = relay_onnx.load(library).run({"x": x})[0]
+    lowest, lowest_image, lowest_row = relay_onnx.load(library).run(feeds)
+    assert relative_error(highest_image, lowest_image) < 2e-6
     assert max(worst_row(highest, x, w), worst_row(lowest, x, w)) < 2e-6
+    assert max(worst_row(row, x[:1], w[:, :192]) for row in (highest_row, lowest_row)) < 2e-6
     assert not np.array_equal(highest, lowest)

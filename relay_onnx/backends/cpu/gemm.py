@@ -34,7 +34,7 @@ def gemm(a: Value, b: Value, planner: Planner, factors: Factors = Factors.FLOAT3
     else:
         plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, factors)
     with folding_everything():
-        panels = pack(b, planner.storage.panel_width(plan.tile, b))
+        panels = pack(b, planner.storage.panel_width(plan.tile, b, rows == 1))
     kernel = AMX_GEMM if plan.tile == AMX_TILE else GEMM
     return kernel(a, panels, columns=b.shape[-1], plan=plan).reshape(*shape)
 

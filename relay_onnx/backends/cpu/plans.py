@@ -10,7 +10,7 @@ from relay_onnx.backends.choices import Choices, Knobs
 from relay_onnx.backends.cpu.isa import CACHE_BYTES, CACHE_LINE, WORTH_THREADS, InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.core import Dim, Value, dims
-from relay_onnx.core.dtypes import UINT16, Array
+from relay_onnx.core.dtypes import FLOAT32, UINT16, Array
 from relay_onnx.schedule.fusion import estimate
 
 _LATENCY = 9
@@ -34,6 +34,8 @@ _LEAST_BLOCK = 10
 _LEAST_SHARED_ROWS = 96
 
 _LARGEST_PANEL = 640 << 10
+
+_WIDE_PANEL = 64
 
 _LEAST_PANELS = 4
 """For threads to share, where there is one row."""
@@ -122,10 +124,18 @@ class Storage:
     is_balanced: bool = False
     """Some level has crossed products, and the others read the weights of those."""
 
-    def panel_width(self, tile: Tile, weights: Value) -> int:
+    def panel_width(self, tile: Tile, weights: Value, is_for_one_row: bool = False) -> int:
         """A shared panel is one cache line wide, and a tile takes as many as it needs."""
-        is_common = self.is_shared and weights.const is not None and tile != AMX_TILE
-        return CACHE_LINE // weights.dtype.itemsize if is_common else tile.columns
+        if not self.is_shared or weights.const is None or tile == AMX_TILE:
+            return tile.columns
+        if is_for_one_row and self.has_wide_panels(weights.const):
+            return _WIDE_PANEL
+        return CACHE_LINE // weights.dtype.itemsize
+
+    def has_wide_panels(self, weights: Array) -> bool:
+        """For one row, which reads cached weights at full speed only from one panel at a time."""
+        is_cached = weights.dtype == FLOAT32 and weights.nbytes <= _STREAMED_BYTES
+        return self.is_shared and is_cached and weights.shape[-1] % _WIDE_PANEL == 0
 
 
 @dataclass(frozen=True)
@@ -176,6 +186,8 @@ class Planner:
         widest = self._widest_cached(depth)
         if rows == 1 and dims.le(WORTH_THREADS, operations_of(rows, columns // self.isa.lanes, depth)):
             widest = 2 if is_streamed else max(columns // (_LEAST_PANELS * self.isa.lanes), 4)
+        if rows == 1 and self.storage.has_wide_panels(weights):
+            widest = min(widest, _WIDE_PANEL // self.isa.lanes)
         depth *= factors.left_words
         if factors is Factors.CROSSED:
             tile = self.tile(rows, columns, factors, "crossed_tile", widest=2)
