@@ -64,7 +64,7 @@ def _reduced_exp(x: Term, ln2_parts: Sequence[float], series: Sequence[float], l
     return polynomial(rest, [coefficient / 2**lift for coefficient in series]), shifted
 
 
-def _power_of_two(biased_exponent: Term) -> Term:
+def power_of_two(biased_exponent: Term) -> Term:
     return (biased_exponent.view(UINT32) << 23).view(FLOAT32)
 
 
@@ -74,7 +74,7 @@ def exp(x: Term) -> Term:
     mantissa, shifted = _reduced_exp(at_most(at_least(x, -104.0), 89.0), (_LN2_HIGH, _LN2_LOW), _EXP)
     twice_biased = shifted.view(INT32) - (0x4B400000 - 127)
     half = twice_biased >> 1  # two steps reach infinity and the subnormals
-    return mantissa * _power_of_two(half) * _power_of_two(twice_biased - half)
+    return mantissa * power_of_two(half) * power_of_two(twice_biased - half)
 
 
 def exp_of_negative(x: Term, *, is_for_bfloat16: bool = False, keeps_subnormals: bool = False) -> Term:
@@ -85,7 +85,7 @@ def exp_of_negative(x: Term, *, is_for_bfloat16: bool = False, keeps_subnormals:
     least = -(127 + lift) * math.log(2)  # the bits of 2**-127 are those of 0
     series = _COARSE_EXP if is_for_bfloat16 else _EXP
     mantissa, shifted = _reduced_exp(at_least(x, least), [math.log(2)], series, lift)
-    return mantissa * _power_of_two(shifted)
+    return mantissa * power_of_two(shifted)
 
 
 def _one_plus_exp(x: Term) -> Term:
@@ -93,7 +93,7 @@ def _one_plus_exp(x: Term) -> Term:
     if x.dtype != FLOAT32:
         return 1 + exp(x)
     mantissa, shifted = _reduced_exp(at_most(at_least(x, -80.0), 89.0), [math.log(2)], _EXP, lift=-1)
-    return fma(mantissa, _power_of_two(shifted), 1.0)
+    return fma(mantissa, power_of_two(shifted), 1.0)
 
 
 def _saturating(x: Term, limit: float, odd: Sequence[float], even: Sequence[float]) -> Term:

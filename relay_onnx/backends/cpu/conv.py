@@ -12,7 +12,8 @@ from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import Plan, Planner
 from relay_onnx.backends.cpu.tiles import Product, Steps, depth_loop, pack
 from relay_onnx.backends.narrow import at_own_width
-from relay_onnx.codegen.reader import Reader, flatten, unflatten
+from relay_onnx.codegen.code import Code
+from relay_onnx.codegen.reader import Index, Reader, flatten, unflatten
 from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.core import Dim, Node, Shape, TensorType, Value, dims, ops
 from relay_onnx.core.graph import Operand
@@ -92,6 +93,16 @@ def conv_transpose(
     return y
 
 
+def tapped_pixel(code: Code, node: Node, position: Sequence[Dim], tap: Sequence[Dim]) -> tuple[Index, Term | bool]:
+    """The pixel of the node's image that one tap of a window reads, and whether it exists or is padding."""
+    params = node.params
+    sizes = node.inputs[0].shape[1:]
+    axes = zip(position[1:], tap, params["strides"], params["pads"], params["dilations"], strict=True)
+    source = [at * stride + offset * dilation - before for at, offset, stride, (before, _), dilation in axes]
+    padded = [axis for axis, pair in enumerate(params["pads"]) if pair != (0, 0)]
+    return (position[0], *source), code.within([source[axis] for axis in padded], [sizes[axis] for axis in padded])
+
+
 def _write(reader: Reader, node: Node) -> None:
     code = reader.code
     (x, panels, outside) = node.inputs
@@ -107,11 +118,8 @@ def _write(reader: Reader, node: Node) -> None:
     padding = reader.dense(outside)
 
     def pixel(group: Dim, position: Sequence[Dim], tap: Sequence[Dim]) -> Memory:
-        axes = zip(position[1:], tap, params["strides"], params["pads"], params["dilations"], strict=True)
-        source = [at * stride + offset * dilation - before for at, offset, stride, (before, _), dilation in axes]
-        address = image.address(flatten((position[0], *source, group * group_channels), x.shape))
-        padded = [axis for axis, pair in enumerate(params["pads"]) if pair != (0, 0)]
-        exists = code.within([source[axis] for axis in padded], [x.shape[1 + axis] for axis in padded])
+        source, exists = tapped_pixel(code, node, position, tap)
+        address = image.address(flatten((*source, group * group_channels), x.shape))
         if isinstance(exists, Term):
             address = code.choose_address(exists, address, padding.address())
         return code.memory(address, x.dtype)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from relay_onnx.backends.cpu.conv import tapped_pixel
 from relay_onnx.backends.cpu.isa import CACHE_LINE, CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import Plan
@@ -55,10 +56,6 @@ def _exponent(mean: Term, peak_bits: Term) -> Term:
     return arithmetic.at_most(arithmetic.at_least(halfway >> _FRACTION_BITS, 1), 2 * _ONE - 1)
 
 
-def _power_of_two(exponent: Term) -> Term:
-    return (exponent << _FRACTION_BITS).view(FLOAT32)
-
-
 def _write_scaled(reader: Reader, node: Node) -> None:
     code = reader.code
     (x, signs, *channel_scales) = node.inputs
@@ -72,11 +69,8 @@ def _write_scaled(reader: Reader, node: Node) -> None:
 
         def copied(index: Index) -> Term:
             *tap, channel = index
-            axes = zip(position[1:], tap, params["strides"], params["pads"], params["dilations"], strict=True)
-            source = [at * stride + offset * dilation - before for at, offset, stride, (before, _), dilation in axes]
-            padded = [axis for axis, pair in enumerate(params["pads"]) if pair != (0, 0)]
-            exists = code.within([source[axis] for axis in padded], [x.shape[1 + axis] for axis in padded])
-            element = reader.guarded(x, (position[0], *source, channel), exists, code.literal(0, FLOAT32))
+            source, exists = tapped_pixel(code, node, position, tap)
+            element = reader.guarded(x, (*source, channel), exists, code.literal(0, FLOAT32))
             for scales in channel_scales:
                 element *= reader.at(scales, (channel,))
             row[flatten(index, (*kernel, channels))] = element
@@ -85,7 +79,7 @@ def _write_scaled(reader: Reader, node: Node) -> None:
         mean = fold_row(code, "sum", FLOAT32, kernel, channels, copied) * (1 / depth)
         peak_bits = fold_row(code, "max", INT32, (), depth, lambda at: row[at[0]].view(INT32) & 0x7FFFFFFF)
         exponent = _exponent(mean, peak_bits)
-        inverse = _power_of_two(2 * _ONE - exponent)
+        inverse = arithmetic.power_of_two(2 * _ONE - exponent)
         row[depth] = 0
 
         def surplus(at: Index) -> Term:
@@ -97,7 +91,7 @@ def _write_scaled(reader: Reader, node: Node) -> None:
         total = fold_row(code, "sum", FLOAT32, (), depth, surplus)
         is_finite = peak_bits < _INFINITY
         row[depth + SURPLUS] = is_finite.select(total, 0)
-        row[depth + SCALE] = peak_bits.equals(0).select(0, _power_of_two(exponent))
+        row[depth + SCALE] = peak_bits.equals(0).select(0, arithmetic.power_of_two(exponent))
         row[depth + IS_FINITE] = is_finite.astype(FLOAT32)
 
 
