@@ -10,7 +10,6 @@ from relay_onnx.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, 
 
 # Minimax fits of the relative error, lowest power first. In float32 each function is within 5e-7 of the truth.
 _EXP = (1.0, 1.0, 0.499999934, 0.166665201, 0.0416683942, 0.00836878082, 0.00138144665)  # on [-ln 2 / 2, ln 2 / 2]
-_COARSE_EXP = (1.0, 1.0001959, 0.50413073, 0.1651792)  # within 1e-4, a fortieth of the rounding to bfloat16
 _ERF_LIMIT = 3.85
 _ERF_ODD = (1.12837911, 0.187900141, 0.0524800196, 0.00367403193, 0.000285676564, 2.10825533e-06)
 _ERF_EVEN = (1.0, 0.499855042, 0.113129959, 0.014785097, 0.00114552444, 3.87317523e-05)
@@ -18,10 +17,13 @@ _TANH_LIMIT = 9.0
 _TANH_ODD = (1.0, 0.133810252, 0.0034955875, 2.06090735e-05, 1.33546507e-08)
 _TANH_EVEN = (1.0, 0.467143416, 0.0258769803, 0.000328563387, 7.77655373e-07)
 
+_GELU_LIMIT = 13.0
+_LOG2_NORMAL_TAIL = (-1.00034047, -1.14574304, -0.47267447, -0.04080798, 0.00320906)  # within 4e-4 of it up to 3
+
 _LN2_HIGH = 0.693359375  # few bits, so that a multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SUBNORMAL_BITS = 24
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, with an exponent's bias, in the low bits
+EXPONENT_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, with an exponent's bias, in the low bits
 
 
 def fma(a: Term, b: Number, c: Number) -> Term:
@@ -53,15 +55,15 @@ def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     return functools.reduce(lambda total, c: fma(x, total, c), coefficients[-3::-1], fma(x, *coefficients[:-3:-1]))
 
 
-def _reduced_exp(x: Term, ln2_parts: Sequence[float], series: Sequence[float], lift: int = 0) -> tuple[Term, Term]:
+def _reduced_exp(x: Term, ln2_parts: Sequence[float], lift: int = 0) -> tuple[Term, Term]:
     """exp(x) as m and n, where it is m * 2**n. The second is a float that has n + 127 in its low bits.
 
     `lift` moves so many powers of two from m to n.
     """
-    shifted = fma(x, 1 / math.log(2), _ROUNDER + lift)
-    whole = shifted - (_ROUNDER + lift)
+    shifted = fma(x, 1 / math.log(2), EXPONENT_ROUNDER + lift)
+    whole = shifted - (EXPONENT_ROUNDER + lift)
     rest = functools.reduce(lambda rest, part: fma(whole, -part, rest), ln2_parts, x)
-    return polynomial(rest, [coefficient / 2**lift for coefficient in series]), shifted
+    return polynomial(rest, [coefficient / 2**lift for coefficient in _EXP]), shifted
 
 
 def power_of_two(biased_exponent: Term) -> Term:
@@ -71,20 +73,19 @@ def power_of_two(biased_exponent: Term) -> Term:
 def exp(x: Term) -> Term:
     if x.dtype != FLOAT32:
         return x.code.function("exp", x)
-    mantissa, shifted = _reduced_exp(at_most(at_least(x, -104.0), 89.0), (_LN2_HIGH, _LN2_LOW), _EXP)
+    mantissa, shifted = _reduced_exp(at_most(at_least(x, -104.0), 89.0), (_LN2_HIGH, _LN2_LOW))
     twice_biased = shifted.view(INT32) - (0x4B400000 - 127)
     half = twice_biased >> 1  # two steps reach infinity and the subnormals
     return mantissa * power_of_two(half) * power_of_two(twice_biased - half)
 
 
-def exp_of_negative(x: Term, *, is_for_bfloat16: bool = False, keeps_subnormals: bool = False) -> Term:
+def exp_of_negative(x: Term, *, keeps_subnormals: bool = False) -> Term:
     """A shorter exp for x <= 0, which loses no more than rounding x did. Subnormals would slow a product down."""
     if x.dtype != FLOAT32:
         return exp(x)
     lift = _SUBNORMAL_BITS * keeps_subnormals
     least = -(127 + lift) * math.log(2)  # the bits of 2**-127 are those of 0
-    series = _COARSE_EXP if is_for_bfloat16 else _EXP
-    mantissa, shifted = _reduced_exp(at_least(x, least), [math.log(2)], series, lift)
+    mantissa, shifted = _reduced_exp(at_least(x, least), [math.log(2)], lift)
     return mantissa * power_of_two(shifted)
 
 
@@ -92,7 +93,7 @@ def _one_plus_exp(x: Term) -> Term:
     """It is 1 long before exp is subnormal, and so takes fewer steps."""
     if x.dtype != FLOAT32:
         return 1 + exp(x)
-    mantissa, shifted = _reduced_exp(at_most(at_least(x, -80.0), 89.0), [math.log(2)], _EXP, lift=-1)
+    mantissa, shifted = _reduced_exp(at_most(at_least(x, -80.0), 89.0), [math.log(2)], lift=-1)
     return fma(mantissa, power_of_two(shifted), 1.0)
 
 
@@ -109,6 +110,13 @@ def erf(x: Term) -> Term:
 
 def tanh(x: Term) -> Term:
     return _saturating(x, _TANH_LIMIT, _TANH_ODD, _TANH_EVEN) if x.dtype == FLOAT32 else x.code.function("tanh", x)
+
+
+def _coarse_gelu(x: Term) -> Term:
+    """What separates it from a ReLU is |x| times the normal distribution's tail."""
+    distance = at_most(x.code.function("fabs", x), _GELU_LIMIT)
+    tail = x.code.function("coarse_exp2", polynomial(distance, _LOG2_NORMAL_TAIL))
+    return fma(_negative(distance), tail, at_least(x, 0.0))
 
 
 def cast(x: Term, dtype: DType) -> Term:
@@ -171,12 +179,13 @@ RULES: dict[str, Callable[..., Term]] = {
     "clip": lambda x, low, high: at_most(at_least(x, low), high),
     "sigmoid": lambda x: 1 / _one_plus_exp(_negative(x)),
     "gelu": lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
+    "coarse_gelu": _coarse_gelu,
     # (1 + tanh(u)) / 2 as a sigmoid, which does not cancel for negative x.
     "gelu_tanh": lambda x: x / _one_plus_exp(-math.sqrt(8 / math.pi) * x * fma(x * x, 0.044715, 1.0)),
 }
 """For each elementwise primitive, its result from its operands and parameters."""
 
-LONG_CHAINS = frozenset({"exp", "erf", "tanh", "sigmoid", "gelu", "gelu_tanh"})
+LONG_CHAINS = frozenset({"exp", "erf", "tanh", "sigmoid", "gelu", "coarse_gelu", "gelu_tanh"})
 """The rules whose many steps each wait for the last. Several vectors side by side take little longer than one."""
 
 COMBINERS: dict[str, Callable[[Term, Term], Term]] = {

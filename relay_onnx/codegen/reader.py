@@ -77,6 +77,20 @@ class Reader:
         names = {node.op.name for node in self.kernel.members if node is not self.kernel.anchor}
         return not names.isdisjoint(arithmetic.LONG_CHAINS) and names.isdisjoint({"transpose", "take", "pad"})
 
+    @property
+    def residuals(self) -> list[Memory]:
+        """The arrays that `finish` reads in the order of the anchor's results."""
+        assert self.kernel.anchor
+        results = self.kernel.anchor.output
+        following = {results}
+        operands: list[Value] = []
+        for node in self.kernel.members:
+            if (node.op.is_elementwise or node.op is ops.RESHAPE) and not following.isdisjoint(node.inputs):
+                following.add(node.output)
+                operands += [x for x in node.inputs if x.size == results.size]
+        reshaped = [view.inputs[0] for x in operands if x not in self.memory and (view := x.made_by("reshape"))]
+        return [self.memory[x] for x in dict.fromkeys(operands + reshaped) if x in self.memory]
+
     def dense(self, value: Value) -> Memory:
         """The memory of an operand that its template needs `DENSE`."""
         if is_literal(value):

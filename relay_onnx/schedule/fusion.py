@@ -179,7 +179,8 @@ def _can_join(node: Node, demands: Sequence[_Demand], template: Template | None)
         return True
     match demands:
         case [_Access(kernel=kernel, is_one_to_one=is_one_to_one, is_turned=is_turned)] if template:
-            return template.has_epilogue and is_one_to_one and not is_turned and kernel.anchor is None
+            has_epilogue = template.has_epilogue and template.suits_epilogue(node)
+            return has_epilogue and is_one_to_one and not is_turned and kernel.anchor is None
         case [_Access(is_repeated=is_repeated)]:
             return not is_repeated or _is_cheap(node)
     return False

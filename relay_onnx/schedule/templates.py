@@ -27,6 +27,8 @@ class Template:
     """One for each operand; the last also serves any that follow."""
     has_epilogue: bool = False
     """It hands each result to `Reader.finish`, so that elementwise work after it can join its kernel."""
+    suits_epilogue: Callable[[Node], bool] = lambda _: True
+    """For which nodes it can, if not for all."""
     is_in_place: bool = False
     """Its output is the memory of its first operand, which nothing else uses. The second says which rows it writes."""
 

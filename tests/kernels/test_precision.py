@@ -1,5 +1,7 @@
 """`precision="bfloat16"`, on each kind of microkernel. Small integers are bfloat16s, so their products are exact."""
 
+import itertools
+import math
 from dataclasses import replace
 
 import ml_dtypes
@@ -112,6 +114,60 @@ def test_attention(unit, sweep, depth, width):
         return references.softmax(rounded(q) @ rounded(k) + mask) @ rounded(v)
 
     sweep.check({"attention"}, model, reference, {"m": (1, 70), "n": (1, 600)}, tolerance=3e-3)
+
+
+def attend(mask):
+    """The result for a mask of [queries, keys], and the truth. The scores are whole, so adding it rounds as here."""
+    numbers = Numbers([0])
+    queries, keys = mask.shape
+    feeds = {"q": numbers.whole(queries, 8) // 3, "k": numbers.whole(8, keys) // 3, "v": numbers.whole(keys, 16)}
+    model = graph(
+        f"float[{queries}, 8] q, float[8, n] k, float[n, 16] v, float[{queries}, n] mask",
+        "_p = MatMul(q, k) _s = Add(_p, mask) _w = Softmax(_s) y = MatMul(_w, v)",
+    )
+    (y,) = relay_onnx.compile(model, precision="bfloat16").run(feeds | {"mask": mask})
+    with np.errstate(invalid="ignore"):
+        return y, references.softmax((feeds["q"] @ feeds["k"] + mask).astype(np.float64)) @ feeds["v"]
+
+
+def test_attention_whose_scores_rise_and_fall_by_any_amount(unit):
+    lowest = np.finfo(np.float32).min
+    levels = [-np.inf, lowest, -1e9, -1030, -1020, -90, -30, -18, 0, 15, 30, 90, 1020, 1030, 1e9]
+    thirds = np.float32(list(itertools.product(levels, repeat=3)))
+    y, truth = attend(thirds.repeat(512, 1)[:, :-9])
+    assert np.isnan(truth[0]).all()
+    assert np.isfinite(truth[1:]).all()
+    np.testing.assert_allclose(y, truth, rtol=0, atol=4 * 2**-8)  # the largest value by the rounding of its weight
+
+
+def test_a_score_that_is_not_finite_spoils_only_its_own_query(unit):
+    mask = np.zeros((9, 1100), np.float32)
+    clean, _ = attend(mask)
+    mask[range(6), [0, 600, 1099] * 2] = [np.nan] * 3 + [np.inf] * 3
+    y, _ = attend(mask)
+    assert np.isnan(y[:6]).all()
+    np.testing.assert_array_equal(y[6:], clean[6:])
+
+
+@pytest.mark.parametrize("depth", [64, 11])
+def test_a_gelu_before_a_product_is_little_worse_than_its_rounding(unit, depth):
+    x = np.linspace(-16, 16, 300 * depth, dtype=np.float32).reshape(300, depth)
+    x[0, :5] = [-1e38, 1e38, 0, 1e-20, -1e-20]
+    x[1, 0] = np.nan
+    x[2, 0] = np.inf
+    model = graph(f"float[300, {depth}] x", "_g = Gelu(x) y = MatMul(_g, w)")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(depth, dtype=np.float32), "w"))
+    (y,) = relay_onnx.compile(model, precision="bfloat16").run({"x": x})
+    with np.errstate(invalid="ignore"):
+        truth = (x * np.vectorize(math.erfc)(x / -math.sqrt(2)) / 2) @ np.eye(depth)
+    np.testing.assert_allclose(y, truth, rtol=2**-8 * 9 / 8, atol=2e-6)
+
+
+def test_a_gelu_that_is_also_an_output_stays_exact(unit):
+    model = graph("float[40, 33] x, float[33, 20] w", "g = Gelu(x) y = MatMul(g, w)")
+    feeds = {"x": random(40, 33), "w": random(33, 20)}
+    results = (relay_onnx.compile(model, precision=p).run(feeds)[0] for p in ("float32", "bfloat16"))
+    np.testing.assert_array_equal(*results)
 
 
 def test_factors_round_to_even_and_nothing_else_is_rounded(unit):

@@ -49,6 +49,19 @@ def test_layer_norm(sweep):
     sweep.check({"layer_norm"}, model, references.layer_norm, {"m": (1, 20), "n": (1, 150)}, tolerance=2e-6)
 
 
+def test_layer_norm_with_work_before_and_after(sweep):
+    model = graph(
+        "float[2, 3, n] x, float[n] scale, float[n] bias",
+        """_square = Mul(x, x) _normal = LayerNormalization(_square, scale, bias)
+        _turned = Transpose<perm=[1, 0, 2]>(_normal) y = Cast<to=11>(_turned)""",
+    )
+
+    def reference(x, scale, bias):
+        return references.layer_norm(x * x, scale, bias).swapaxes(0, 1)
+
+    sweep.check({"layer_norm"}, model, reference, {"n": (1, 150)}, tolerance=2e-6)
+
+
 @pytest.mark.parametrize(("operator", "reduction"), [("ReduceSum", np.sum), ("ReduceMin", np.min)])
 def test_reductions(sweep, operator, reduction):
     nodes = " ".join(f"over_{axes} = {operator}<keepdims=0>(x, {axes})" for axes in ("middle", "last", "outer", "ends"))

@@ -1,6 +1,7 @@
 """Products of bfloat16s, two to a word, with float32 sums."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from relay_onnx.backends.choices import Knobs
@@ -10,10 +11,12 @@ from relay_onnx.backends.cpu.isa import InstructionSet
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions
 from relay_onnx.backends.cpu.tiles import as_words, paired_rows
-from relay_onnx.core import Dim, Node, Value, dims, ops
+from relay_onnx.core import Dim, Graph, Node, Value, dims, ops
 from relay_onnx.core.dtypes import UINT16
 from relay_onnx.core.primitive import folding_everything
+from relay_onnx.core.rewrite import rewrite, use_counts
 from relay_onnx.passes.layout import channels_first, channels_last, channels_last_shape
+from relay_onnx.passes.precision import round_products
 
 _LEAST_PRODUCT = 1 << 16
 """With fewer multiply-adds, the rounding costs more than it saves."""
@@ -22,7 +25,18 @@ _DEPTHS = range(8, 1 << 16)
 """The matrix unit keeps one running total, which must not grow too long."""
 
 
-def gains(isa: InstructionSet, node: Node) -> bool:
+def round_factors(graph: Graph, isa: InstructionSet) -> Graph:
+    graph = round_products(graph, "bfloat16", partial(_gains, isa))
+    uses = use_counts(graph)
+
+    def coarsened(node: Node, inputs: Sequence[Value]) -> Value | None:
+        gelu = inputs[0].made_by("gelu") if node.op is ops.to_bfloat16 and uses[node.inputs[0]] == 1 else None
+        return ops.to_bfloat16(ops.coarse_gelu(*gelu.inputs)) if gelu else None
+
+    return rewrite(graph, coarsened)
+
+
+def _gains(isa: InstructionSet, node: Node) -> bool:
     """Whether a float32 product, convolution or attention is faster in bfloat16."""
     if node.op is ops.attention:
         return attention.has_fixed_heads(node) and not cached.is_over_cache(node)

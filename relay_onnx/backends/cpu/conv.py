@@ -143,6 +143,7 @@ def _write(reader: Reader, node: Node) -> None:
         steps=steps,
         finish=lambda index, row, column, result: reader.finish((row, index[0] * columns + column), result),
         stored_width=width,
+        residuals=reader.residuals if groups == 1 else (),
         is_wide=reader.gains_by_wide_vectors,
     ).write([groups], params["plan"])
 

@@ -1,7 +1,6 @@
 """The CPU's table, and the passes around it."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from relay_onnx.backends import portable, ranking, strings
@@ -32,7 +31,7 @@ from relay_onnx.core.dtypes import UINT32, UINT64
 from relay_onnx.passes.attention import form_attention
 from relay_onnx.passes.halves import has_halves, keep_wide
 from relay_onnx.passes.padding import absorb_padding
-from relay_onnx.passes.precision import Precision, round_products
+from relay_onnx.passes.precision import Precision
 from relay_onnx.passes.quantized import form_integer_products
 
 
@@ -107,7 +106,7 @@ class CpuDevice:
         graph = planar_conv.lower_convolutions(graph, options)
         graph = fuse_expansions(graph, options)
         if self._precision == "bfloat16" and isa.microkernel(Factors.BFLOAT16):
-            graph = round_products(graph, self._precision, partial(bfloat16.gains, isa))
+            graph = bfloat16.round_factors(graph, isa)
         return share_tied_weights(pair_extremes(TABLE.lower(graph, options)))
 
     def new_code(self) -> CpuCode:

@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
-from relay_onnx.codegen.arithmetic import at_least, at_most, fma, isnan, polynomial
+from relay_onnx.codegen.arithmetic import EXPONENT_ROUNDER, at_least, at_most, fma, isnan, polynomial, power_of_two
 from relay_onnx.codegen.terms import Term
 from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 
@@ -19,6 +19,9 @@ _ROUNDER = 1.5 * 2**52  # adding it to a float64 leaves the nearest integer in t
 _ROOT_HALF_BITS = 0x3F3504F3
 _LARGEST_ANGLE = 2.0**19
 _LARGEST_QUOTIENT = 2.0**24
+
+COARSE_EXP2 = (0.9999252, 0.6958335, 0.2260672, 0.0780245)
+"""A minimax fit of 2**x from 0 to 1, within 8e-5."""
 
 
 def _less_multiple(x: Term, count: Term, unit: Fraction) -> Term:
@@ -140,6 +143,13 @@ def _wide_tanh(x: Term) -> Term:
     return isnan(x).select(x, _with_sign_of(x, expm1 / (expm1 + 2)))
 
 
+def _coarse_exp2(x: Term) -> Term:
+    """For a result that is then rounded to bfloat16."""
+    x = at_most(at_least(x, -127.0), 128.0)  # which give the exponents of 0 and of infinity
+    whole = x.code.function("floor", x)
+    return polynomial(x - whole, COARSE_EXP2) * power_of_two(whole + EXPONENT_ROUNDER)
+
+
 class Formula(NamedTuple):
     compute: Callable[..., Term]
     holds: Callable[..., Term] | None = None
@@ -157,6 +167,7 @@ FORMULAS: dict[tuple[str, DType], Formula] = {
     ("acos", FLOAT32): Formula(_acos),
     ("atan", FLOAT32): Formula(_atan),
     ("fmod", FLOAT32): Formula(_fmod, _has_modest_quotient),
+    ("coarse_exp2", FLOAT32): Formula(_coarse_exp2),
     ("exp", FLOAT64): Formula(_wide_exp),
     ("tanh", FLOAT64): Formula(_wide_tanh),
 }

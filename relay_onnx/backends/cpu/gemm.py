@@ -65,7 +65,10 @@ def _write(reader: Reader, node: Node) -> None:
     if node.op is AMX_GEMM:
         AmxProduct(*common, taps, stride=depth, run=depth, is_wide=reader.gains_by_wide_vectors).write(batch, plan)
     else:
-        Product(*common, steps, stored_width=panels.shape[-1], is_wide=reader.gains_by_wide_vectors).write(batch, plan)
+        residuals = () if batch else reader.residuals
+        Product(
+            *common, steps, stored_width=panels.shape[-1], residuals=residuals, is_wide=reader.gains_by_wide_vectors
+        ).write(batch, plan)
 
 
 GEMM = KernelPrimitive("gemm", _type, template=Template(_write, (Need.STRIDED, Need.DENSE), has_epilogue=True))

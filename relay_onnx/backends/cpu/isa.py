@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 
 import tvm
 
-from relay_onnx.backends.cpu.elementary import FORMULAS
+from relay_onnx.backends.cpu.elementary import COARSE_EXP2, FORMULAS
 from relay_onnx.backends.cpu.microkernels import (
     CODE_PRODUCTS,
     MICROKERNELS,
@@ -21,7 +22,7 @@ from relay_onnx.backends.cpu.microkernels import (
     fused,
     fused_in_place,
 )
-from relay_onnx.codegen import calls, tir
+from relay_onnx.codegen import arithmetic, calls, tir
 from relay_onnx.codegen.code import Code
 from relay_onnx.codegen.reader import unflatten
 from relay_onnx.codegen.terms import Memory, Term, int32, prim_type, type_name
@@ -40,6 +41,24 @@ WORTH_THREADS = 16_000
 
 _LLVM_TYPES = {FLOAT32: "float", INT32: "i32", UINT16: "i16"}
 _INTRINSICS = {"fma": "fmuladd", **{name: name for name in ("fabs", "sqrt", "floor", "ceil", "rint")}}
+
+_TO_BFLOAT16 = {
+    16: """
+        %rounded = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %0)
+        %result = bitcast <16 x bfloat> %rounded to <16 x i16>""",
+    32: """
+        %low = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %0, i64 0)
+        %high = call <16 x float> @llvm.vector.extract.v16f32.v32f32(<32 x float> %0, i64 16)
+        %rounded = call <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512(<16 x float> %high, <16 x float> %low)
+        %result = bitcast <32 x bfloat> %rounded to <32 x i16>""",
+}
+"""By lanes. Two vectors take no longer than one."""
+
+
+def _in_parts(x: Term, lanes: int, function: Callable[[Term], Term]) -> Term:
+    """An elementwise function that takes only vectors of so many lanes, of a wider one."""
+    first, *others = (function(x.part(start, lanes)) for start in range(0, x.lanes, lanes))
+    return first.shuffled(range(x.lanes), *others)
 
 
 @dataclass(frozen=True)
@@ -162,6 +181,8 @@ class CpuCode(Code):
         dtype = operands[0].dtype
         if name in _INTRINSICS:
             return self.intrinsic(f"llvm.{_INTRINSICS[name]}", operands[0], *operands)
+        if name == "coarse_exp2" and "avx512bf16" in self.isa.features and operands[0].lanes % 16 == 0:
+            return _in_parts(operands[0], 16, self._exp2_by_scaling)
         formula = FORMULAS.get((name, dtype))
         if formula is None:
             return self._from_library(name, *operands)
@@ -243,35 +264,26 @@ class CpuCode(Code):
     def to_bfloat16(self, x: Term) -> Term:
         if "avx512bf16" not in self.isa.features or x.lanes % 16 != 0:
             return super().to_bfloat16(x)
-        if x.lanes > 16:
-            first, *others = (self.to_bfloat16(x.part(start, 16)) for start in range(0, x.lanes, 16))
-            return first.shuffled(range(x.lanes), *others)
-        body = """
-            %rounded = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %0)
-            %result = bitcast <16 x bfloat> %rounded to <16 x i16>"""
-        return self.llvm_function("to_bfloat16", body, UINT16, x)
+        lanes = math.gcd(x.lanes, 32)
+        return _in_parts(x, lanes, partial(self.llvm_function, "to_bfloat16", _TO_BFLOAT16[lanes], UINT16))
 
-    def split_exp2(self, x: Term, of_fraction: Callable[[Term], Term]) -> Term:
-        """With AVX-512: 2**x, given that for x from 0 to 1. An instruction each finds the fraction, and scales."""
-        if x.lanes > 16:
-            first, *others = (self.split_exp2(x.part(start, 16), of_fraction) for start in range(0, x.lanes, 16))
-            return first.shuffled(range(x.lanes), *others)
+    def _exp2_by_scaling(self, x: Term) -> Term:
+        """AVX-512 has one instruction to find the fraction, and one to scale by the rest."""
         every_lane = self.literal(-1, INT16)
         usual_rounding = self.literal(4, INT32)
         downwards = self.literal(9, INT32)
         fraction = self.intrinsic("llvm.x86.avx512.mask.reduce.ps.512", x, x, downwards, x, every_lane, usual_rounding)
-        return self.intrinsic(
-            "llvm.x86.avx512.mask.scalef.ps.512", x, of_fraction(fraction), x, x, every_lane, usual_rounding
-        )
+        mantissa = arithmetic.polynomial(fraction, COARSE_EXP2)
+        return self.intrinsic("llvm.x86.avx512.mask.scalef.ps.512", x, mantissa, x, x, every_lane, usual_rounding)
 
     def multiply_add(self, left: Term, right: Term, total: Term, factors: Factors) -> Term:
         """total + left * right, where those are words of `factors`."""
         step = self.isa.microkernel(factors) or by_shifts(factors)
         return step(self, left.widened(total.lanes), right, total)
 
-    def prefetch(self, memory: Memory, offset: Dim) -> None:
-        """Start fetching an element into the L2 cache. It need not exist."""
+    def prefetch(self, memory: Memory, offset: Dim, level: int = 2) -> None:
+        """Start fetching an element into a level of the cache. It need not exist."""
         read = 0
-        second_level = 2
+        locality = 4 - level
         data = 1
-        self.effect("llvm.prefetch", memory.address(offset), int32(read), int32(second_level), int32(data))
+        self.effect("llvm.prefetch", memory.address(offset), int32(read), int32(locality), int32(data))

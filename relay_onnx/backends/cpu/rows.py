@@ -1,4 +1,4 @@
-"""Softmaxes and layer norm over the last axis. A row is computed into the output, and finished there in the cache."""
+"""Softmaxes and layer norm over the last axis. A row is computed once, and finished while it is in the cache."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,8 @@ from relay_onnx.codegen.terms import Memory, Term
 from relay_onnx.core import Dim, Node
 from relay_onnx.core.dtypes import INT32
 from relay_onnx.schedule.templates import Need, Template
+
+_LONGEST_ON_STACK = 16384
 
 
 def _stored(row: Memory, index: Index, value: Term) -> Term:
@@ -63,12 +65,21 @@ def _write_log_softmax(reader: Reader, node: Node) -> None:
             row[position] = row[position] - peak - logarithm
 
 
+def _has_short_rows(node: Node) -> bool:
+    length = node.output.shape[-1]
+    return isinstance(length, int) and length <= _LONGEST_ON_STACK
+
+
 def _write_layer_norm(reader: Reader, node: Node) -> None:
     code = reader.code
     (x, scale, bias) = node.inputs
     length = x.shape[-1]
     with code.parallel(x.shape[:-1], 2 * length) as line:
-        row = _output_row(reader, node, line)
+        if reader.kernel.root is node:
+            row = _output_row(reader, node, line)
+        else:  # an epilogue may give the output another type or order
+            assert isinstance(length, int)
+            row = code.scratch(length, x.dtype)
         count = code.index(length).astype(x.dtype)
         mean = (
             fold_row(code, "sum", x.dtype, (), length, lambda at: _stored(row, at, reader.at(x, (*line, *at)))) / count
@@ -77,7 +88,8 @@ def _write_layer_norm(reader: Reader, node: Node) -> None:
         inverse = 1 / code.function("sqrt", variance + node.params["epsilon"])
         for position in code.vectors(length):
             normal = (row[position] - mean) * inverse
-            row[position] = arithmetic.fma(normal, reader.at(scale, (position,)), reader.at(bias, (position,)))
+            result = arithmetic.fma(normal, reader.at(scale, (position,)), reader.at(bias, (position,)))
+            reader.finish((*line, position), result)
 
 
 def _squared(x: Term) -> Term:
@@ -86,4 +98,4 @@ def _squared(x: Term) -> Term:
 
 SOFTMAX = Template(_write_softmax, (Need.ONCE,))
 LOG_SOFTMAX = Template(_write_log_softmax, (Need.ONCE,))
-LAYER_NORM = Template(_write_layer_norm, (Need.ONCE, Need.STRIDED))
+LAYER_NORM = Template(_write_layer_norm, (Need.ONCE, Need.STRIDED), has_epilogue=True, suits_epilogue=_has_short_rows)

@@ -8,6 +8,7 @@ those are stored in panels of one width for all, which `Product` puts together o
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -227,6 +228,9 @@ class TiledProduct:
 class RegisterProduct(TiledProduct):
     """In vector registers."""
 
+    residuals: Sequence[Memory] = field(default=(), kw_only=True)
+    """Matrices of the results' size that `finish` reads. A tile fetches its part of them while it multiplies."""
+
     def write(self, batch: Sequence[Dim], plan: Plan) -> None:
         if plan.streams == 1:
             super().write(batch, plan)
@@ -295,6 +299,7 @@ class RegisterProduct(TiledProduct):
         panel: Dim,
         turn: tuple[Dim, Dim] | None,
     ) -> None:
+        self._prefetch_residuals(rows, panel)
         sums = self._multiply(index, rows, [panel], turn)
         if not isinstance(self.finish, Matrix):
             results = self._stored(sums)
@@ -305,6 +310,12 @@ class RegisterProduct(TiledProduct):
             for vector, total in enumerate(totals):
                 self.finish.row(row).store(panel * self.tile.columns + vector * self.tile.lanes, total.get())
         self._make_room()
+
+    def _prefetch_residuals(self, rows: Sequence[Dim], panel: Dim) -> None:
+        width = self.tile.columns
+        for residual, row in itertools.product(self.residuals, rows):
+            for column in range(0, width, CACHE_LINE // residual.dtype.itemsize):
+                self.code.prefetch(residual, row * self.columns + panel * width + column, level=1)
 
     def _make_room(self) -> None:
         """LLVM would keep the many constants of a long epilogue in registers throughout, and spill the sums."""

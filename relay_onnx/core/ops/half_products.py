@@ -10,8 +10,9 @@ from relay_onnx.core.graph import TensorType, Value
 from relay_onnx.core.ops.attention import attention
 from relay_onnx.core.ops.elementwise import bitcast, isnan, where
 from relay_onnx.core.ops.linalg import MATMUL
+from relay_onnx.core.ops.nn import gelu
 from relay_onnx.core.ops.windows import CONV
-from relay_onnx.core.primitive import composite
+from relay_onnx.core.primitive import composite, same_type
 
 
 @composite(lambda x: TensorType(x.shape, UINT16), is_elementwise=True)
@@ -19,6 +20,12 @@ def to_bfloat16(x: Value) -> Value:
     """The bits of the bfloat16 nearest to a float32. A device may flush subnormals to zero."""
     bits = bitcast(x, UINT32)
     return where(isnan(x), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(UINT16)
+
+
+@composite(same_type, is_elementwise=True)
+def coarse_gelu(x: Value) -> Value:
+    """Of float32s, for `to_bfloat16` alone. It may be off by an eighth of that rounding, or by 2e-6."""
+    return gelu(x)
 
 
 def from_half(x: Value) -> Value:

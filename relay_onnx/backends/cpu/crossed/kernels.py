@@ -191,6 +191,7 @@ def _write_product(reader: Reader, node: Node) -> None:
         finish=lambda _, row, column, result: reader.finish((row, column), result),
         steps=steps,
         stored_width=width,
+        residuals=reader.residuals,
         is_wide=reader.gains_by_wide_vectors,
         left=left,
     ).write((), plan)

@@ -6,38 +6,41 @@ scales down what it has summed.
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from relay_onnx.backends.choices import Knobs
 from relay_onnx.backends.cpu import amx
-from relay_onnx.backends.cpu.isa import CACHE_BYTES, CpuCode
+from relay_onnx.backends.cpu.isa import CpuCode
 from relay_onnx.backends.cpu.microkernels import Factors
-from relay_onnx.backends.cpu.plans import AMX_TILE, CpuOptions, Planner, Tile
+from relay_onnx.backends.cpu.plans import AMX_TILE, Tile
 from relay_onnx.backends.cpu.rows import store_and_find_peak
-from relay_onnx.backends.cpu.tiles import Matrix, Product, Steps, depth_loop, pack, paired_rows
+from relay_onnx.backends.cpu.tiles import Matrix, Product, Steps, depth_loop
 from relay_onnx.codegen import arithmetic
 from relay_onnx.codegen.reader import Reader, broadcast_index, flatten
-from relay_onnx.codegen.terms import Memory, Term
+from relay_onnx.codegen.terms import Memory, Term, Variable
 from relay_onnx.codegen.totals import is_deep
 from relay_onnx.core import Dim, Node, TensorType, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT32, FLOAT64, INT32, DType
-from relay_onnx.core.primitive import folding_everything
+from relay_onnx.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from relay_onnx.schedule.templates import KernelPrimitive, Need, Template
 
-_MAX_HEAD = 1024
-"""Wider queries or values would leave too few of them in the cache."""
+_LOG2_E = math.log2(math.e)
 
-_COARSE_EXP2 = (0.9999252, 0.6958335, 0.2260672, 0.0780245)
-"""2**x from 0 to 1, within 8e-5."""
+_TWO_ONES = 0x3F803F80
+"""A word of bfloat16s."""
+
+_LARGEST_TOTAL = 2.0**30
+"""A query's weights may add up to this, or to its inverse, and the values still have nearly all their range."""
+
+_LARGEST_PEAK = 1024.0
+"""A larger one has to be subtracted from a score before either is scaled, or their difference is lost."""
 
 
 @dataclass(frozen=True)
-class _Blocking:
+class Blocking:
     block: int
     """How many queries go together."""
     span: int
@@ -49,45 +52,6 @@ class _Blocking:
     def step(self) -> int:
         """How many elements of their depth the products take at a time."""
         return self.score_tile.factors.per_word * (amx.EDGE if self.score_tile == AMX_TILE else 1)
-
-
-def has_fixed_heads(node: Node) -> bool:
-    queries, width = node.output.shape[-2:]
-    depth, keys = node.inputs[1].shape[-2:]
-    is_fixed = isinstance(depth, int) and isinstance(width, int) and max(depth, width) <= _MAX_HEAD
-    return is_fixed and 0 not in (queries, keys, depth, width)
-
-
-def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
-    q, k, v, *others = inputs
-    queries, width = node.output.shape[-2:]
-    depth, keys = k.shape[-2:]
-    assert isinstance(depth, int) and isinstance(width, int)
-    factors = Factors.BFLOAT16 if node.op is ops.half_attention else Factors.FLOAT32
-    with options.planning(node.op.name, q, k, v) as planner, folding_everything():
-        plan = _plan(planner, factors, queries, keys, depth, width)
-        if factors is Factors.BFLOAT16:
-            k, v = (paired_rows(ops.pad(x, [(0, -x.shape[-2] % plan.step), (0, 0)])) for x in (k, v))
-        packed = pack(k, plan.score_tile.columns), pack(v, plan.value_tile.columns)
-        return ATTENTION(q, *packed, *others, shape=node.output.shape, keys=keys, plan=plan, **node.params)
-
-
-def _plan(planner: Planner, factors: Factors, queries: Dim, keys: Dim, depth: int, width: int) -> _Blocking:
-    longest = planner.knobs.choose("keys", 256, (n for n in (512, 128, 1024) if not dims.le(keys, min(n, 256))))
-    span = math.ceil(keys / math.ceil(keys / longest)) if isinstance(keys, int) else longest
-    usual = AMX_TILE.rows if factors is Factors.BFLOAT16 and planner.isa.has_amx else 96
-    tallest = planner.knobs.choose("queries", usual, (n for n in (48, 192, 24) if not dims.le(queries, min(n, usual))))
-    tallest = min(tallest, CACHE_BYTES // (4 * (span + depth + 2 * width)))
-
-    def cost(block: int) -> float:
-        first, second = (Planner(planner.isa, Knobs()).tile(block, n, factors).cost(block, n) for n in (span, width))
-        return (math.ceil(queries / block) if isinstance(queries, int) else 1 / block) * (first * depth + second * span)
-
-    most = min(queries, tallest) if isinstance(queries, int) else tallest
-    block = min(range(most, most // 3, -1), key=cost)
-    score_tile = planner.tile(block, span, factors, knob="score_tile")
-    value_tile = planner.tile(block, width, factors, knob="value_tile")
-    return _Blocking(block, span + -span % score_tile.columns, score_tile, value_tile)
 
 
 class _Panels(NamedTuple):
@@ -105,7 +69,7 @@ class _QueryBlock:
         self.code = reader.code
         self.node = node
         self.batch = batch
-        self.plan: _Blocking = node.params["plan"]
+        self.plan: Blocking = node.params["plan"]
         self.q, self.k, self.v, *self.others = node.inputs
         code = self.code
         block = self.plan.block
@@ -129,7 +93,7 @@ class _QueryBlock:
         self.granule = max(self.plan.step, self.wide_lanes)
         """A span's scores are filled up to a multiple of this."""
         self.scores = self._matrix(self.plan.span + self.granule)
-        self.weights = self.scores if self.q.dtype == FLOAT32 else self._matrix(self.scores.columns, self.q.dtype)
+        self.weights = self.scores
         self.sums = self._matrix(width, self.sum_dtype)
         self.peaks = code.scratch(block, FLOAT32)
         self.decays = code.scratch(block, FLOAT32)
@@ -147,11 +111,7 @@ class _QueryBlock:
             is_even = self.keys % span == 0
             length = span if is_even else code.opaque(dims.minimum(self.keys - number * span, span), span + 1)
             self._score(number, length)
-            with code.loop(self.rows) as row:
-                self._apply_steps(row, number * span, length)
-            self._raise_peaks()
-            with code.loop(self.rows) as row:
-                self._weigh(row, length)
+            self._weigh(number * span, length)
             self._sum(number * span, length)
         with code.loop(self.rows) as row:
             self._finish(row)
@@ -178,18 +138,29 @@ class _QueryBlock:
         columns = dims.ceildiv(length, tile.columns) * tile.columns
         self._multiply(tile, self.queries, words, _Panels(panels, words, columns), self.scores)
 
-    def _apply_steps(self, row: Dim, first_key: Dim, length: Dim) -> None:
-        line = self.scores.row(row)
+    def _weigh(self, first_key: Dim, length: Dim) -> None:
+        for row in self._rows_to_weigh():
+            score = partial(self._stepped, row, first_key)
+            self.highest[row] = store_and_find_peak(self.code, self.scores.row(row), length, score)
+            self._fill_up(self.scores.row(row), length)
+        self._raise_peaks()
+        for row in self._rows_to_weigh():
+            self._weigh_by_peak(row, length)
 
-        def score(column: Dim) -> Term:
-            index = (*self.batch, self.start + row, first_key + column)
-            others = [self.reader.at(x, broadcast_index(index, x.shape)) for x in self.others]
-            return ops.apply_steps(self.node.params["steps"], arithmetic.apply, line[column], others)
+    def _rows_to_weigh(self) -> Iterator[Dim]:
+        with self.code.loop(self.rows) as row:
+            yield row
 
-        self.highest[row] = store_and_find_peak(self.code, line, length, score)
+    def _stepped(self, row: Dim, first_key: Dim, column: Dim) -> Term:
+        """A score after the scales and masks."""
+        index = (*self.batch, self.start + row, first_key + column)
+        others = [self.reader.at(x, broadcast_index(index, x.shape)) for x in self.others]
+        return ops.apply_steps(self.node.params["steps"], arithmetic.apply, self.scores.row(row)[column], others)
+
+    def _fill_up(self, scores: Memory, length: Dim) -> None:
         if length % self.granule != 0:
             for column in self.code.vectors(self.granule):
-                line[length + column] = -math.inf
+                scores[length + column] = -math.inf
 
     def _raise_peaks(self) -> None:
         is_only_span = dims.le(self.keys, self.plan.span)
@@ -199,25 +170,29 @@ class _QueryBlock:
             self.peaks[row] = peak
             self.decays[row] = 1 if is_only_span else arithmetic.exp_of_negative(old - peak)
 
-    def _weigh(self, row: Dim, length: Dim) -> None:
+    def _weigh_by_peak(self, row: Dim, length: Dim) -> None:
         code = self.code
         peak = self.peaks[row]
-        total = code.variable(code.literal(0, FLOAT32), self.wide_lanes)
+        total = self._new_total()
         for column in code.vectors(dims.ceildiv(length, self.granule) * self.granule, lanes=self.wide_lanes):
-            weight = self._exp(self.scores.row(row)[column] - peak)
-            self.weights.row(row)[column] = weight if self.per_word == 1 else code.to_bfloat16(weight)
-            total.set(total.get() + weight)
-        added = total.get().part(0, code.vector_lanes) + total.get().part(code.vector_lanes, code.vector_lanes)
-        for lane in code.vectors(code.vector_lanes):
-            self.totals.row(row)[lane] = self._carried(self.totals.row(row)[lane], self.decays[row], added)
+            self._keep(row, column, self._exp(self.scores.row(row)[column] - peak), total)
+        self.totals.row(row).store(0, self._totals_with(total, row, self.decays[row]))
 
     def _exp(self, x: Term) -> Term:
-        is_rounded = self.per_word == 2
-        if is_rounded and "avx512bf16" in self.code.isa.features:
-            return self.code.split_exp2(
-                x * math.log2(math.e), partial(arithmetic.polynomial, coefficients=_COARSE_EXP2)
-            )
-        return arithmetic.exp_of_negative(x, is_for_bfloat16=is_rounded)
+        return arithmetic.exp_of_negative(x)
+
+    def _new_total(self) -> Variable:
+        """With a lane for each word of a wide vector of weights."""
+        return self.code.variable(self.code.literal(0, FLOAT32), self.wide_lanes // self.per_word)
+
+    def _keep(self, row: Dim, column: Dim, weight: Term, total: Variable) -> None:
+        self.weights.row(row)[column] = weight
+        total.set(total.get() + weight)
+
+    def _totals_with(self, total: Variable, row: Dim, decay: Term) -> Term:
+        lanes = self.code.vector_lanes
+        added = reduce(Term.__add__, (total.get().part(start, lanes) for start in range(0, total.lanes, lanes)))
+        return self._carried(self.totals.row(row).load(0, lanes), decay, added)
 
     def _sum(self, first_key: Dim, length: Dim) -> None:
         code = self.code
@@ -274,16 +249,84 @@ class _QueryBlock:
             Product(*common, steps, depth).write_serially(())
 
 
+class _RoundedQueryBlock(_QueryBlock):
+    """Products of bfloat16s are so fast that the search for the highest score matters, so most queries go without it.
+
+    Any peak serves that keeps the weights in range. A query tries the one that it has, or 0, and then checks its total.
+    """
+
+    def __init__(self, reader: Reader, node: Node, batch: Sequence[Dim], number: Dim) -> None:
+        super().__init__(reader, node, batch, number)
+        self.weights = self._matrix(self.scores.columns, self.q.dtype)
+        self.is_weighed = self.code.local(self.plan.block, BOOL)
+        self.last_scores = self._matrix(2 * self.granule)
+        """Those of a span that do not fill a granule."""
+
+    def _weigh(self, first_key: Dim, length: Dim) -> None:
+        code = self.code
+        whole = length // self.granule * self.granule
+        if length != whole:
+            with code.when(code.within([whole], [length])), code.loop(self.rows) as row:
+                for column in code.vectors(length - whole):
+                    self.last_scores.row(row)[column] = self._stepped(row, first_key, whole + column)
+                self._fill_up(self.last_scores.row(row), length - whole)
+        self._guess_peaks()
+        with code.loop(self.rows) as row:
+            self._try_to_weigh(row, first_key, whole, dims.ceildiv(length, self.granule) * self.granule)
+        super()._weigh(first_key, length)
+
+    def _guess_peaks(self) -> None:
+        for row in self.code.vectors(self.rows):
+            peak = self.peaks[row]
+            counts = peak > -_LARGEST_PEAK  # beside a total in range, lower scores weigh nothing
+            self.highest[row] = (peak < _LARGEST_PEAK).select(counts.select(peak, 0), math.nan)  # NaN fails the check
+            self.decays[row] = counts.astype(FLOAT32)
+
+    def _try_to_weigh(self, row: Dim, first_key: Dim, whole: Dim, filled: Dim) -> None:
+        code = self.code
+        offset = self.highest[row].widened(self.wide_lanes) * -_LOG2_E
+        total = self._new_total()
+
+        def weigh(column: Dim, score: Term) -> None:
+            self._keep(row, column, code.function("coarse_exp2", arithmetic.fma(score, _LOG2_E, offset)), total)
+
+        for column in code.vectors(whole, lanes=self.wide_lanes):
+            weigh(column, self._stepped(row, first_key, column))
+        for column in code.vectors(filled - whole, lanes=self.wide_lanes):
+            weigh(whole + column, self.last_scores.row(row)[column])
+        totals = self._totals_with(total, row, self.decays[row])
+        is_in_range = code.any_lane(totals > 1 / _LARGEST_TOTAL) & ~code.any_lane(~(totals < _LARGEST_TOTAL))
+        self.is_weighed[row] = is_in_range
+        with code.when(is_in_range):
+            self.totals.row(row).store(0, totals)
+
+    def _rows_to_weigh(self) -> Iterator[Dim]:
+        with self.code.loop(self.rows) as row, self.code.when(~self.is_weighed[row]):
+            yield row
+
+    def _exp(self, x: Term) -> Term:
+        return self.code.function("coarse_exp2", x * _LOG2_E)
+
+    def _keep(self, row: Dim, column: Dim, weight: Term, total: Variable) -> None:
+        """The total is that of the rounded weights, so that the rounding of a dominant one cancels."""
+        code = self.code
+        rounded = code.to_bfloat16(weight)
+        self.weights.row(row)[column] = rounded
+        ones = code.literal(_TWO_ONES, INT32)
+        total.set(code.multiply_add(ones, rounded.view(INT32), total.get(), Factors.BFLOAT16))
+
+
 def _write(reader: Reader, node: Node) -> None:
     code = reader.code
     assert isinstance(code, CpuCode)
     (*batch, queries, width) = node.output.shape
     plan = node.params["plan"]
+    is_rounded = plan.score_tile.factors is Factors.BFLOAT16
     work = plan.block * node.params["keys"] * width
     if plan.score_tile == AMX_TILE:
         amx.ask_permission(code)
     with code.parallel((*batch, dims.ceildiv(queries, plan.block)), work) as (*index, number):
-        block = _QueryBlock(reader, node, index, number)
+        block = (_RoundedQueryBlock if is_rounded else _QueryBlock)(reader, node, index, number)
         with amx.configured(code, block.rows, amx.EDGE) if plan.score_tile == AMX_TILE else contextlib.nullcontext():
             block.write()
 
