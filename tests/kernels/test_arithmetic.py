@@ -53,7 +53,7 @@ def test_a_long_chain_of_reused_values_compiles():
 @pytest.mark.parametrize("target", ["llvm", "baseline"])
 @pytest.mark.parametrize(
     ("dtype", "rtol", "operators"),
-    [("float32", 3e-7, "Log Sin Cos Tan Asin Acos Atan"), ("float64", 1e-15, "Exp Tanh")],
+    [("float32", 3e-7, "Log Sin Cos Tan Asin Acos Atan"), ("float64", 1e-15, "Exp Tanh Sin")],
 )
 def test_the_formulas_that_replace_the_math_library(target, dtype, rtol, operators):
     magnitudes = np.geomspace(1e-45, 1e38, 20_001)

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import relay_onnx
 from relay_onnx import InputError, ModelError
 from relay_onnx.importer import import_model
+from relay_onnx.testing.comparison import relative_error
 from tests.support.checking import assert_same, cross_check, interpreter, random
 from tests.support.graphs import graph
 
@@ -61,6 +63,15 @@ def test_open_and_run_time_lengths():
     cross_check(model, *datasets, expected=expected, **CLOSE)
     with pytest.raises(InputError, match="must be positive"):
         interpreter(model)([random(2, 3, 2), np.array(0)])
+
+
+@pytest.mark.parametrize(("dtype", "name", "tolerance"), [("float32", "float", 2e-6), ("float64", "double", 1e-14)])
+def test_open_lengths_with_and_without_factors_near_their_root(dtype, name, tolerance):
+    model = relay_onnx.compile(graph(f"{name}[2,n,1] x", "y = DFT<onesided=1>(x)"))
+    for length in (*range(1, 40), 2 * 31, 2 * 37, 400, 1024, 4099, 3 * 4099, 44100):
+        x = random(2, length, 1, dtype=dtype)
+        (y,) = model.run({"x": x})
+        assert relative_error(y, as_parts(np.fft.rfft(x[..., 0].astype(np.float64)), dtype)) < tolerance
 
 
 @pytest.mark.parametrize("length", [16000, 4099])

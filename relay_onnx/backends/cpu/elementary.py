@@ -143,6 +143,13 @@ def _wide_tanh(x: Term) -> Term:
     return isnan(x).select(x, _with_sign_of(x, expm1 / (expm1 + 2)))
 
 
+def _wide_sin(x: Term) -> Term:
+    """Up to a right angle, which is as far as a Fourier transform of an open length needs it."""
+    square = x * x
+    series = polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11)])
+    return _with_sign_of(x, at_most(fma(_magnitude(x) * square, series, _magnitude(x)), 1.0))
+
+
 def _coarse_exp2(x: Term) -> Term:
     """For a result that is then rounded to bfloat16."""
     x = at_most(at_least(x, -127.0), 128.0)  # which give the exponents of 0 and of infinity
@@ -169,5 +176,6 @@ FORMULAS: dict[tuple[str, DType], Formula] = {
     ("fmod", FLOAT32): Formula(_fmod, _has_modest_quotient),
     ("coarse_exp2", FLOAT32): Formula(_coarse_exp2),
     ("exp", FLOAT64): Formula(_wide_exp),
+    ("sin", FLOAT64): Formula(_wide_sin, lambda x: _magnitude(x) <= math.pi / 2),
     ("tanh", FLOAT64): Formula(_wide_tanh),
 }

@@ -7,7 +7,7 @@ A signal is [..., samples, parts], with one part if it is real and two if it is 
 import math
 
 from relay_onnx.core import Dim, Value, dims, ops
-from relay_onnx.core.dtypes import FLOAT64
+from relay_onnx.core.dtypes import FLOAT64, INT64
 from relay_onnx.core.primitive import folding_everything
 from relay_onnx.errors import ModelError
 from relay_onnx.importer.operands import static_dim
@@ -20,10 +20,13 @@ _DIRECT_LENGTH = 1024
 _STAGE_COST = 150
 """Of twiddling and moving a sample, in multiply-adds."""
 
+_MOST_OBLONG = 16
+"""If an open length's two factors are further apart, the larger one's matrix costs more than chirps do."""
+
 
 def _cosine(quarters: Value, n: Dim) -> Value:
     """cos(2 pi * quarters / 4n) for whole numbers. The angle is reduced exactly, so that its zeros are exact."""
-    phase = ops.rem(abs(quarters), 4 * n)
+    phase = quarters - ops.floor(quarters / (4 * n)) * (4 * n)
     return ops.sin((n - ops.minimum(phase, 4 * n - phase)) / n * (math.pi / 2))
 
 
@@ -69,6 +72,12 @@ def _squarest_factors(n: int) -> tuple[int, int]:
     return rows, n // rows
 
 
+def _squarest_open_factor(n: Dim) -> Dim:
+    candidates = 1 + ops.iota(ops.as_size(ops.floor(ops.sqrt(ops.as_value(n, FLOAT64)))))
+    divides = ops.equal(ops.rem(ops.as_value(n, INT64), candidates), 0)
+    return ops.as_size(ops.reduce("max", ops.where(divides, candidates, 1), 0))
+
+
 def _largest_prime_factor(n: int) -> int:
     rows, columns = _squarest_factors(n)
     return n if rows == 1 else max(_largest_prime_factor(rows), _largest_prime_factor(columns))
@@ -104,7 +113,19 @@ def _transform(z: Value, n: Dim, bins: Dim, sign: int) -> Value:
     z = ops.window(z, -2, 0, dims.minimum(z.shape[-2], n))
     if isinstance(n, int) and _largest_prime_factor(n) <= _DIRECT_LENGTH:
         return _by_factors(ops.shifted(z, z.rank - 2, 0, n), bins, sign)
-    return ops.window(_bluestein(z, n, sign), -2, 0, bins)
+
+    def by_chirps() -> list[Value]:
+        return [ops.window(_bluestein(z, n, sign), -2, 0, bins)]
+
+    if isinstance(n, int):
+        return by_chirps()[0]
+    rows = _squarest_open_factor(n)
+    columns = ops.as_size(n // rows)
+
+    def by_stages() -> list[Value]:
+        return [ops.window(_two_stage(z, rows, columns, sign), -2, 0, bins)]
+
+    return ops.cond(ops.as_value(columns, INT64) <= _MOST_OBLONG * rows, by_stages, by_chirps)[0]
 
 
 def _check_signal(x: Value) -> None:
