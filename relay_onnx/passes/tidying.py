@@ -1,6 +1,7 @@
 """The last changes before fusion."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from relay_onnx.passes.patterns import scalar
 _WIDEST_CONCAT = 32
 _FEW_COLOURS = 7
 
+_UNFOLDED_IOTA = replace(ops.IOTA, folds=False)
+
 
 def tidy(graph: Graph) -> Graph:
     def rule(node: Node, inputs: Sequence[Value]) -> Value | None:
@@ -19,7 +22,8 @@ def tidy(graph: Graph) -> Graph:
         if node.op is ops.SCATTER:  # its kernel works in place, and the schedule drops the copy where it can
             return ops.SCATTER(ops.COPY(inputs[0]), *inputs[1:], **node.params)
         if node.op is ops.TAKE:
-            return _as_repeat(inputs[0], inputs[1], **node.params)
+            repeat = _as_repeat(inputs[0], inputs[1], **node.params)
+            return _as_open_broadcast(inputs[0], inputs[1], **node.params) if repeat is None else repeat
         if node.op is ops.PAD:
             return _pad_longer_rows(inputs[0], inputs[1], **node.params)
         return _split_concat(node, inputs) if node.op is ops.CONCAT else None
@@ -46,6 +50,14 @@ def _as_repeat(x: Value, indices: Value, axis: int) -> Value | None:
         quotient = indices.made_by("div")
         is_repeat = bool(quotient and quotient.inputs[0].made_by("iota") and scalar(quotient.inputs[1]) == count)
     return ops.REPEAT(x, axis=axis, count=count) if is_repeat else None
+
+
+def _as_open_broadcast(x: Value, indices: Value, axis: int) -> Value | None:
+    """Of an open last dim to a fixed size. Its indices were folded, and by those a vector is gathered piecemeal."""
+    if axis != x.rank - 1 or isinstance(x.shape[axis], int) or indices.const is None or indices.size == 1:
+        return None
+    counts_up = np.array_equal(indices.const, np.arange(indices.const.size))
+    return ops.TAKE(x, _UNFOLDED_IOTA(size=indices.size), axis=axis) if counts_up else None
 
 
 def _pad_longer_rows(x: Value, fill: Value, widths: Sequence[tuple[Dim, Dim]]) -> Value | None:

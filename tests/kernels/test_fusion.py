@@ -1,8 +1,10 @@
 """Which nodes share a kernel, and how their values share memory."""
 
+import numpy as np
 import onnx
 import pytest
 
+import relay_onnx
 from relay_onnx.backends.choices import Choices
 from relay_onnx.backends.cpu.device import CpuDevice
 from relay_onnx.core import TensorType, Value, dtypes
@@ -11,6 +13,7 @@ from relay_onnx.schedule.arena import plan_arena
 from relay_onnx.schedule.fusion import Kernel, fuse
 from relay_onnx.targets import parse_target
 from tests.support.checking import parse, random
+from tests.support.graphs import graph
 
 
 def kernels(text, **weights):
@@ -54,6 +57,14 @@ def test_a_wide_image_is_not_stored_unless_more_than_its_depthwise_convolution_n
 def test_a_large_transpose_goes_by_tiles_of_its_own_and_a_flip_joins_its_scan():
     assert kernels("g(float[99,8] x) => (y) { p = MatMul(x, w) y = Transpose(p) }", w=(8, 99))[-1] == ["transpose"]
     assert len(kernels("g(float[9,40] x) => (y) <int64 axis = {0}> { y = CumSum<reverse=1>(x, axis) }")) == 1
+
+
+def test_an_open_dim_meets_a_fixed_one_without_a_table_of_indices(sweep):
+    assert kernels("g(float[m,n] x) => (y) { y = Add(x, b) }", b=(40,)) == [["iota", "take", "add"]]
+    bias = random(40)
+    model = relay_onnx.compile(graph("float[m,n] x, float[40] b", "y = Add(x, b)"), sweep.target)
+    for x in (random(3, 40), random(3, 1)):
+        np.testing.assert_array_equal(model.run({"x": x, "b": bias})[0], x + bias)
 
 
 def test_what_is_broadcast_is_computed_once():
