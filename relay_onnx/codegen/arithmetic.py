@@ -18,7 +18,8 @@ _TANH_ODD = (1.0, 0.133810252, 0.0034955875, 2.06090735e-05, 1.33546507e-08)
 _TANH_EVEN = (1.0, 0.467143416, 0.0258769803, 0.000328563387, 7.77655373e-07)
 
 _GELU_LIMIT = 13.0
-_LOG2_NORMAL_TAIL = (-1.00034047, -1.14574304, -0.47267447, -0.04080798, 0.00320906)  # within 4e-4 of it up to 3
+_LOG2_NORMAL_TAIL = (-1.00034047, -1.14574304, -0.47267447, -0.04080798, 0.00320906)
+"""Its power of two is within 4e-4 of the tail up to 3, and from there to the limit a GELU within 2e-6."""
 
 _LN2_HIGH = 0.693359375  # few bits, so that a multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -114,9 +115,11 @@ def tanh(x: Term) -> Term:
 
 def _coarse_gelu(x: Term) -> Term:
     """What separates it from a ReLU is |x| times the normal distribution's tail."""
-    distance = at_most(x.code.function("fabs", x), _GELU_LIMIT)
+    magnitude = x.code.function("fabs", x)
+    relu = fma(x, 0.5, 0.5 * magnitude)  # NaN for -inf, as the exact formula gives
+    distance = at_most(magnitude, _GELU_LIMIT)
     tail = x.code.function("coarse_exp2", polynomial(distance, _LOG2_NORMAL_TAIL))
-    return fma(_negative(distance), tail, at_least(x, 0.0))
+    return fma(_negative(distance), tail, relu)
 
 
 def cast(x: Term, dtype: DType) -> Term:

@@ -13,6 +13,7 @@ _WIDEST_CONCAT = 32
 _FEW_COLOURS = 7
 
 _UNFOLDED_IOTA = replace(ops.IOTA, folds=False)
+"""A short iota would become a constant again."""
 
 
 def tidy(graph: Graph) -> Graph:
@@ -53,7 +54,7 @@ def _as_repeat(x: Value, indices: Value, axis: int) -> Value | None:
 
 
 def _as_open_broadcast(x: Value, indices: Value, axis: int) -> Value | None:
-    """Of an open last dim to a fixed size. Its indices were folded, and by those a vector is gathered piecemeal."""
+    """Indices that count up along an open last dim, as in a broadcast. As an iota, they let whole vectors load."""
     if axis != x.rank - 1 or isinstance(x.shape[axis], int) or indices.const is None or indices.size == 1:
         return None
     counts_up = np.array_equal(indices.const, np.arange(indices.const.size))

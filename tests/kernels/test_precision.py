@@ -140,6 +140,18 @@ def test_attention_whose_scores_rise_and_fall_by_any_amount(unit):
     np.testing.assert_allclose(y, truth, rtol=0, atol=4 * 2**-8)  # the largest value by the rounding of its weight
 
 
+def test_values_keep_the_range_that_is_promised(unit):
+    model = graph(
+        "float[40, 8] q, float[8, 32] k, float[32, 4] v, float[40, 1] level",
+        "_p = MatMul(q, k) _s = Add(_p, level) _w = Softmax(_s) y = MatMul(_w, v)",
+    )
+    ends = np.float32([2.0**97, -(2.0**97), 2.0**-88, -(2.0**-88)])
+    level = np.linspace(-30, 30, 40, dtype=np.float32)[:, None]
+    feeds = {"q": np.zeros((40, 8), np.float32), "k": random(8, 32), "v": np.tile(ends, (32, 1)), "level": level}
+    (y,) = relay_onnx.compile(model, precision="bfloat16").run(feeds)
+    np.testing.assert_allclose(y, np.tile(ends, (40, 1)), rtol=1e-5)
+
+
 def test_a_score_that_is_not_finite_spoils_only_its_own_query(unit):
     mask = np.zeros((9, 1100), np.float32)
     clean, _ = attend(mask)
@@ -155,6 +167,7 @@ def test_a_gelu_before_a_product_is_little_worse_than_its_rounding(unit, depth):
     x[0, :5] = [-1e38, 1e38, 0, 1e-20, -1e-20]
     x[1, 0] = np.nan
     x[2, 0] = np.inf
+    x[3, 0] = -np.inf
     model = graph(f"float[300, {depth}] x", "_g = Gelu(x) y = MatMul(_g, w)")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(depth, dtype=np.float32), "w"))
     (y,) = relay_onnx.compile(model, precision="bfloat16").run({"x": x})

@@ -144,7 +144,7 @@ def _wide_tanh(x: Term) -> Term:
 
 
 def _wide_sin(x: Term) -> Term:
-    """Up to a right angle, which is as far as a Fourier transform of an open length needs it."""
+    """Up to a right angle, where nothing has to be reduced."""
     square = x * x
     series = polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11)])
     return _with_sign_of(x, at_most(fma(_magnitude(x) * square, series, _magnitude(x)), 1.0))

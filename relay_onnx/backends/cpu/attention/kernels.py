@@ -36,7 +36,7 @@ _LARGEST_TOTAL = 2.0**30
 """A query's weights may add up to this, or to its inverse, and the values still have nearly all their range."""
 
 _LARGEST_PEAK = 1024.0
-"""A larger one has to be subtracted from a score before either is scaled, or their difference is lost."""
+"""In magnitude. A larger one must be subtracted from a score before either is scaled, or their difference is lost."""
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,8 @@ class _QueryBlock:
         self.sums = self._matrix(width, self.sum_dtype)
         self.peaks = code.scratch(block, FLOAT32)
         self.decays = code.scratch(block, FLOAT32)
-        self.highest = code.scratch(block, FLOAT32)
-        """Within the current span."""
+        self.span_peaks = code.scratch(block, FLOAT32)
+        """What the current span needs at least: its highest score, or another peak that is known to serve."""
         self.totals = self._matrix(code.vector_lanes, self.sum_dtype)
         """Of the weights in each lane."""
 
@@ -141,7 +141,7 @@ class _QueryBlock:
     def _weigh(self, first_key: Dim, length: Dim) -> None:
         for row in self._rows_to_weigh():
             score = partial(self._stepped, row, first_key)
-            self.highest[row] = store_and_find_peak(self.code, self.scores.row(row), length, score)
+            self.span_peaks[row] = store_and_find_peak(self.code, self.scores.row(row), length, score)
             self._fill_up(self.scores.row(row), length)
         self._raise_peaks()
         for row in self._rows_to_weigh():
@@ -166,7 +166,7 @@ class _QueryBlock:
         is_only_span = dims.le(self.keys, self.plan.span)
         for row in self.code.vectors(self.rows):
             old = self.peaks[row]
-            peak = arithmetic.at_least(self.highest[row], old)
+            peak = arithmetic.at_least(self.span_peaks[row], old)
             self.peaks[row] = peak
             self.decays[row] = 1 if is_only_span else arithmetic.exp_of_negative(old - peak)
 
@@ -273,18 +273,20 @@ class _RoundedQueryBlock(_QueryBlock):
         self._guess_peaks()
         with code.loop(self.rows) as row:
             self._try_to_weigh(row, first_key, whole, dims.ceildiv(length, self.granule) * self.granule)
-        super()._weigh(first_key, length)
+        super()._weigh(first_key, length)  # only the rows that failed; it adopts the others' guesses
 
     def _guess_peaks(self) -> None:
+        """With the decays that `_raise_peaks` will find for them."""
         for row in self.code.vectors(self.rows):
             peak = self.peaks[row]
-            counts = peak > -_LARGEST_PEAK  # beside a total in range, lower scores weigh nothing
-            self.highest[row] = (peak < _LARGEST_PEAK).select(counts.select(peak, 0), math.nan)  # NaN fails the check
-            self.decays[row] = counts.astype(FLOAT32)
+            is_kept = peak > -_LARGEST_PEAK  # beside a total in range, lower scores weigh nothing
+            guess = is_kept.select(peak, 0)
+            self.span_peaks[row] = (peak < _LARGEST_PEAK).select(guess, math.nan)  # NaN fails the check
+            self.decays[row] = is_kept.astype(FLOAT32)
 
     def _try_to_weigh(self, row: Dim, first_key: Dim, whole: Dim, filled: Dim) -> None:
         code = self.code
-        offset = self.highest[row].widened(self.wide_lanes) * -_LOG2_E
+        offset = self.span_peaks[row].widened(self.wide_lanes) * -_LOG2_E
         total = self._new_total()
 
         def weigh(column: Dim, score: Term) -> None:
@@ -295,7 +297,8 @@ class _RoundedQueryBlock(_QueryBlock):
         for column in code.vectors(filled - whole, lanes=self.wide_lanes):
             weigh(whole + column, self.last_scores.row(row)[column])
         totals = self._totals_with(total, row, self.decays[row])
-        is_in_range = code.any_lane(totals > 1 / _LARGEST_TOTAL) & ~code.any_lane(~(totals < _LARGEST_TOTAL))
+        is_too_large = code.any_lane(~(totals < _LARGEST_TOTAL / totals.lanes))
+        is_in_range = code.any_lane(totals > 1 / _LARGEST_TOTAL) & ~is_too_large
         self.is_weighed[row] = is_in_range
         with code.when(is_in_range):
             self.totals.row(row).store(0, totals)
