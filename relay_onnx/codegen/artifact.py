@@ -133,17 +133,25 @@ class Artifact(_Built):
 
     def _link(self, compiler: Compiler, folder: Path, description: Description, holds_weights: bool) -> Path:
         platform = compiler.platform
-        assembly = self._data(folder, description, holds_weights)
-        if platform.system == "linux":  # so that a release that reads only format 1 asks for an upgrade
-            assembly += sections.elf_note(header.FORMAT, "")
+        # So that a release that reads only format 1 asks for an upgrade.
+        note = sections.elf_note(header.FORMAT, "") if platform.system == "linux" else ""
         ours = {"runtime.o": linking.compiled(compiler, linking.runtime_parts(platform, self.target["kind"]))}
         if platform.system == "wasm":
             ours["interface.o"] = linking.compiled(compiler, linking.INTERFACE_PARTS)
         if not holds_weights or self.weights.nbytes < _SLOW_TO_ASSEMBLE_BYTES:
+            assembly = self._data(folder, description, holds_weights) + note
             return linking.link(compiler, folder, ours | self._programs() | {"data.s": assembly.encode()})
+
+        def assembled() -> str:
+            name = linking.assemble(compiler, folder, self._data(folder, description, holds_weights) + note)
+            (folder / "weights.bin").unlink()  # each copy goes early, so that the next reuses its room and its pages
+            return name
+
         with ThreadPoolExecutor(1) as background:  # the assembler takes about as long as LLVM does
-            data = background.submit(linking.assemble, compiler, folder, assembly)
-            return linking.link(compiler, folder, ours | self._programs(), data.result())
+            data = background.submit(assembled)
+            library = linking.link(compiler, folder, ours | self._programs(), data.result())
+        (folder / data.result()).unlink()
+        return library
 
     def _archive(self, archive: Archive, compiler: Compiler, folder: Path, description: Description) -> None:
         archive.check(self.weights.nbytes)
