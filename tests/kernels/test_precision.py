@@ -96,6 +96,15 @@ def test_a_small_image_is_rounded_within_winograds_tiles(unit, sweep):
     sweep.check(kernels, model, lambda x, w: references.conv(x, w, pads=[1] * 4), {"n": (1, 2)}, weights=weights)
 
 
+@pytest.mark.parametrize(("channels", "edge", "is_rounded"), [(64, 56, True), (32, 56, False), (64, 80, False)])
+def test_a_larger_image_is_rounded_only_while_that_gains(channels, edge, is_rounded):
+    model = graph(f"float[1, {channels}, {edge}, {edge}] x", "y = Conv<pads=[1, 1, 1, 1]>(x, w)")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(random(channels, channels, 3, 3), "w"))
+    target = "llvm -mtriple=x86_64-linux-gnu -mcpu=znver4"
+    compilation = compile_module(relay_onnx.from_onnx(model)[0], target, {}, precision="bfloat16")
+    assert ("vdpbf16ps" in compilation.listing("asm")) == is_rounded
+
+
 def test_a_pointwise_convolution_with_a_stride(unit, sweep):
     model = graph("float[n, 12, h, v] x", "y = Conv<strides=[2, 3]>(x, w)")
     ranges = {"n": (1, 2), "h": (1, 9), "v": (1, 30)}

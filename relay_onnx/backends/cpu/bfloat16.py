@@ -48,8 +48,7 @@ def _gains(isa: InstructionSet, node: Node) -> bool:
         return True
     if not products.has_fixed_filters(node) or node.params["groups"] != 1:
         return False
-    # On a large image, Winograd's larger tiles save as much in float32. They would magnify the rounding too far.
-    return not (_suits_winograd(isa, w, node) and winograd.has_many_tiles(channels_last_shape(node.output.shape)))
+    return not _suits_winograd(isa, w, node) or winograd.gains_by_bfloat16(w, channels_last_shape(node.output.shape))
 
 
 def _suits_winograd(isa: InstructionSet, w: Value, node: Node) -> bool:

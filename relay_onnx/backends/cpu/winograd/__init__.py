@@ -40,6 +40,9 @@ _MOST_BLOCK_BYTES = 384 << 10
 
 _MOST_BLOCK_WEIGHTS = 1 << 20
 
+_LEAST_ROUNDED_CHANNELS = 64
+_MOST_ROUNDED_TILES = 256
+
 _STAGES_KNOBS = {"order", "blocks", "prefetch"}
 """A tuning record that sets one of these asks for the stages apart."""
 
@@ -65,8 +68,14 @@ def _typical_tiles(shape: Shape, size: int, dilations: Sequence[int]) -> int:
     return estimate(dims.product(Tiling(_typical(shape), size, dilations).grid))
 
 
-def has_many_tiles(shape: Shape) -> bool:
+def _has_many_tiles(shape: Shape) -> bool:
     return _typical_tiles(shape, 4, (1, 1)) >= _MANY_TILES
+
+
+def gains_by_bfloat16(w: Value, shape: Shape) -> bool:
+    """In float32, the larger tiles save nearly as much, and on a large image their blocks stay in the cache."""
+    is_deep = dims.le(_LEAST_ROUNDED_CHANNELS, dims.minimum(*w.shape[:2]))
+    return not _has_many_tiles(shape) or (is_deep and _typical_tiles(shape, 4, (1, 1)) <= _MOST_ROUNDED_TILES)
 
 
 def tile_size(w: Value, shape: Shape, knobs: Knobs, *, strides: Any, dilations: Any, **_: Any) -> int:
@@ -78,7 +87,7 @@ def tile_size(w: Value, shape: Shape, knobs: Knobs, *, strides: Any, dilations: 
         tiles = _typical_tiles(shape, size, dilations)
         return tiles >= _MIN_TILES and tiles * (size + 2) ** 2 < _MOST_PRODUCTS * math.prod(_typical(shape))
 
-    has_channels = min(w.const.shape[:2]) >= (_MIN_CHANNELS_IN_BLOCKS if has_many_tiles(shape) else _MIN_CHANNELS)
+    has_channels = min(w.const.shape[:2]) >= (_MIN_CHANNELS_IN_BLOCKS if _has_many_tiles(shape) else _MIN_CHANNELS)
     is_predictable = dims.is_static(shape[1:3]) or max(dilations) <= _MOST_OPEN_DILATION
     usual = next(filter(gains, (4, 2)), 0) if has_channels and is_predictable else 0
     return knobs.choose("winograd", usual, (4, 2, 0))
@@ -95,7 +104,7 @@ def convolve(
     tile_bytes = 4 * positions * (channels + tile.columns)
     blocks = (math.ceil(_BLOCK_TILES / tile.rows) * tile.rows, tile.rows)
     block = next((tiles for tiles in blocks if dims.le(tiles * tile_bytes, _MOST_BLOCK_BYTES)), 0)
-    gains = has_many_tiles(shape) and block >= _LEAST_BLOCK_TILES and dims.le(weights.size, _MOST_BLOCK_WEIGHTS)
+    gains = _has_many_tiles(shape) and block >= _LEAST_BLOCK_TILES and dims.le(weights.size, _MOST_BLOCK_WEIGHTS)
     if not (block and planner.knobs.switch("in_blocks", gains and _STAGES_KNOBS.isdisjoint(planner.knobs.wanted))):
         return _in_stages(x, tiling, lambda tiles: gemm(tiles, weights, planner))
     with folding_everything():
