@@ -89,8 +89,9 @@ def test_an_odd_number_of_channels_with_an_even_stride(unit, sweep, channels, wi
     sweep.check(kernels, model, lambda x, w: references.conv(x, w, **geometry), ranges, weights=weights)
 
 
-def test_a_small_image_is_rounded_within_winograds_tiles(unit, sweep):
-    model = graph("float[n, 35, 9, 11] x", "y = Conv<pads=[1, 1, 1, 1]>(x, w)")
+@pytest.mark.parametrize("size", ["9, 11", "23, 29"])
+def test_a_small_image_is_rounded_within_winograds_tiles(unit, sweep, size):
+    model = graph(f"float[n, 35, {size}] x", "y = Conv<pads=[1, 1, 1, 1]>(x, w)")
     weights = {"w": sweep.numbers.whole(37, 35, 3, 3)}  # their transforms still fit bfloat16
     kernels = {"amx_conv" if unit else "to_winograd"}
     sweep.check(kernels, model, lambda x, w: references.conv(x, w, pads=[1] * 4), {"n": (1, 2)}, weights=weights)

@@ -21,6 +21,12 @@ def _type(a: Value, panels: Value, *, columns: Dim, plan: Plan) -> TensorType:
     return TensorType((*batch, a.shape[-2], columns), plan.tile.factors.sum_dtype)
 
 
+def _is_interleaved(a: Value) -> bool:
+    """Whether a row of each matrix is stored before the next row of any."""
+    view = a.made_by("transpose")
+    return view is not None and view.params["axes"] == (1, 0, 2)
+
+
 def gemm(a: Value, b: Value, planner: Planner, factors: Factors = Factors.FLOAT32) -> Value:
     shape = (*ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if dims.product(b.shape[:-2]) == 1:
@@ -32,7 +38,8 @@ def gemm(a: Value, b: Value, planner: Planner, factors: Factors = Factors.FLOAT3
     if b.const is not None and b.rank == 2:
         plan = planner.product_by_weights(rows, b.const, factors)
     else:
-        plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, factors)
+        is_interleaved = b.const is not None and _is_interleaved(a)
+        plan = planner.product(batch, rows, b.shape[-1], depth, 4 * depth, factors, is_interleaved=is_interleaved)
     with folding_everything():
         panels = pack(b, planner.storage.panel_width(plan.tile, b, rows == 1))
     kernel = AMX_GEMM if plan.tile == AMX_TILE else GEMM

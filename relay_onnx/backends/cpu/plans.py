@@ -33,6 +33,9 @@ _LEAST_BLOCK = 10
 
 _LEAST_SHARED_ROWS = 96
 
+_MOST_BANDED_BYTES = 2 << 20
+"""Of weights, all of which each band reads again."""
+
 _LARGEST_PANEL = 640 << 10
 
 _WIDE_PANEL = 64
@@ -77,7 +80,9 @@ class Plan:
     """What the outermost loop goes over, and so what the threads share out.
 
     With "rows", one tile of rows meets every panel. Otherwise a block of rows meets one panel: with "blocks" it then
-    stays in the cache for the next panel, and with "panels" the panel stays for the next block.
+    stays in the cache for the next panel, and with "panels" the panel stays for the next block. With "bands",
+    one block of every matrix in the batch comes before the next. Where their rows are interleaved, each thread then
+    reads what it wrote itself.
     """
     block: Dim
     """Tiles of rows in a block."""
@@ -209,6 +214,7 @@ class Planner:
         row_bytes: Dim,
         factors: Factors,
         tallest: float = math.inf,
+        is_interleaved: bool = False,
     ) -> Plan:
         """`row_bytes` is how much of the left operand each further row brings into the cache."""
         # While few rows wait for memory, a wide tile's loads of whole lines would compete with the prefetches.
@@ -216,13 +222,17 @@ class Planner:
         is_narrow = is_waiting and estimate(4 * batch * depth * columns) > 4 * CACHE_BYTES
         widest = 2 if is_narrow else self._widest_cached(depth)
         tile = self.tile(rows, columns, factors, widest=widest, row_bytes=row_bytes, tallest=tallest)
-        return self._plan(tile, batch, rows, columns, depth, row_bytes)
+        is_tall = dims.le(_LEAST_SHARED_ROWS, rows)
+        is_banded = is_interleaved and is_tall and dims.le(4 * batch * depth * columns, _MOST_BANDED_BYTES)
+        return self._plan(tile, batch, rows, columns, depth, row_bytes, is_banded)
 
     def _widest_cached(self, depth: Dim) -> int:
         """The most vectors with which a panel stays in the cache from one tile of rows to the next."""
         return max(_LARGEST_PANEL // (4 * self.isa.lanes * max(estimate(depth), 1)), 2)
 
-    def _plan(self, tile: Tile, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim) -> Plan:
+    def _plan(
+        self, tile: Tile, batch: Dim, rows: Dim, columns: Dim, depth: Dim, row_bytes: Dim, is_banded: bool = False
+    ) -> Plan:
         knobs = self.knobs
         tiles = dims.ceildiv(rows, tile.rows)
         panels = dims.ceildiv(columns, tile.columns)
@@ -232,17 +242,18 @@ class Planner:
         is_fetched = estimate(batch) * weight_bytes > 4 * CACHE_BYTES and estimate(tiles) < 16
         stays_cached = weight_bytes <= CACHE_BYTES and not is_fetched
         usual = "rows" if stays_cached and estimate(batch * tiles) >= 16 and not is_widened else "blocks"
-        order = knobs.choose("order", usual, ("blocks", "rows", "panels"))
+        order = knobs.choose("order", "bands" if is_banded else usual, ("blocks", "rows", "panels"))
         if order == "rows":
             return Plan(tile, order, 1, False, threads)
+        row_bytes *= batch if order == "bands" else 1
         block = max(CACHE_BYTES // (tile.rows * max(estimate(row_bytes), 1)), _LEAST_BLOCK)
         if isinstance(tiles, int) and tiles:
             counts = (count for count in _BLOCK_COUNTS if count <= tiles)
             count = math.ceil(tiles / block)
-            count = estimate(shared_out(count, rows)) if threads and batch == 1 else count
+            count = estimate(shared_out(count, rows)) if threads and (batch == 1 or order == "bands") else count
             block = math.ceil(tiles / knobs.choose("blocks", count, counts))
         is_large = is_fetched or weight_bytes > CACHE_BYTES // 2
-        prefetch = order == "blocks" and knobs.switch("prefetch", is_large and block >= 2)
+        prefetch = order != "panels" and knobs.switch("prefetch", (is_large or order == "bands") and block >= 2)
         return Plan(tile, order, block, prefetch, threads)
 
 

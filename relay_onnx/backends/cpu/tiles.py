@@ -139,6 +139,9 @@ class TiledProduct:
         if plan.order == "blocks":
             with tasks((*batch, blocks, panels)) as (*index, block, panel):
                 self._write_block(index, block, panel, plan)
+        elif plan.order == "bands":
+            with tasks((blocks, *batch, panels)) as (block, *index, panel):
+                self._write_block(index, block, panel, plan)
         else:
             with tasks((*batch, panels, blocks)) as (*index, panel, block):
                 self._write_block(index, block, panel, plan)
