@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import relay_onnx
 from tests.kernels import references
 from tests.support.graphs import graph
 
@@ -42,6 +43,15 @@ def test_the_least_and_the_greatest_together(sweep):
 
     model = graph("float[n] x", "least = ReduceMin<keepdims=0>(x) greatest = ReduceMax<keepdims=0>(x)")
     sweep.check({"extremes"}, model, reference, {"n": (1, 60_000)}, tolerance=1e-30)
+
+
+def test_a_nan_anywhere_is_both_the_least_and_the_greatest(sweep):
+    model = graph("float[n] x", "least = ReduceMin<keepdims=0>(x) greatest = ReduceMax<keepdims=0>(x)")
+    compiled = relay_onnx.compile(model, sweep.target)
+    for place in (0, 5, 16_383, 16_384, 39_999, 40_002):
+        x = sweep.numbers.real(40_003)
+        x[place] = np.nan
+        assert np.isnan(compiled.run({"x": x})).all()
 
 
 def test_layer_norm(sweep):

@@ -38,14 +38,16 @@ def _write(reader: Reader, node: Node) -> None:
     with code.parallel([parts], _PART // 4) as (part,):
         elements = reader.dense(x).shifted(part * _PART)
         count = code.opaque(dims.minimum(x.size - part * _PART, _PART))
-        least = Total(code, "min", x.dtype, _PART, lanes, arithmetic.at_most)  # the greatest will tell of a NaN
-        greatest = Total(code, "max", x.dtype, _PART, lanes)
+        least = Total(code, "min", x.dtype, _PART, lanes, arithmetic.at_most)
+        greatest = Total(code, "max", x.dtype, _PART, lanes, arithmetic.at_least)
+        # Those two skip a NaN. Looking for it apart keeps each step from waiting for the last.
+        nan = Total(code, "max", x.dtype, _PART, lanes, lambda seen, new: arithmetic.isnan(new).select(new, seen))
         for width, start, steps in ((lanes, 0, count // lanes), (1, count - count % lanes, count % lanes)):
             with code.loop(steps) as step:
                 vector = elements.load(start + step * width, width)
-                least.add(vector)
-                greatest.add(vector)
-        high = arithmetic.across_lanes(arithmetic.maximum, greatest.get())
+                for total in (least, greatest, nan):
+                    total.add(vector)
+        high = arithmetic.across_lanes(arithmetic.maximum, arithmetic.maximum(greatest.get(), nan.get()))
         reader.output[part] = arithmetic.minimum(arithmetic.across_lanes(arithmetic.at_most, least.get()), high)
         reader.output[parts + part] = high
 
