@@ -9,6 +9,7 @@ from relay_onnx.backends.cpu.gemm import gemm
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import CpuOptions, Planner
 from relay_onnx.backends.cpu.stencil import pool, stencil, suits_groups, taps_of
+from relay_onnx.backends.cpu.tiles import lies_by_columns
 from relay_onnx.core import Node, Shape, Value, dims, ops
 from relay_onnx.core.dtypes import FLOAT32
 from relay_onnx.core.primitive import folding_everything
@@ -55,9 +56,8 @@ def _is_few_long_sums(b: Value) -> bool:
 
 def _is_one_row_by_rows(a: Value, b: Value) -> bool:
     """Packing an operand that is used once costs more than the product, and its columns already lie along memory."""
-    view = b.made_by("transpose")
-    lies_by_columns = b.shape[-1] == 1 or (view is not None and view.params["axes"][-2] == b.rank - 1)
-    return b.const is None and lies_by_columns and 1 in (a.shape[-2], b.shape[-1]) and estimate(b.shape[-2]) >= 16
+    has_dense_columns = b.shape[-1] == 1 or lies_by_columns(b)
+    return b.const is None and has_dense_columns and 1 in (a.shape[-2], b.shape[-1]) and estimate(b.shape[-2]) >= 16
 
 
 def lower_matmul(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:

@@ -55,6 +55,12 @@ def place_in_panels(tile: Tile, across: Dim, vector: int, columns: Dim, width: D
     return column // width if is_there else dims.minimum(column // width, count - 1), column % width
 
 
+def lies_by_columns(x: Value) -> bool:
+    """Whether it is a transpose whose columns run along memory."""
+    view = x.made_by("transpose")
+    return view is not None and view.params["axes"][-2] == x.rank - 1
+
+
 def as_words(x: Value, axis: int, dtype: DType) -> Value:
     """The axis, padded with zeros, in words of `dtype`s."""
     per_word = 4 // dtype.itemsize

@@ -8,7 +8,7 @@ from relay_onnx.backends.cpu.attention.kernels import ATTENTION, Blocking
 from relay_onnx.backends.cpu.isa import CACHE_BYTES
 from relay_onnx.backends.cpu.microkernels import Factors
 from relay_onnx.backends.cpu.plans import AMX_TILE, CpuOptions, Planner
-from relay_onnx.backends.cpu.tiles import as_words, pack, paired_rows
+from relay_onnx.backends.cpu.tiles import as_words, lies_by_columns, pack, paired_rows
 from relay_onnx.core import Dim, Node, Value, dims, ops
 from relay_onnx.core.dtypes import UINT16
 from relay_onnx.core.primitive import folding_everything
@@ -40,8 +40,7 @@ def lower(options: CpuOptions, node: Node, inputs: Sequence[Value]) -> Value:
 
 def _in_words(x: Value) -> Value:
     """Pairs of rows. Those of a transposed matrix are neighbours in memory already."""
-    view = x.made_by("transpose")
-    return as_words(x, -2, UINT16) if view and view.params["axes"][-2] == x.rank - 1 else paired_rows(x)
+    return as_words(x, -2, UINT16) if lies_by_columns(x) else paired_rows(x)
 
 
 def _plan(planner: Planner, factors: Factors, queries: Dim, keys: Dim, depth: int, width: int) -> Blocking:
